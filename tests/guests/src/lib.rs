@@ -8,6 +8,9 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{env, fs, thread};
 
 use serde_json::{Value, json};
+use wasip2::clocks::monotonic_clock;
+use wasip2::io::poll;
+use wasip2::random::{insecure, random};
 
 /// A string as it is, or `{"repeat": [text, times]}`, which makes a large one inside the guest.
 pub fn text(value: &Value) -> String {
@@ -43,6 +46,24 @@ pub fn obey(order: &Value) -> Value {
         "hoard-files" => loop {
             std::mem::forget(fs::File::open(text(argument)).expect("the file opens"));
         },
+        "hoard-handles" => loop {
+            std::mem::forget(monotonic_clock::subscribe_duration(0));
+        },
+        // Waits on several timers at once, and tells which of them fired.
+        "race" => {
+            let millis = argument.as_array().expect("a list of times").iter().map(number);
+            let timers: Vec<_> = millis
+                .map(|it| monotonic_clock::subscribe_duration(it as u64 * 1_000_000))
+                .collect();
+            json!(poll::poll(&timers.iter().collect::<Vec<_>>()))
+        }
+        "random" => {
+            let bytes = random::get_random_bytes(number(argument) as u64);
+            json!([
+                bytes.iter().map(|byte| u64::from(*byte)).sum::<u64>(),
+                insecure::get_insecure_random_u64()
+            ])
+        }
         "sleep" => {
             let started = Instant::now();
             thread::sleep(Duration::from_millis(number(argument) as u64));
