@@ -1,0 +1,284 @@
+//! `wasi:http`, narrowed to a tool's routes. Every request is a host event, sent or not.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, HOST, RANGE};
+use http::{HeaderValue, Method};
+use http_body_util::{BodyExt, Full};
+use serde_json::{Value, json};
+use url::{Position, Url};
+use wasmtime_wasi_http::{Error as HttpError, RequestOptions, WasiBody, WasiHttpHooks};
+
+use super::{Caller, Routes};
+use crate::manifest::{Breach, Limit};
+use crate::net::{NetError, Origin, Request, Response};
+use crate::trace::Journal;
+use crate::vocabulary::EventType;
+
+/// What each body that a guest is writing can hold in the host.
+const BODY_CHUNK_BYTES: usize = 64 << 10;
+
+type Background = Box<dyn Future<Output = Result<(), HttpError>> + Send>;
+
+pub struct HttpGate(Option<Traffic>);
+
+/// The requests of one tool call. They run as tasks of their own, which share this.
+#[derive(Clone)]
+pub struct Traffic {
+    caller: Caller,
+    routes: Arc<Routes>,
+    ledger: Arc<Mutex<Ledger>>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    requests: usize,
+    bytes: usize,
+    /// The event of each request that has not ended.
+    open: BTreeMap<usize, (Instant, Value)>,
+    /// Requests that may have reached a server, and got no answer.
+    unanswered: usize,
+    breach: Option<Breach>,
+}
+
+/// What the guest is told, and what the trace is.
+struct Failure(HttpError, String);
+
+impl HttpGate {
+    pub fn closed() -> Self {
+        Self(None)
+    }
+
+    pub fn open(caller: Caller, routes: Arc<Routes>) -> Self {
+        Self(Some(Traffic { caller, routes, ledger: Arc::default() }))
+    }
+
+    pub fn traffic(&self) -> Option<Traffic> {
+        self.0.clone()
+    }
+}
+
+impl Drop for HttpGate {
+    /// The instance is gone, so its open requests end here, before its call's result is recorded.
+    fn drop(&mut self) {
+        if let Some(traffic) = &self.0 {
+            let open: Vec<usize> = traffic.ledger().open.keys().copied().collect();
+            for number in open {
+                traffic
+                    .close(number, json!({ "error": "the call ended before the response came" }));
+            }
+        }
+    }
+}
+
+impl WasiHttpHooks for HttpGate {
+    fn send_request(
+        &mut self,
+        request: http::Request<WasiBody>,
+        options: Option<RequestOptions>,
+        _: Background,
+    ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, Background), HttpError>> + Send>
+    {
+        let url = Url::parse(&request.uri().to_string()).ok();
+        let opened = self
+            .0
+            .clone()
+            .and_then(|traffic| Some((traffic.begin(request.method(), url.as_ref())?, traffic)));
+        Box::new(async move {
+            let (number, traffic) = opened.ok_or(HttpError::HttpRequestDenied)?;
+            let outcome = traffic.send(number, url, request, options.unwrap_or_default()).await;
+            traffic.close(number, match &outcome {
+                Ok(response) => json!({ "status": response.status().as_u16(), "responseBytes": response.body().len() }),
+                Err(Failure(HttpError::HttpRequestDenied, why)) => json!({ "denied": why }),
+                Err(Failure(_, why)) => json!({ "error": why }),
+            });
+            // If this fails, so does the commit of the call's result, which ends the run.
+            let _ = traffic.journal().commit().await;
+            let response = outcome.map_err(|Failure(error, _)| error)?;
+            let response = response
+                .map(|body| Full::new(Bytes::from(body)).map_err(Into::into).boxed_unsync());
+            Ok((response, Box::new(async { Ok(()) }) as Background))
+        })
+    }
+
+    fn p2_outgoing_body_chunk_size(&mut self) -> usize {
+        BODY_CHUNK_BYTES
+    }
+}
+
+impl Traffic {
+    /// The limit that the call's requests have passed, if any.
+    pub fn check(&self) -> Result<(), Breach> {
+        self.ledger().breach.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether a server may have acted on a request whose answer never came.
+    pub fn has_unanswered(&self) -> bool {
+        self.ledger().unanswered > 0
+    }
+
+    fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn journal(&self) -> &Journal {
+        &self.caller.run.journal
+    }
+
+    fn begin(&self, method: &Method, url: Option<&Url>) -> Option<usize> {
+        let mut ledger = self.ledger();
+        ledger.requests += 1;
+        let (number, journal) = (ledger.requests, self.journal());
+        let admitted =
+            journal.limits.check(Limit::HttpRequests, number).and_then(|()| journal.admit_event());
+        if let Err(breach) =
+            admitted.and_then(|()| journal.limits.check(Limit::EventBytes, method.as_str().len()))
+        {
+            ledger.breach.get_or_insert(breach);
+            return None;
+        }
+        let origin = url.and_then(Origin::of).map(|origin| origin.to_string());
+        let path = url.map(|url| &url[Position::BeforePath..Position::AfterQuery]);
+        let event = json!({ "method": method.as_str(), "origin": origin, "path": path, "status": null, "requestBytes": 0, "responseBytes": 0 });
+        ledger.open.insert(number, (Instant::now(), event));
+        Some(number)
+    }
+
+    fn close(&self, number: usize, outcome: Value) {
+        // Held while recording, so that the gate's end waits for it.
+        let mut ledger = self.ledger();
+        if let (Some((started, Value::Object(mut event))), Value::Object(outcome)) =
+            (ledger.open.remove(&number), outcome)
+        {
+            event.extend(outcome);
+            self.journal().record(
+                self.caller.call,
+                EventType::HttpRequest,
+                Some(started.elapsed()),
+                &event,
+            );
+        }
+    }
+
+    /// Bodies are held whole, so all of a call's share one limit.
+    fn admit(&self, bytes: usize) -> bool {
+        let mut ledger = self.ledger();
+        ledger.bytes += bytes;
+        if let Err(breach) = self.journal().limits.check(Limit::HttpBytes, ledger.bytes) {
+            ledger.breach.get_or_insert(breach);
+        }
+        ledger.breach.is_none()
+    }
+
+    async fn send(
+        &self,
+        number: usize,
+        url: Option<Url>,
+        request: http::Request<WasiBody>,
+        options: RequestOptions,
+    ) -> Result<http::Response<Vec<u8>>, Failure> {
+        let request = self.prepare(url, request).await?;
+        let (is_head, scrubber) =
+            (request.method == Method::HEAD, self.journal().redactor.scrubber());
+        self.journal()
+            .commit()
+            .await
+            .map_err(|cause| Failure(HttpError::InternalError(None), cause.to_string()))?;
+        {
+            let mut ledger = self.ledger();
+            let Some((_, event)) = ledger.open.get_mut(&number) else {
+                return Err(denied("the call has ended"));
+            };
+            event["requestBytes"] = request.body.len().into();
+            ledger.unanswered += 1;
+        }
+
+        let sending = self.routes.network.send(request, scrubber, |bytes| self.admit(bytes));
+        let waits =
+            [options.connect_timeout, options.first_byte_timeout, options.between_bytes_timeout];
+        let outcome = match options.first_byte_timeout {
+            // The response comes whole, so the guest's three timeouts become one.
+            Some(_) => tokio::time::timeout(waits.into_iter().flatten().sum(), sending).await,
+            None => Ok(sending.await),
+        };
+        let outcome = outcome.map_err(|_| {
+            Failure(HttpError::HttpResponseTimeout, "the tool's own timeout passed".to_owned())
+        })?;
+        if matches!(outcome, Ok(_) | Err(NetError::Connect(_))) {
+            self.ledger().unanswered -= 1;
+        }
+        let Response { status, mut headers, body } = outcome.map_err(|cause| {
+            let error = match cause {
+                NetError::Connect(_) => HttpError::DestinationUnavailable,
+                NetError::Lost(_) => HttpError::ConnectionTerminated,
+                NetError::TooLarge => HttpError::HttpResponseBodySize(None),
+                NetError::Compressed => HttpError::HttpResponseContentCoding(None),
+            };
+            Failure(error, cause.to_string())
+        })?;
+
+        if !is_head {
+            // Scrubbing may have changed the length.
+            headers.insert(CONTENT_LENGTH, HeaderValue::from(body.len()));
+        }
+        let mut response = http::Response::new(body);
+        (*response.status_mut(), *response.headers_mut()) = (status, headers);
+        Ok(response)
+    }
+
+    /// Decides on the parsed URL, and builds the request anew from the granted origin.
+    async fn prepare(
+        &self,
+        url: Option<Url>,
+        request: http::Request<WasiBody>,
+    ) -> Result<Request, Failure> {
+        let (http::request::Parts { method, mut headers, .. }, mut pieces) = request.into_parts();
+        let invalid = || denied("the URL is not valid");
+        let url = url.ok_or_else(invalid)?;
+        let route = self
+            .routes
+            .find(&Origin::of(&url).ok_or_else(invalid)?, &method)
+            .map_err(|why| denied(&why))?;
+        let url = route.origin.with_path_of(&url).ok_or_else(invalid)?;
+
+        let mut body = Vec::new();
+        while let Some(frame) = pieces.frame().await {
+            let frame = frame.map_err(|error| {
+                Failure(error, "the tool did not finish the request's body".to_owned())
+            })?;
+            let piece = frame.into_data().unwrap_or_default();
+            if !self.admit(piece.len()) {
+                return Err(Failure(
+                    HttpError::HttpRequestBodySize(None),
+                    "the request is too large".to_owned(),
+                ));
+            }
+            body.extend_from_slice(&piece);
+        }
+
+        // A tool can come by a key in a granted folder. It goes no further.
+        let scrubber = self.journal().redactor.scrubber();
+        let in_headers = headers.iter().any(|(name, value)| {
+            scrubber.finds_in_any_case(name.as_str()) || scrubber.finds(value.as_bytes())
+        });
+        if in_headers || scrubber.finds(url.as_str().as_bytes()) || scrubber.finds(&body) {
+            return Err(denied("the request holds a known secret"));
+        }
+
+        headers.remove(HOST);
+        headers.remove(CONTENT_LENGTH);
+        if !route.credentials.is_empty() {
+            // An echo that is fetched a few bytes at a time would get past the scrubber.
+            headers.remove(RANGE);
+        }
+        headers.extend(route.credentials.clone());
+        Ok(Request { method, url, headers, body })
+    }
+}
+
+fn denied(why: &str) -> Failure {
+    Failure(HttpError::HttpRequestDenied, why.to_owned())
+}

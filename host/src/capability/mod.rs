@@ -1,0 +1,167 @@
+//! What a guest can be granted: one row of the table, and one small module, for each import.
+
+pub mod bindings;
+mod clock;
+mod events;
+mod folders;
+mod grants;
+mod http;
+mod memory;
+mod model;
+mod output;
+mod routes;
+mod state;
+mod wasi;
+
+use std::sync::Arc;
+
+use wasmtime::component::{HasSelf, Linker};
+
+pub use folders::{Folder, Protected};
+pub use grants::Grants;
+pub use http::Traffic;
+pub use routes::Routes;
+pub use state::{Caller, GuestState, Outside, Reach, RunContext};
+pub use wasi::{is_inert, link_inert};
+
+use crate::error::{Result, bad_input};
+use crate::names;
+use crate::vocabulary::Tier;
+
+/// Granted by `http = […]` in a tool's table, and never by name.
+pub const HTTP: &str = "wasi:http";
+
+type Link = Arc<dyn Fn(&mut Linker<GuestState>) -> wasmtime::Result<()> + Send + Sync>;
+
+/// One thing that can be granted: a name, the interfaces that it stands for, and how to link them.
+#[derive(Clone)]
+pub struct Capability {
+    pub(crate) name: String,
+    pub(crate) interfaces: Vec<String>,
+    pub(crate) ability: String,
+    pub(crate) implies: Vec<String>,
+    pub(crate) writes: bool,
+    pub(crate) reads: Option<Tier>,
+    pub(crate) link: Link,
+}
+
+impl Capability {
+    /// A capability for `interface`, such as `acme:billing/refunds`, with no version. Its grant has
+    /// the interface's own name: `refunds`. `ability` completes "it can …" in an inspection.
+    ///
+    /// What it returns does not pass through the journal, so an agent that imports it can be
+    /// continued and replayed only if it answers the same each time. Tools have no such need.
+    pub fn new(
+        interface: &str,
+        ability: &str,
+        link: impl Fn(&mut Linker<GuestState>) -> wasmtime::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name: interface.rsplit('/').next().unwrap_or(interface).to_owned(),
+            interfaces: vec![interface.to_owned()],
+            ability: ability.to_owned(),
+            implies: Vec::new(),
+            writes: true,
+            reads: None,
+            link: Arc::new(link),
+        }
+    }
+
+    /// Says that it changes nothing. Otherwise, a tool that holds it counts as `write`.
+    pub fn read_only(self) -> Self {
+        Self { writes: false, ..self }
+    }
+
+    fn reading(self, tier: Tier) -> Self {
+        Self { reads: Some(tier), ..self.read_only() }
+    }
+
+    fn implying_tiers(self, verb: &str) -> Self {
+        Self { implies: Tier::ALL.iter().map(|tier| format!("{verb}-{tier}")).collect(), ..self }
+    }
+}
+
+/// The table that grants resolve against.
+#[derive(Clone)]
+pub struct Capabilities(Vec<Capability>);
+
+impl Default for Capabilities {
+    fn default() -> Self {
+        macro_rules! row {
+            ($module:ident, $ability:literal) => {
+                Capability::new(
+                    &format!("bulkhead:agent/{}", stringify!($module).replace('_', "-")),
+                    $ability,
+                    |linker| {
+                        bindings::imports::$module::add_to_linker::<_, HasSelf<_>>(
+                            linker,
+                            |state| state,
+                        )
+                    },
+                )
+            };
+        }
+        let http = Capability::new(
+            HTTP,
+            "make HTTP requests",
+            wasmtime_wasi_http::p2::add_only_http_to_linker_async,
+        );
+        let http_interfaces = ["types", "outgoing-handler"].map(|name| format!("{HTTP}/{name}"));
+        Self(vec![
+            row!(read_memory, "search memory").read_only().implying_tiers("read"),
+            row!(read_working, "search working memory").reading(Tier::Working),
+            row!(read_episodic, "search episodic memory").reading(Tier::Episodic),
+            row!(read_semantic, "search semantic memory").reading(Tier::Semantic),
+            row!(write_memory, "write memory").implying_tiers("write"),
+            row!(write_working, "write working memory"),
+            row!(write_episodic, "write episodic memory"),
+            row!(write_semantic, "write semantic memory"),
+            row!(event_sink, "emit events").read_only(),
+            row!(model, "call the model").read_only(),
+            // Whether it writes depends on the methods that a tool is given.
+            Capability { interfaces: http_interfaces.into(), ..http.read_only() },
+        ])
+    }
+}
+
+impl Capabilities {
+    pub fn add(&mut self, new: Capability) -> Result<()> {
+        let is_taken =
+            |interface: &String| self.providing(interface).is_some() || is_inert(interface);
+        if self.iter().any(|known| known.name == new.name) || new.interfaces.iter().any(is_taken) {
+            return Err(bad_input!(
+                "there is a capability named `{}` already. Give the interface another name",
+                new.name
+            ));
+        }
+        self.0.push(new);
+        Ok(())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Capability> {
+        self.0.iter()
+    }
+
+    /// `interface` has no version: imports match across patch versions, so a version must not decide.
+    pub fn providing(&self, interface: &str) -> Option<&Capability> {
+        self.iter().find(|capability| capability.interfaces.iter().any(|it| it == interface))
+    }
+
+    /// The capability that a user means by this grant.
+    pub fn named(&self, name: &str) -> Result<&Capability> {
+        if name == HTTP {
+            return Err(bad_input!(
+                r#"{HTTP} is granted to a tool by origin, with http = [{{ origin = "https://…" }}] in its table"#
+            ));
+        }
+        let grantable = || self.iter().filter(|capability| capability.name != HTTP);
+        grantable().find(|capability| capability.name.eq_ignore_ascii_case(name.trim())).ok_or_else(
+            || {
+                bad_input!(
+                    "unknown grant `{name}`. {}",
+                    names::suggest(name, grantable().map(|it| it.name.as_str()))
+                )
+            },
+        )
+    }
+}

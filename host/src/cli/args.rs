@@ -1,0 +1,210 @@
+//! The command line's grammar.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::{DEFAULT_TENANT, Scope, Tier};
+
+const AFTER_HELP: &str = "\
+Examples:
+  bulkhead --goal \"What is the refund policy?\"   Run the manifest's agent
+  bulkhead guests/readonly.wasm                  Run another, which may only read memory
+  bulkhead inspect guests/readwrite.wasm         See what it needs, and what it can't do
+  bulkhead trace last                            Look at a run again
+
+Exit codes: 0 success; 1 the run stopped for another reason, or a replay diverged; 2 bad usage or
+input; 3 the guest imports something it was not granted; 4 the run waits for a person.";
+
+/// Runs AI agents and their tools as WebAssembly components that hold only the imports they were granted.
+#[derive(Parser)]
+#[command(name = "bulkhead", bin_name = "bulkhead", version, after_help = AFTER_HELP)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub run: RunArgs,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+pub struct Common {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The project's manifest [default: bulkhead.toml, if there is one]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub manifest: Option<PathBuf>,
+    /// The folder for runs and memory [default: .bulkhead]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub store: Option<PathBuf>,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct RunArgs {
+    /// An agent to run in place of the manifest's. It is granted read-memory and event-sink
+    #[arg(value_name = "GUEST.wasm")]
+    pub guest: Option<PathBuf>,
+    /// What the agent is to do [default: the manifest's goal]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub goal: Option<String>,
+    /// Link one more interface, such as write-memory
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub grant: Vec<String>,
+    /// Take an interface away
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub revoke: Vec<String>,
+    /// Whose memory the run uses [default: default]
+    #[arg(long, value_name = "NAME")]
+    pub tenant: Option<String>,
+    /// The task that the run is part of [default: the run is its own]
+    #[arg(long, value_name = "NAME")]
+    pub task: Option<String>,
+    /// The user that the run acts for
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run an agent. This is what happens with no command
+    Run(RunArgs),
+    /// Show what a component imports, the grants that it needs, and what it can't do
+    Inspect {
+        #[arg(value_name = "GUEST.wasm")]
+        guest: PathBuf,
+    },
+    /// List runs, the newest first
+    Runs {
+        /// [default: 50, or all with --json]
+        #[arg(long, value_name = "N")]
+        limit: Option<usize>,
+    },
+    /// Show a run
+    Trace {
+        /// A run's id, the start of one, `last`, or a bundle's file
+        run: String,
+        /// Show the originals in place of the masks
+        #[arg(long)]
+        unmask: bool,
+    },
+    /// Let a held call run, and go on with its run
+    Approve(Decide),
+    /// Turn a held call down, and go on with its run
+    Deny(Decide),
+    /// Answer an agent's question, and go on with its run
+    Answer {
+        #[command(flatten)]
+        held: Held,
+        #[arg(allow_hyphen_values = true)]
+        text: String,
+    },
+    /// Say whether a write that is in doubt took effect, and go on with its run
+    Resolve {
+        #[command(flatten)]
+        decide: Decide,
+        /// It took effect
+        #[arg(long, required_unless_present = "not_happened", conflicts_with = "not_happened")]
+        happened: bool,
+        /// It did not
+        #[arg(long)]
+        not_happened: bool,
+    },
+    /// Go on with a run that was interrupted
+    Resume {
+        /// A run's id, the start of one, or `last`
+        run: String,
+    },
+    /// Run a recorded agent again, offline, and check that it does the same
+    Replay {
+        /// A run's id, the start of one, `last`, or a bundle's file
+        run: String,
+        /// Ask whether this agent would have done the same
+        #[arg(long, value_name = "GUEST.wasm")]
+        with: Option<PathBuf>,
+    },
+    /// Write a run and its agent to one file, for another machine
+    Export {
+        /// A run's id, the start of one, or `last`
+        run: String,
+        #[arg(short, long, value_name = "FILE")]
+        output: PathBuf,
+        /// Include what is behind the masks, in the clear. Replay needs it
+        #[arg(long)]
+        with_originals: bool,
+    },
+    /// Import, list and search memory
+    Memory {
+        #[command(subcommand)]
+        command: MemoryCommand,
+        /// Whose memory
+        // With the same id as a run's flag, clap would set that one too.
+        #[arg(id = "memory-tenant", long = "tenant", global = true, value_name = "NAME", default_value = DEFAULT_TENANT)]
+        tenant: String,
+    },
+}
+
+#[derive(Args)]
+pub struct Held {
+    /// A run's id, the start of one, or `last`
+    pub run: String,
+    /// The call that is meant. Needed once the run has held more than one
+    #[arg(long, value_name = "ID")]
+    pub call: Option<String>,
+    /// Who decided [default: your login name]
+    #[arg(long, value_name = "NAME")]
+    pub by: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Decide {
+    #[command(flatten)]
+    pub held: Held,
+    /// Why. It is recorded, and unless the call is approved, the agent is told
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub reason: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum MemoryCommand {
+    /// Import entries from JSON Lines, all or nothing
+    Import {
+        file: PathBuf,
+        /// Let an entry replace the one that has its id
+        #[arg(long)]
+        replace: bool,
+    },
+    /// List entries
+    List(Narrow),
+    /// Search entries, the best match first
+    Search {
+        /// Plain text, with no operators
+        #[arg(allow_hyphen_values = true)]
+        query: String,
+        #[command(flatten)]
+        narrow: Narrow,
+    },
+    /// Delete a task's working memory
+    EndTask { task: String },
+}
+
+#[derive(Args)]
+pub struct Narrow {
+    /// project, task or user
+    #[arg(long)]
+    pub scope: Option<Scope>,
+    /// working, episodic or semantic
+    #[arg(long)]
+    pub tier: Option<Tier>,
+    /// Only what this task could see
+    #[arg(long, value_name = "NAME")]
+    pub task: Option<String>,
+    /// Only what this user could see
+    #[arg(long, value_name = "NAME")]
+    pub user: Option<String>,
+    /// [default: 10 for a search, all for a list]
+    #[arg(long, value_name = "N")]
+    pub limit: Option<usize>,
+}

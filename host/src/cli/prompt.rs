@@ -1,0 +1,54 @@
+//! Deciding on the spot. Anything but a clear word leaves the run waiting.
+
+use std::io::{IsTerminal, stderr, stdin, stdout};
+
+use super::text;
+use crate::{Continuation, WaitKind, Waiting};
+
+/// The call is printed on stdout, so that must be in view too.
+pub fn is_possible() -> bool {
+    stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()
+}
+
+pub async fn ask(waiting: Waiting) -> Option<Continuation> {
+    tokio::task::spawn_blocking(move || ask_blocking(&waiting)).await.ok()?
+}
+
+fn ask_blocking(waiting: &Waiting) -> Option<Continuation> {
+    let call = text::line(&waiting.call_id);
+    match waiting.kind {
+        WaitKind::Question => {
+            read("\nYour answer (Enter to leave it for later): ").map(Continuation::answer)
+        }
+        WaitKind::InDoubt => {
+            yes_or_no(&format!("Did {call} take effect?")).map(Continuation::resolve)
+        }
+        WaitKind::Approval if yes_or_no(&format!("Approve {call}?"))? => {
+            Some(Continuation::approve())
+        }
+        WaitKind::Approval => Some(match read("Tell the agent why (optional): ") {
+            Some(reason) => Continuation::deny().reason(reason),
+            None => Continuation::deny(),
+        }),
+    }
+}
+
+fn yes_or_no(question: &str) -> Option<bool> {
+    match read(&format!("\n{question} [y]es, [n]o, or Enter to leave it for later: "))?
+        .to_lowercase()
+        .as_str()
+    {
+        "y" | "yes" => Some(true),
+        "n" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+fn read(prompt: &str) -> Option<String> {
+    // What was typed before the call was shown is no decision on it.
+    #[cfg(unix)]
+    let _ = rustix::termios::tcflush(stdin(), rustix::termios::QueueSelector::IFlush);
+    eprint!("{prompt}");
+    let line = stdin().lines().next()?.ok()?;
+    Some(line.trim().to_owned()).filter(|line| !line.is_empty())
+}

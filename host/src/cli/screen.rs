@@ -1,0 +1,125 @@
+//! Results on stdout; progress, warnings and errors on stderr.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::text;
+use super::timeline::Timeline;
+use crate::Progress;
+
+const TICK: Duration = Duration::from_millis(100);
+/// A shorter wait is not worth a flicker.
+const SPIN_AFTER: Duration = Duration::from_millis(300);
+/// Where stderr is a log, a wait gets a line after this long, and again each time it has doubled.
+const LOG_AFTER: Duration = Duration::from_secs(2);
+
+pub struct Screen {
+    /// Absent where stdout is for JSON alone.
+    timeline: Option<Mutex<Timeline>>,
+    wait: Arc<Mutex<Option<Wait>>>,
+    ticking: Once,
+}
+
+struct Wait {
+    what: String,
+    since: Instant,
+    spinner: Option<ProgressBar>,
+    next_log: Duration,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Screen {
+    pub fn new(with_timeline: bool) -> Self {
+        Self {
+            timeline: with_timeline.then(Mutex::default),
+            wait: Arc::default(),
+            ticking: Once::new(),
+        }
+    }
+
+    pub fn observe(&self, progress: Progress<'_>) {
+        let lines = match (progress, &self.timeline) {
+            (Progress::Waiting(what), _) => return self.waiting(what),
+            (Progress::Warning(warning), _) => return self.warn(warning),
+            (Progress::Run { run_id }, Some(timeline)) => lock(timeline).begin(run_id),
+            (Progress::Event(event), Some(timeline)) => lock(timeline).event(event),
+            (_, None) => None,
+        };
+        // A run goes on even if nobody reads it. Printing its outcome reports the failure.
+        let _ = lines.map(|lines| self.print(&lines));
+    }
+
+    /// A reader that has left, such as `head`, is no failure.
+    pub fn print(&self, text: &str) -> io::Result<()> {
+        self.stop_waiting();
+        writeln!(io::stdout().lock(), "{text}").or_else(|error| {
+            if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+        })
+    }
+
+    pub fn tell(&self, text: &str) {
+        self.stop_waiting();
+        let _ = writeln!(io::stderr(), "{text}");
+    }
+
+    pub fn warn(&self, warning: &str) {
+        self.tell(&format!("warning: {}", text::line(warning)));
+    }
+
+    pub fn waiting(&self, what: &str) {
+        *lock(&self.wait) = Some(Wait {
+            what: text::line(what),
+            since: Instant::now(),
+            spinner: None,
+            next_log: LOG_AFTER,
+        });
+        self.ticking.call_once(|| {
+            let wait = Arc::downgrade(&self.wait);
+            let _ = std::thread::Builder::new().spawn(move || tick(&wait));
+        });
+    }
+
+    pub fn stop_waiting(&self) {
+        lock(&self.wait).take();
+    }
+}
+
+fn tick(wait: &Weak<Mutex<Option<Wait>>>) {
+    while let Some(wait) = wait.upgrade() {
+        if let Some(wait) = &mut *lock(&wait) {
+            wait.show();
+        }
+        std::thread::sleep(TICK);
+    }
+}
+
+impl Wait {
+    fn show(&mut self) {
+        let waited = self.since.elapsed();
+        if io::stderr().is_terminal() && waited > SPIN_AFTER {
+            let style = || {
+                ProgressStyle::with_template("{spinner} {wide_msg}")
+                    .unwrap_or_else(|_| ProgressStyle::default_spinner())
+            };
+            let spinner =
+                self.spinner.get_or_insert_with(|| ProgressBar::new_spinner().with_style(style()));
+            spinner.set_message(format!("{} ({} s)", self.what, waited.as_secs()));
+            spinner.tick();
+        } else if waited > self.next_log {
+            self.next_log *= 2;
+            let _ = writeln!(io::stderr(), "{} ({} s)", self.what, waited.as_secs());
+        }
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        self.spinner.as_ref().inspect(|spinner| spinner.finish_and_clear());
+    }
+}

@@ -1,0 +1,44 @@
+use std::fmt::Display;
+use std::path::Path;
+
+/// Why something could not be done, sorted by who can put it right.
+///
+/// A run that starts does not end in one of these: it ends with a [`StopReason`](crate::StopReason).
+#[derive(Debug, Clone, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file, a flag or a request is wrong. The message names the place, the cause and the fix.
+    #[error("{0}")]
+    Input(String),
+    /// A component imports something that it was not granted. None of its code ran.
+    #[error("{0}")]
+    NotGranted(String),
+    /// The machine or the store failed.
+    #[error("{0}")]
+    Host(String),
+}
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+impl Error {
+    pub(crate) fn unreadable(path: &Path, cause: &std::io::Error) -> Self {
+        let path = path.display();
+        Self::Input(match cause.kind() {
+            std::io::ErrorKind::NotFound => format!("{path} does not exist. Check the path"),
+            std::io::ErrorKind::InvalidData => {
+                format!("{path} is not UTF-8 text. Save it as UTF-8")
+            }
+            _ => format!("can't read {path}: {cause}"),
+        })
+    }
+
+    pub(crate) fn host(doing: impl Display, cause: impl Display) -> Self {
+        Self::Host(format!("can't {doing}: {cause:#}"))
+    }
+}
+
+/// Builds an [`Error::Input`] from a format string.
+macro_rules! bad_input {
+    ($($message:tt)+) => { $crate::error::Error::Input(format!($($message)+)) };
+}
+pub(crate) use bad_input;

@@ -1,0 +1,63 @@
+//! Reading users' files, and writing private ones.
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::path::Path;
+
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use tempfile::NamedTempFile;
+
+use crate::error::{Error, Result, bad_input};
+
+pub const MIB: usize = 1 << 20;
+
+/// Opens a text file as UTF-8, honouring and dropping a byte order mark.
+pub fn open_text(path: &Path) -> Result<impl BufRead + Send + use<>> {
+    let file = File::open(path).map_err(|cause| Error::unreadable(path, &cause))?;
+    Ok(BufReader::new(
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file),
+    ))
+}
+
+pub fn read_text(path: &Path, max_mib: usize) -> Result<String> {
+    String::from_utf8(read_up_to(open_text(path)?, path, max_mib)?)
+        .map_err(|_| Error::unreadable(path, &io::ErrorKind::InvalidData.into()))
+}
+
+pub fn read_bytes(path: &Path, max_mib: usize) -> Result<Vec<u8>> {
+    read_up_to(File::open(path).map_err(|cause| Error::unreadable(path, &cause))?, path, max_mib)
+}
+
+fn read_up_to(reader: impl Read, path: &Path, max_mib: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let read = reader.take((max_mib * MIB) as u64 + 1).read_to_end(&mut bytes);
+    if read.map_err(|cause| Error::unreadable(path, &cause))? > max_mib * MIB {
+        return Err(bad_input!("{} is larger than the limit of {max_mib} MiB", path.display()));
+    }
+    Ok(bytes)
+}
+
+/// Creates a folder that only this user can enter.
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// A private file beside `path`, whole and on disk. Persisting it makes it appear all at once.
+pub fn stage(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
+    let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
+    file.write_all(contents)?;
+    file.as_file().sync_all()?;
+    Ok(file)
+}
+
+/// Runs file work or a compile off the executor's threads.
+pub async fn unblock<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|cause| Error::host("finish background work", cause))?
+}

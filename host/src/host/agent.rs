@@ -1,0 +1,95 @@
+//! Choosing an agent and its grants.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
+
+use super::Host;
+use crate::capability::Grants;
+use crate::error::Result;
+use crate::sandbox::{LinkedAgent, Wasm};
+
+const BUILT_IN: &[u8] = include_bytes!("../../builtin/agent.wasm");
+const BUILT_IN_GRANTS: &[&str] = &["read-memory", "event-sink", "model"];
+const STRANGER_GRANTS: &[&str] = &["read-memory", "event-sink"];
+
+/// Which agent to link, and how its grants change. The default is the manifest's `[agent]`, or else
+/// the built-in one.
+#[derive(Debug, Clone, Default)]
+pub struct AgentOptions {
+    component: Option<PathBuf>,
+    granted: Vec<String>,
+    revoked: Vec<String>,
+}
+
+impl AgentOptions {
+    /// Another component than the manifest's. It gets `read-memory` and `event-sink`, and never the
+    /// grants under `[agent]`.
+    pub fn component(self, path: impl Into<PathBuf>) -> Self {
+        Self { component: Some(path.into()), ..self }
+    }
+
+    pub fn grant(mut self, name: impl Into<String>) -> Self {
+        self.granted.push(name.into());
+        self
+    }
+
+    /// Applied after all grants.
+    pub fn revoke(mut self, name: impl Into<String>) -> Self {
+        self.revoked.push(name.into());
+        self
+    }
+}
+
+/// An agent that is compiled and linked from its grants, ready for any number of runs.
+#[derive(Clone)]
+pub struct Agent {
+    pub(super) linked: LinkedAgent,
+    /// Set once the store has the component.
+    pub(super) kept: Arc<OnceCell<()>>,
+}
+
+impl Host {
+    /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
+    pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
+        let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
+        let in_manifest = manifest.agent.component.as_ref().map(|path| manifest.resolve(path));
+        let path = options.component.as_ref().or(in_manifest.as_ref());
+        let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
+        let grants = match (listed, path) {
+            (Some(names), _) => Grants::from_manifest(table, manifest, names)?,
+            (None, Some(_)) => Grants::parse(table, STRANGER_GRANTS)?,
+            (None, None) => Grants::parse(table, BUILT_IN_GRANTS)?,
+        };
+        let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
+        let grants = grants.changed(table, &options.granted, &options.revoked)?;
+
+        let wasm = match path {
+            Some(path) => Wasm::read(path).await?,
+            None => Wasm::new("the built-in agent", BUILT_IN),
+        };
+        let remedy = |missing: &[&str]| {
+            let (revoked, never_granted): (Vec<&str>, Vec<&str>) =
+                missing.iter().partition(|name| unrevoked.contains(name));
+            let mut steps = Vec::new();
+            if !never_granted.is_empty() {
+                let or_list = if options.component.is_none() {
+                    ", or add it to `grants` under [agent]"
+                } else {
+                    ""
+                };
+                steps.push(format!("pass --grant {}{or_list}", never_granted.join(" --grant ")));
+            }
+            if !revoked.is_empty() {
+                steps
+                    .push(format!("leave out the --revoke that unlinks {}", revoked.join(" and ")));
+            }
+            format!("To allow it, {}", steps.join(", and "))
+        };
+        Ok(Agent {
+            linked: self.sandbox().await?.link_agent(wasm, grants, remedy).await?,
+            kept: Arc::default(),
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! The library's front door.
+
+mod agent;
+mod builder;
+mod export;
+mod replay;
+mod run;
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, OnceCell, watch};
+
+pub use agent::{Agent, AgentOptions};
+pub use builder::HostBuilder;
+pub use export::{Exported, RunRef};
+pub use replay::Replay;
+pub use run::RunOptions;
+
+use crate::capability::{Capabilities, Protected};
+use crate::error::{Result, bad_input};
+use crate::files;
+use crate::manifest::Manifest;
+use crate::memory::Memory;
+use crate::model::Model;
+use crate::net::Network;
+use crate::progress::Observer;
+use crate::run::{Policy, Tools};
+use crate::sandbox::{Inspection, Sandbox, Wasm};
+use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
+use crate::store::{RunSummary, Store};
+use crate::tool::{Loader, Toolbox};
+
+/// The tenant of a run that names none.
+pub const DEFAULT_TENANT: &str = "default";
+
+/// One project: its manifest, its store and its compiled components. Clones share all of that, and
+/// any number of runs can go on at once.
+///
+/// Each part is set up when it is first needed, so listing runs compiles nothing and needs no key.
+#[derive(Clone)]
+pub struct Host(Arc<Parts>);
+
+struct Parts {
+    manifest: Manifest,
+    store_folder: PathBuf,
+    cache_folder: Option<PathBuf>,
+    capabilities: Capabilities,
+    observer: Observer,
+    credentials: Credentials,
+    scrubber: Arc<Scrubber>,
+    masker: Arc<Masker>,
+    network: Arc<Network>,
+    interrupted: watch::Sender<bool>,
+    seeded_tenants: Mutex<HashSet<String>>,
+    store: OnceCell<Store>,
+    redactor: OnceCell<Arc<Redactor>>,
+    sandbox: OnceCell<Sandbox>,
+    tools: OnceCell<Tools>,
+    model: OnceCell<Arc<Model>>,
+}
+
+impl Host {
+    pub fn builder(manifest: Manifest) -> HostBuilder {
+        HostBuilder::new(manifest)
+    }
+
+    /// What a component imports, the grants that it needs, and what it can't do. None of its code runs.
+    pub async fn inspect(&self, component: impl AsRef<Path>) -> Result<Inspection> {
+        let sandbox = self.sandbox().await?;
+        Ok(sandbox.inspect(&sandbox.compile(Wasm::read(component.as_ref()).await?).await?))
+    }
+
+    /// The stored runs, the newest first.
+    pub async fn runs(&self, limit: usize) -> Result<Vec<RunSummary>> {
+        self.store().await?.runs(limit).await
+    }
+
+    /// A tenant's memory, with the project's seed loaded.
+    pub async fn memory(&self, tenant: &str) -> Result<Memory> {
+        check_name("tenant", tenant)?;
+        let Parts { manifest, scrubber, seeded_tenants, .. } = &*self.0;
+        let store = self.store().await?.clone();
+        let memory = Memory {
+            store,
+            tenant: scrubber.text(tenant).into_owned(),
+            scrubber: scrubber.clone(),
+            limits: manifest.limits.clone(),
+        };
+        if let Some(seed) = &manifest.memory.seed {
+            let mut seeded = seeded_tenants.lock().await;
+            if !seeded.contains(tenant) {
+                memory.load_seed(&manifest.resolve(seed)).await?;
+                seeded.insert(tenant.to_owned());
+            }
+        }
+        Ok(memory)
+    }
+
+    /// Stops every run of this host, now and later, as `interrupted`. Each can be resumed.
+    pub fn interrupt(&self) {
+        self.0.interrupted.send_replace(true);
+    }
+
+    /// The text without the project's credentials, for a front end to print or log.
+    pub fn scrub(&self, text: &str) -> String {
+        self.0.scrubber.text(text).into_owned()
+    }
+
+    async fn store(&self) -> Result<&Store> {
+        self.0.store.get_or_try_init(|| Store::open(&self.0.store_folder)).await
+    }
+
+    async fn redactor(&self) -> Result<&Arc<Redactor>> {
+        let load = || async {
+            self.store().await?;
+            let folder = self.0.store_folder.clone();
+            let key = match self.0.credentials.sealing_key() {
+                Some(key) => key?,
+                None => files::unblock(move || SealingKey::in_folder(&folder)).await?,
+            };
+            Ok(self.redactor_with(key))
+        };
+        self.0.redactor.get_or_try_init(load).await
+    }
+
+    fn redactor_with(&self, key: SealingKey) -> Arc<Redactor> {
+        Arc::new(Redactor::new(self.0.scrubber.clone(), self.0.masker.clone(), key))
+    }
+
+    async fn sandbox(&self) -> Result<&Sandbox> {
+        let Parts { capabilities, cache_folder, observer, sandbox, .. } = &*self.0;
+        sandbox
+            .get_or_try_init(|| async {
+                Sandbox::new(capabilities.clone(), cache_folder.clone(), observer.clone())
+            })
+            .await
+    }
+
+    async fn tools(&self) -> Result<&Tools> {
+        let Parts { manifest, credentials, network, store_folder, cache_folder, tools, .. } =
+            &*self.0;
+        let load = || async {
+            let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
+            let loader = Loader { sandbox: self.sandbox().await?, credentials, network, protected };
+            let toolbox = Toolbox::load(manifest, &loader).await?;
+            Ok(Tools { policy: Policy::new(manifest, &toolbox)?, toolbox })
+        };
+        tools.get_or_try_init(load).await
+    }
+
+    async fn model(&self) -> Result<&Arc<Model>> {
+        let Parts { manifest, credentials, network, model, .. } = &*self.0;
+        model
+            .get_or_try_init(|| async {
+                Model::new(manifest, credentials, network.clone()).map(Arc::new)
+            })
+            .await
+    }
+}
+
+/// An empty name is most often a variable that was not set, and would put strangers in one place.
+fn check_name(what: &str, name: &str) -> Result<()> {
+    const MAX_BYTES: usize = 512;
+    if name.trim().is_empty() || name.len() > MAX_BYTES {
+        return Err(bad_input!(
+            "the {what} must not be blank, or longer than {MAX_BYTES} bytes. Give a name, or leave --{what} out"
+        ));
+    }
+    Ok(())
+}

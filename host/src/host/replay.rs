@@ -1,0 +1,142 @@
+//! Running an agent again against its journal. Nothing is reached, and nothing is stored.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use super::{Host, RunRef};
+use crate::capability::RunContext;
+use crate::error::{Error, Result, bad_input};
+use crate::json;
+use crate::manifest::Limit;
+use crate::run::{self, Recording, Stop};
+use crate::sandbox::Wasm;
+use crate::secret::{Redactor, SealingKey};
+use crate::trace::{self, Divergence, Happening, Journal, Tape};
+use crate::vocabulary::{EventType, StopReason};
+
+/// Whether an agent did again what a run records.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Replay {
+    pub run_id: String,
+    pub identical: bool,
+    /// The recorded run's, masked.
+    pub stop_reason: Option<StopReason>,
+    pub answer: Option<String>,
+    pub steps: u32,
+    /// The first difference, masked.
+    pub divergence: Option<Divergence>,
+}
+
+impl Host {
+    /// Runs the recorded agent again, with the recorded model replies, tool results, memory, clocks
+    /// and random numbers.
+    pub async fn replay(&self, run: &RunRef) -> Result<Replay> {
+        self.replay_as(run, None).await
+    }
+
+    /// Whether another agent would have done the same. It gets the recorded grants, and is judged by
+    /// its decisions, model requests and writes. It may emit other events, and leave out a read.
+    pub async fn replay_with(&self, run: &RunRef, agent: impl AsRef<Path>) -> Result<Replay> {
+        self.replay_as(run, Some(Wasm::read(agent.as_ref()).await?)).await
+    }
+
+    async fn replay_as(&self, run: &RunRef, other: Option<Wasm>) -> Result<Replay> {
+        let (recording, recorded_agent) = self.original(run).await?;
+        let mut start = recording.start()?;
+        let recorded_agent = Wasm::new(&start.agent.name, recorded_agent);
+        if *recorded_agent.digest != start.versions.agent {
+            return Err(bad_input!(
+                "the agent that is kept with run {} is not the one that it records. Export the run again",
+                recording.id
+            ));
+        }
+        let redactor = match run {
+            RunRef::Stored(_) => self.redactor().await?.clone(),
+            RunRef::Bundle(_) => {
+                start.limits = start.limits.within(&self.0.manifest.limits);
+                self.redactor_with(SealingKey::throwaway())
+            }
+        };
+
+        let tape = Tape::new(recording.lines.iter().cloned(), other.is_some())?;
+        let agent = self.link_as_recorded(other.unwrap_or(recorded_agent), &start).await?;
+        let journal = Journal::new(
+            recording.id.clone(),
+            recording.first()?.at,
+            start.limits.clone(),
+            redactor.clone(),
+            tape,
+            None,
+        );
+        let context =
+            Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
+        let readable = agent.grants.readable_tiers(&self.0.capabilities);
+        let stop =
+            self.until_interrupted(run::drive(&start, &agent, readable, &context, None)).await;
+
+        let divergence =
+            compare(&recording, stop, &context.journal)?.map(|it| masked(it, &redactor));
+        let answer = recording.to_run(&[])?.answer;
+        Ok(Replay {
+            identical: divergence.is_none(),
+            stop_reason: recording.stop_reason,
+            answer: answer.map(|answer| redactor.label(&answer).get().clone()),
+            steps: recording.lines.last().map_or(0, |line| line.step),
+            run_id: recording.id,
+            divergence,
+        })
+    }
+}
+
+/// Holds the way that the replay ended against the way that the recording does.
+fn compare(recording: &Recording, mut stop: Stop, journal: &Journal) -> Result<Option<Divergence>> {
+    let recorded: Option<Stop> = recording.last_stop().map(trace::parse).transpose()?;
+    // The agent had no say in these ends, so the recording says nothing of what it would do next.
+    let was_cut_short = recorded
+        .as_ref()
+        .is_none_or(|it| it.reason == StopReason::Interrupted || it.limit == Some(Limit::Timeout));
+    let as_happening =
+        |stop: &Stop| Happening { kind: EventType::Stop, data: json::to_value(stop) };
+    let recorded_end = recorded.as_ref().map(as_happening);
+
+    Ok(match stop.divergence.take().map(|it| *it) {
+        Some(it @ Divergence { recorded: Some(_), .. }) => Some(it),
+        // The tape ran out at a call that never got a result: it was held, or a limit came first.
+        Some(it) if was_cut_short || it.replayed.kind == EventType::ToolResult => None,
+        Some(it) => Some(Divergence { recorded: recorded_end, ..it }),
+        None if stop.reason == StopReason::Interrupted => {
+            return Err(Error::Input(format!(
+                "the replay could not go on: {}",
+                stop.why.unwrap_or_default()
+            )));
+        }
+        None => match journal.next_recorded() {
+            Some(line) => {
+                let recorded = Some(Happening { kind: line.kind, data: trace::parse(&line)? });
+                Some(Divergence { step: line.step, recorded, replayed: as_happening(&stop) })
+            }
+            None if was_cut_short
+                || recorded
+                    .is_some_and(|it| (it.reason, it.limit) == (stop.reason, stop.limit)) =>
+            {
+                None
+            }
+            None => Some(Divergence {
+                step: recording.lines.last().map_or(0, |line| line.step),
+                recorded: recorded_end,
+                replayed: as_happening(&stop),
+            }),
+        },
+    })
+}
+
+fn masked(mut divergence: Divergence, redactor: &Redactor) -> Divergence {
+    for side in divergence.recorded.iter_mut().chain([&mut divergence.replayed]) {
+        side.data = redactor.masked(std::mem::take(&mut side.data));
+    }
+    divergence
+}

@@ -1,0 +1,52 @@
+//! Runs AI agents and their tools as WebAssembly components that hold only the imports they were
+//! granted, and keeps a trace of each run that can be continued and replayed.
+//!
+//! ```no_run
+//! use bulkhead::{AgentOptions, Host, Manifest, RunOptions};
+//!
+//! # async fn example() -> bulkhead::Result<()> {
+//! let host = Host::builder(Manifest::load("bulkhead.toml")?).build()?;
+//! let agent = host.agent(AgentOptions::default()).await?;
+//! let run = host.run(&agent, RunOptions::default().goal("What is the refund policy?")).await?;
+//! println!("{:?}: {:?}", run.stop_reason, run.answer);
+//! # Ok(())
+//! # }
+//! ```
+
+mod capability;
+#[doc(hidden)]
+pub mod cli;
+mod error;
+mod files;
+mod host;
+mod json;
+mod manifest;
+mod memory;
+mod model;
+mod names;
+mod net;
+mod progress;
+mod run;
+mod sandbox;
+mod secret;
+mod store;
+mod tool;
+mod trace;
+mod vocabulary;
+
+/// For linking a [`Capability`] of your own.
+pub use wasmtime;
+
+pub use capability::{Capability, GuestState};
+pub use error::{Error, Result};
+pub use host::{
+    Agent, AgentOptions, DEFAULT_TENANT, Exported, Host, HostBuilder, Replay, RunOptions, RunRef,
+};
+pub use manifest::{Limit, Manifest};
+pub use memory::{Memory, MemoryFilter};
+pub use progress::Progress;
+pub use run::{Continuation, Run, WaitKind, Waiting};
+pub use sandbox::{Import, Inspection, Role};
+pub use store::{Entry, EntryOrigin, Imported, RunSummary};
+pub use trace::{Divergence, Event, Happening, Usage};
+pub use vocabulary::{EventType, Scope, Source, StopReason, Tier};

@@ -1,0 +1,101 @@
+//! `bulkhead.toml`: reading it, and pointing at the line when it is wrong.
+
+mod limits;
+mod sections;
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use limits::{Breach, Limit, Limits};
+pub use sections::{
+    AgentSection, DirGrant, EnvName, HttpGrant, MemorySection, ModelSection, PolicySection,
+    RedactionSection, ToolSection,
+};
+
+use crate::error::{Error, Result, bad_input};
+use crate::{files, names};
+
+const MAX_MIB: usize = 4;
+
+/// A project's configuration. The default is an empty one: no tools, no model and no seed.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Manifest {
+    pub(crate) goal: Option<String>,
+    pub(crate) agent: AgentSection,
+    pub(crate) model: Option<Spanned<ModelSection>>,
+    pub(crate) memory: MemorySection,
+    pub(crate) tools: Vec<ToolSection>,
+    pub(crate) policy: PolicySection,
+    pub(crate) limits: Limits,
+    pub(crate) redaction: RedactionSection,
+    #[serde(skip)]
+    path: Option<PathBuf>,
+    #[serde(skip)]
+    text: String,
+}
+
+impl Manifest {
+    /// The name that a manifest has unless another is given.
+    pub const FILE_NAME: &str = "bulkhead.toml";
+
+    /// Reads a manifest. The paths in it are relative to its folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let text = files::read_text(path, MAX_MIB)?;
+        let parsed = toml::from_str::<Self>(&text);
+        let source = Self { path: Some(path.to_owned()), text, ..Self::default() };
+        match parsed {
+            Ok(manifest) => Ok(Self { path: source.path, text: source.text, ..manifest }),
+            Err(error) => Err(source
+                .error_at(error.span().unwrap_or_default(), names::explain_serde(error.message()))),
+        }
+    }
+
+    pub(crate) fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub(crate) fn resolve(&self, relative: &Path) -> PathBuf {
+        self.path().and_then(Path::parent).unwrap_or(Path::new("")).join(relative)
+    }
+
+    /// Such as `bulkhead.toml, line 12`.
+    pub(crate) fn place(&self, span: Range<usize>) -> String {
+        let line = self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
+        format!("{}, line {line}", self.path().unwrap_or(Path::new(Self::FILE_NAME)).display())
+    }
+
+    pub(crate) fn error_at(&self, span: Range<usize>, cause: impl Display) -> Error {
+        bad_input!("{}: {cause}", self.place(span))
+    }
+
+    pub(crate) fn model(&self) -> Option<&ModelSection> {
+        self.model.as_ref().map(Spanned::get_ref)
+    }
+
+    /// Every variable that holds a credential.
+    pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
+        let grants = self.tools.iter().flat_map(|tool| &tool.http).map(Spanned::get_ref);
+        let of_tools =
+            grants.flat_map(|grant| grant.bearer_env.iter().chain(grant.headers_env.values()));
+        let of_model = self.model().and_then(|model| model.api_key_env.as_ref());
+        of_tools.chain(of_model).chain(&self.redaction.secret_env)
+    }
+
+    /// The files that decide what a run does, which no guest may be able to change.
+    pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
+        let components = self.tools.iter().map(|tool| tool.component.get_ref());
+        let others = [&self.agent.component, &self.memory.seed].into_iter().flatten();
+        let script = self.model().and_then(|model| model.script.as_ref());
+        components
+            .chain(others)
+            .chain(script)
+            .map(|path| self.resolve(path))
+            .chain(self.path.clone())
+    }
+}

@@ -1,0 +1,109 @@
+//! Dates as people write them.
+
+use jiff::Timestamp;
+use jiff::civil::DateTime;
+use jiff::fmt::{rfc2822, strtime};
+use jiff::tz::TimeZone;
+use serde_json::Value;
+
+const DATES: &[&str] = &[
+    "%Y-%m-%d",
+    "%Y/%m/%d",
+    "%Y.%m.%d",
+    "%d %B %Y",
+    "%d %b %Y",
+    "%B %d, %Y",
+    "%b %d, %Y",
+    "%d-%b-%Y",
+];
+const TIMES: &[&str] = &["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"];
+
+/// The present, as exactly as the store keeps it.
+pub fn now() -> Timestamp {
+    to_micros(Timestamp::now())
+}
+
+fn to_micros(time: Timestamp) -> Timestamp {
+    Timestamp::from_microsecond(time.as_microsecond()).unwrap_or(time)
+}
+
+/// A time with no offset is in UTC. A number counts seconds or milliseconds from 1970.
+pub fn parse(value: &Value) -> Result<Timestamp, String> {
+    let parsed = match value {
+        Value::String(text) => from_text(text.trim()),
+        Value::Number(number) => match number.as_i64() {
+            // Between these, seconds are 1973 to 5138, and so are milliseconds.
+            Some(seconds @ 100_000_000..100_000_000_000) => Timestamp::from_second(seconds).ok(),
+            Some(millis @ 100_000_000_000..100_000_000_000_000) => {
+                Timestamp::from_millisecond(millis).ok()
+            }
+            _ => None,
+        },
+        _ => None,
+    };
+    parsed.map(to_micros).ok_or_else(|| {
+        format!("{value} is not a date with a certain day, month and year. Write it as 2026-01-31 or 2026-01-31T09:30:00Z")
+    })
+}
+
+fn from_text(text: &str) -> Option<Timestamp> {
+    let exact = text.parse().ok().or_else(|| Some(rfc2822::parse(text).ok()?.timestamp()));
+    exact.or_else(|| {
+        let text = text.strip_suffix(" UTC").unwrap_or(text);
+        let mut formats =
+            DATES.iter().flat_map(|date| TIMES.iter().map(move |time| format!("{date}{time}")));
+        let civil: DateTime = text.parse().ok().or_else(|| {
+            formats.find_map(|format| strtime::parse(format, text).ok()?.to_datetime().ok())
+        })?;
+        // `01/02/03` would otherwise pass as a day in the year 1.
+        (civil.year() >= 1000).then(|| TimeZone::UTC.to_timestamp(civil).ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_usual_spellings_agree() {
+        let midnight = json!([
+            "2026-01-31",
+            "2026/01/31",
+            "31 January 2026",
+            "Jan 31, 2026",
+            "31-Jan-2026",
+            1_769_817_600
+        ]);
+        let morning = json!([
+            "2026-01-31T09:30:00Z",
+            "2026-01-31 09:30",
+            "2026-01-31 10:30:00+01:00",
+            "2026-01-31 09:30:00 UTC",
+            "Sat, 31 Jan 2026 09:30:00 GMT",
+            "January 31, 2026 9:30 AM",
+            1_769_851_800_000_i64,
+        ]);
+        for (spellings, expected) in
+            [(midnight, "2026-01-31T00:00:00Z"), (morning, "2026-01-31T09:30:00Z")]
+        {
+            for spelling in spellings.as_array().unwrap() {
+                assert_eq!(parse(spelling).unwrap().to_string(), expected, "{spelling}");
+            }
+        }
+    }
+
+    #[test]
+    fn an_ambiguous_date_is_refused() {
+        for spelling in [
+            json!("01/02/2026"),
+            json!("01/02/03"),
+            json!("31-Jan-26"),
+            json!(46_053),
+            json!("soon"),
+        ] {
+            assert!(parse(&spelling).unwrap_err().contains("2026-01-31"), "{spelling}");
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! The model behind the `model` import: an OpenAI-compatible endpoint, or a script.
+
+mod endpoint;
+mod script;
+mod wire;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::error::{Result, bad_input};
+use crate::manifest::Manifest;
+use crate::net::Network;
+use crate::secret::Credentials;
+use crate::trace::{Journal, Usage};
+
+use endpoint::Endpoint;
+use script::Script;
+
+#[derive(Debug, Serialize)]
+pub struct Chat {
+    pub messages: Vec<Message>,
+    pub tools: Vec<OfferedTool>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Message {
+    System(String),
+    User(String),
+    Assistant(Assistant),
+    Tool { id: String, content: String },
+}
+
+#[derive(Debug, Serialize)]
+pub struct OfferedTool {
+    pub name: String,
+    pub description: String,
+    /// JSON text.
+    pub parameters: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Assistant {
+    pub content: Option<String>,
+    pub calls: Vec<Call>,
+    /// The fields that we don't know, as JSON text.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra: Option<String>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub id: String,
+    pub name: String,
+    /// As the model wrote them.
+    pub arguments: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub extra: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finish {
+    Complete,
+    Length,
+    Filtered,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reply {
+    pub message: Assistant,
+    pub finish: Finish,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", content = "message", rename_all = "snake_case")]
+pub enum ModelError {
+    Unavailable(String),
+    Rejected(String),
+    Malformed(String),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Reply(Reply),
+    Error(ModelError),
+}
+
+/// One call, as the journal keeps it.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Completion {
+    pub model: String,
+    #[serde(flatten)]
+    pub outcome: Outcome,
+    pub usage: Usage,
+    pub attempts: u32,
+}
+
+pub enum Model {
+    Endpoint(Box<Endpoint>),
+    Script(Script),
+}
+
+impl Model {
+    pub fn new(
+        manifest: &Manifest,
+        credentials: &Credentials,
+        network: Arc<Network>,
+    ) -> Result<Self> {
+        let Some(section) = &manifest.model else {
+            return Err(bad_input!(
+                "the `model` import needs a model, and there is no [model] table in {0}. Add one with \
+                 `base_url` and `name`, or with `script`",
+                manifest.path().map_or(format!("a {}", Manifest::FILE_NAME), |path| path
+                    .display()
+                    .to_string())
+            ));
+        };
+        let (span, section) = (section.span(), section.get_ref());
+        match (&section.script, &section.base_url) {
+            (Some(script), None) => Script::load(&manifest.resolve(script)).map(Self::Script),
+            (None, Some(base_url)) => Ok(Self::Endpoint(Box::new(Endpoint::new(
+                manifest,
+                section,
+                base_url,
+                credentials,
+                network,
+            )?))),
+            _ => Err(manifest
+                .error_at(span, "[model] takes either `base_url` or `script`, and not both")),
+        }
+    }
+
+    /// What a run's version set says of the model.
+    pub fn version(&self) -> Value {
+        match self {
+            Self::Endpoint(endpoint) => json!({ "name": endpoint.name, "params": endpoint.params }),
+            Self::Script(script) => json!({ "name": script::NAME, "script": script.digest }),
+        }
+    }
+
+    /// Whether a call waits on the outside.
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Endpoint(_))
+    }
+
+    pub async fn complete(&self, chat: &Chat, journal: &Journal) -> Completion {
+        match self {
+            Self::Endpoint(endpoint) => endpoint.complete(chat, journal).await,
+            Self::Script(script) => script.complete(chat, journal.tally().model_calls),
+        }
+    }
+}

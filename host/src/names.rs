@@ -1,0 +1,74 @@
+//! Closed sets of names, and what to say when one is mistyped.
+
+/// Says which valid name was probably meant, or lists them all.
+pub fn suggest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+    let valid: Vec<&str> = valid.into_iter().collect();
+    let typed = typed.to_lowercase();
+    let likeness = |name: &str| strsim::jaro_winkler(&typed, &name.to_lowercase());
+    match valid.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        None => "There are none".to_owned(),
+        Some(nearest) if likeness(nearest) > 0.75 => format!("Did you mean `{nearest}`?"),
+        Some(_) => format!("Use one of: {}", valid.join(", ")),
+    }
+}
+
+/// Turns serde's "unknown field `a`, expected one of `b`, `c`" into a suggestion. Serde offers the
+/// valid names in no other form.
+pub fn explain_serde(message: &str) -> String {
+    let Some((typed, valid)) =
+        message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "))
+    else {
+        return message.to_owned();
+    };
+    format!("unknown key `{typed}`. {}", suggest(typed, valid.split('`').skip(1).step_by(2)))
+}
+
+/// An enum that reads and prints as one of a fixed set of names. Letter case is ignored on reading.
+macro_rules! named_enum {
+    ($(#[$meta:meta])* $vis:vis enum $name:ident as $what:literal {
+        $($(#[$variant_meta:meta])* $variant:ident = $text:literal,)+
+    }) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        $(#[$meta])*
+        $vis enum $name { $($(#[$variant_meta])* $variant,)+ }
+
+        impl $name {
+            pub const ALL: &[Self] = &[$(Self::$variant),+];
+
+            pub fn as_str(self) -> &'static str {
+                match self { $(Self::$variant => $text,)+ }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad(self.as_str())
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                let known = Self::ALL.iter().find(|it| it.as_str().eq_ignore_ascii_case(text.trim()));
+                known.copied().ok_or_else(|| {
+                    let fix = $crate::names::suggest(text, [$($text),+]);
+                    $crate::error::bad_input!("unknown {} `{text}`. {fix}", $what)
+                })
+            }
+        }
+
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.serialize_str(self.as_str())
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+            }
+        }
+    };
+}
+pub(crate) use named_enum;

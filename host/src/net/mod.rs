@@ -1,0 +1,134 @@
+//! The one way out to the network.
+
+mod origin;
+
+use std::error::Error as _;
+use std::sync::OnceLock;
+
+use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use reqwest::Client;
+use url::Url;
+
+pub use origin::Origin;
+
+use crate::secret::Scrubber;
+
+pub struct Request {
+    pub method: Method,
+    pub url: Url,
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+/// Whole, and scrubbed of known secrets.
+pub struct Response {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NetError {
+    /// Nothing was sent.
+    #[error("can't connect: {0}")]
+    Connect(String),
+    /// The server may have acted on the request.
+    #[error("the connection was lost: {0}")]
+    Lost(String),
+    #[error("the response is too large")]
+    TooLarge,
+    #[error(
+        "the response is compressed, though the request asked for none, so it can't be checked for secrets"
+    )]
+    Compressed,
+}
+
+/// Never follows a redirect and never retries: a caller decides both.
+#[derive(Default)]
+pub struct Network {
+    // Made on first use, since loading the system's certificates takes longer than most runs.
+    https: OnceLock<Result<Client, String>>,
+    http: OnceLock<Result<Client, String>>,
+}
+
+impl Network {
+    /// `admit` is asked before each piece of the body is kept.
+    pub async fn send(
+        &self,
+        mut request: Request,
+        scrubber: &Scrubber,
+        mut admit: impl FnMut(usize) -> bool,
+    ) -> Result<Response, NetError> {
+        request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        let mut sending = self
+            .client(&request.url)?
+            .request(request.method.clone(), request.url)
+            .headers(request.headers);
+        if !request.body.is_empty() {
+            sending = sending.body(request.body);
+        } else if matches!(request.method, Method::POST | Method::PUT | Method::PATCH) {
+            // Some servers answer 411 without it.
+            sending = sending.header(http::header::CONTENT_LENGTH, 0);
+        }
+        let mut response = sending.send().await.map_err(failure)?;
+
+        // Scrubbed once and whole, since a secret may lie across two pieces.
+        let mut body = Vec::new();
+        while let Some(piece) = response.chunk().await.map_err(failure)? {
+            if !admit(piece.len()) {
+                return Err(NetError::TooLarge);
+            }
+            body.extend_from_slice(&piece);
+        }
+        let mut encodings = response.headers().get_all(CONTENT_ENCODING).iter();
+        if !body.is_empty()
+            && encodings.any(|name| !name.as_bytes().eq_ignore_ascii_case(b"identity"))
+        {
+            return Err(NetError::Compressed);
+        }
+        Ok(Response {
+            status: response.status(),
+            headers: scrub_headers(response.headers(), scrubber),
+            body: scrubber.bytes(&body).into_owned(),
+        })
+    }
+
+    fn client(&self, url: &Url) -> Result<&Client, NetError> {
+        let secure = url.scheme() == "https";
+        let client = if secure { &self.https } else { &self.http }.get_or_init(|| {
+            let builder = Client::builder()
+                .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
+                .redirect(reqwest::redirect::Policy::none())
+                .retry(reqwest::retry::never());
+            // A proxy can read plain HTTP, credentials and all. For HTTPS it only tunnels.
+            let builder = if secure { builder } else { builder.no_proxy().tls_certs_only([]) };
+            builder.build().map_err(root_cause)
+        });
+        client.as_ref().map_err(|cause| NetError::Connect(cause.clone()))
+    }
+}
+
+fn scrub_headers(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
+    let clean = headers.iter().filter(|(name, _)| !scrubber.finds_in_any_case(name.as_str()));
+    clean
+        .filter_map(|(name, value)| {
+            Some((name.clone(), HeaderValue::from_bytes(&scrubber.bytes(value.as_bytes())).ok()?))
+        })
+        .collect()
+}
+
+fn failure(error: reqwest::Error) -> NetError {
+    if error.is_connect() || error.is_builder() {
+        NetError::Connect(root_cause(error))
+    } else {
+        NetError::Lost(root_cause(error))
+    }
+}
+
+fn root_cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    std::iter::successors(error.source(), |cause| (*cause).source())
+        .last()
+        .map_or_else(|| error.to_string(), ToString::to_string)
+}

@@ -1,0 +1,90 @@
+//! What a call must pass before it runs: its tool's schema, and then policy.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::Tools;
+use super::decision::Call;
+use crate::json;
+use crate::trace::{self, Halt, Journal};
+use crate::vocabulary::{EventType, SideEffect, Verdict};
+
+/// The data of a `policy_decision` event, or with no verdict, of `arguments_rejected`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Ruling {
+    pub call_id: String,
+    pub tool: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub side_effect: Option<SideEffect>,
+    /// The digest of the component that the verdict is about.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub component: Option<String>,
+    pub why: String,
+}
+
+/// The recorded ruling on this call, or else a new one.
+pub fn rule(journal: &Journal, tools: Option<&Tools>, call: &Call) -> Result<Ruling, Halt> {
+    let kinds = [EventType::PolicyDecision, EventType::ArgumentsRejected];
+    let (kind, data) =
+        if let Some(recorded) = journal.recorded(&kinds, &json!({ "callId": call.id }))? {
+            recorded
+        } else {
+            let ruling = Tools::present(tools)?.judge(call);
+            let kind = if ruling.verdict.is_some() {
+                EventType::PolicyDecision
+            } else {
+                EventType::ArgumentsRejected
+            };
+            (kind, journal.record(0, kind, None, &ruling))
+        };
+    Ok(trace::read(kind, data)?)
+}
+
+impl Tools {
+    fn judge(&self, call: &Call) -> Ruling {
+        let ruling = |verdict, why| Ruling {
+            call_id: call.id.clone(),
+            tool: call.tool.clone(),
+            verdict,
+            side_effect: None,
+            component: None,
+            why,
+        };
+        let Some(tool) = self.toolbox.get(&call.tool) else {
+            return ruling(Some(Verdict::Deny), format!("there is no tool named `{}`", call.tool));
+        };
+        if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_untrusted) {
+            return ruling(None, format!("the arguments are not valid JSON: {cause}"));
+        }
+        if let Err(cause) = tool.schema.check(&call.arguments) {
+            return ruling(None, format!("the arguments do not fit the tool's schema: {cause}"));
+        }
+        let (verdict, why) = self.policy.judge(tool);
+        Ruling {
+            side_effect: Some(tool.spec.side_effect),
+            component: Some(tool.version.to_string()),
+            ..ruling(Some(verdict), why)
+        }
+    }
+
+    /// What stands of a ruling that may be days old. The stricter verdict holds, and a ruling covers
+    /// only the component that it was about.
+    pub fn review(&self, ruling: &Ruling) -> (Verdict, String) {
+        let (name, then) = (&ruling.tool, ruling.verdict.unwrap_or(Verdict::Deny));
+        let now = match self.toolbox.get(name) {
+            None => (Verdict::Deny, format!("the manifest no longer has a tool named `{name}`")),
+            Some(tool) if ruling.component.as_deref() != Some(&tool.version) => (
+                Verdict::Deny,
+                format!("the component behind {name} has changed since the call was made"),
+            ),
+            Some(tool) => {
+                let (verdict, why) = self.policy.judge(tool);
+                (verdict, format!("the policy has changed since the call was made: {why}"))
+            }
+        };
+        if now.0 > then { now } else { (then, ruling.why.clone()) }
+    }
+}

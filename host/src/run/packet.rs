@@ -1,0 +1,122 @@
+//! The context packet: what an agent is given at each step, and what was left out.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::Start;
+use crate::capability::RunContext;
+use crate::capability::bindings::agent as wit;
+use crate::memory::{Omission, Reader, Recall};
+use crate::trace::{Effects, Halt};
+use crate::vocabulary::{EventType, Tier, ToolStatus};
+
+/// What came of a call, or a person's answer.
+pub struct Observation {
+    pub call_id: String,
+    pub tool: Option<String>,
+    pub status: ToolStatus,
+    pub content: String,
+}
+
+/// The packet as the trace has it. The texts are in the records that it refers to.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Outline<'a> {
+    run_id: &'a str,
+    goal: &'a str,
+    state_summary: &'a str,
+    observations: Vec<Value>,
+    tools_disclosed: Vec<&'a str>,
+    memory_refs: Vec<&'a str>,
+    omitted_refs: &'a [Omission],
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    more_omitted: bool,
+}
+
+pub struct Packets<'a> {
+    start: &'a Start,
+    run: &'a RunContext,
+    readable: Vec<Tier>,
+    recall: Recall,
+    /// The run's count of writes at the last recall. Memory is chosen again only after a new one.
+    recalled_at: Option<usize>,
+    context: wit::Context,
+}
+
+impl<'a> Packets<'a> {
+    pub fn new(start: &'a Start, run: &'a RunContext, readable: Vec<Tier>) -> Self {
+        let context = wit::Context {
+            run_id: run.journal.run_id.clone(),
+            step: 0,
+            goal: start.goal.clone(),
+            instructions: start.instructions.clone(),
+            state_summary: String::new(),
+            observations: Vec::new(),
+            tools: start.tools.iter().map(Into::into).collect(),
+            memory: Vec::new(),
+        };
+        Self { start, run, readable, recall: Recall::default(), recalled_at: None, context }
+    }
+
+    /// Records the packet, and returns the agent's copy.
+    pub async fn build(
+        &mut self,
+        step: u32,
+        state_summary: String,
+        observations: Vec<Observation>,
+    ) -> Result<&wit::Context, Halt> {
+        let journal = &self.run.journal;
+        let writes = Some(journal.tally().writes);
+        if self.recalled_at != writes && !self.readable.is_empty() {
+            self.recall = self.recall().await?;
+            self.recalled_at = writes;
+            self.context.memory = self.recall.entries.iter().cloned().map(Into::into).collect();
+        }
+
+        let mut memory_refs: Vec<&str> =
+            self.recall.entries.iter().map(|entry| entry.id.as_str()).collect();
+        memory_refs.sort_unstable();
+        let outline = Outline {
+            run_id: &journal.run_id,
+            goal: &self.start.goal,
+            state_summary: &state_summary,
+            observations: observations.iter().map(Observation::outline).collect(),
+            tools_disclosed: self.start.tools.iter().map(|tool| tool.name.as_str()).collect(),
+            memory_refs,
+            omitted_refs: &self.recall.omitted,
+            more_omitted: self.recall.more_omitted,
+        };
+        journal.witness(0, EventType::ContextBuilt, &outline)?;
+
+        let for_agent = |Observation { tool, status, content, .. }| wit::Observation {
+            tool,
+            status: status.into(),
+            content,
+        };
+        self.context.observations = observations.into_iter().map(for_agent).collect();
+        (self.context.step, self.context.state_summary) = (step, state_summary);
+        Ok(&self.context)
+    }
+
+    async fn recall(&self) -> Result<Recall, Halt> {
+        let live = async {
+            let reader =
+                Reader::new(&self.run.outside()?.store, &self.run.identity, &self.readable);
+            let recall = reader.recall(&self.start.goal, self.start.packet_entries.into()).await?;
+            let effects = Effects::reading(&recall.entries);
+            Ok((recall, effects))
+        };
+        self.run.journal.exchange(0, EventType::MemoryRecalled, json!({}), live).await
+    }
+}
+
+impl Observation {
+    fn outline(&self) -> Value {
+        let bytes = self.content.len();
+        let summary = match &self.tool {
+            Some(tool) => format!("{tool}: {}, {bytes} bytes", self.status),
+            None => format!("a person answered, {bytes} bytes"),
+        };
+        json!({ "summary": summary, "callId": self.call_id })
+    }
+}

@@ -1,0 +1,238 @@
+//! What a person says to a run that has stopped, and whether it can be said.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::gate::Ruling;
+use super::stop::{Stop, WaitKind};
+use super::{Recording, Tools};
+use crate::error::{Error, Result, bad_input};
+use crate::json::to_value;
+use crate::trace;
+use crate::vocabulary::{EventType, StopReason, Verdict};
+
+/// How a stopped run is to go on.
+#[derive(Debug, Clone)]
+pub struct Continuation {
+    word: Word,
+    call_id: Option<String>,
+    by: Option<String>,
+    reason: Option<String>,
+}
+
+#[derive(Debug, Clone)]
+enum Word {
+    Approval(bool),
+    Answer(String),
+    Resolution(bool),
+    Resume,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Approval {
+    pub approved: bool,
+    reason: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Answer {
+    pub text: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Resolution {
+    pub happened: bool,
+    reason: Option<String>,
+}
+
+impl Approval {
+    pub fn for_agent(&self) -> String {
+        with_reason("A person denied this call, so it did not run.", self.reason.as_deref())
+    }
+}
+
+impl Resolution {
+    pub fn for_agent(&self) -> String {
+        let outcome = if self.happened { "it took effect" } else { "it did not take effect" };
+        with_reason(
+            &format!("The call was cut short, and a person confirmed that {outcome}."),
+            self.reason.as_deref(),
+        )
+    }
+}
+
+fn with_reason(text: &str, reason: Option<&str>) -> String {
+    reason.map_or_else(|| text.to_owned(), |reason| format!("{text} They said: {reason}"))
+}
+
+impl Continuation {
+    fn new(word: Word) -> Self {
+        Self { word, call_id: None, by: None, reason: None }
+    }
+
+    /// Lets one held call run, once.
+    pub fn approve() -> Self {
+        Self::new(Word::Approval(true))
+    }
+
+    /// Turns one held call down. The agent is told, and goes on.
+    pub fn deny() -> Self {
+        Self::new(Word::Approval(false))
+    }
+
+    /// Answers the agent's question.
+    pub fn answer(text: impl Into<String>) -> Self {
+        Self::new(Word::Answer(text.into()))
+    }
+
+    /// Says whether a write that is in doubt took effect. It is not run again either way.
+    pub fn resolve(happened: bool) -> Self {
+        Self::new(Word::Resolution(happened))
+    }
+
+    /// Goes on with a run that was interrupted.
+    pub fn resume() -> Self {
+        Self::new(Word::Resume)
+    }
+
+    /// Names the call. This may be left out only where the run has held just one in all.
+    pub fn call(self, id: impl Into<String>) -> Self {
+        Self { call_id: Some(id.into()), ..self }
+    }
+
+    /// Records who decided.
+    pub fn by(self, name: impl Into<String>) -> Self {
+        Self { by: Some(name.into()), ..self }
+    }
+
+    /// The agent is told the reason for a denial or a resolution.
+    pub fn reason(self, text: impl Into<String>) -> Self {
+        Self { reason: Some(text.into()), ..self }
+    }
+
+    /// The record that this adds to the run. None where there is nothing to resume.
+    pub(crate) fn to_record(&self, run: &Recording) -> Result<Option<(EventType, Value)>> {
+        let (id, reason) = (&run.id, self.reason.clone());
+        let Some(state) = run.stop_reason else {
+            return Err(bad_input!(
+                "run {id} is going on in another process, so this one did nothing. `bulkhead trace {id}` shows where it stands"
+            ));
+        };
+        let (wanted, kind, said) = match &self.word {
+            Word::Resume => {
+                return Ok((state == StopReason::Interrupted)
+                    .then(|| (EventType::Resumed, json!({ "by": self.by }))));
+            }
+            Word::Answer(text) if text.trim().is_empty() => {
+                return Err(bad_input!("the answer is blank. Give some text"));
+            }
+            Word::Answer(text) => (
+                WaitKind::Question,
+                EventType::QuestionAnswered,
+                to_value(&Answer { text: text.clone() }),
+            ),
+            &Word::Approval(approved) => (
+                WaitKind::Approval,
+                EventType::ApprovalDecided,
+                to_value(&Approval { approved, reason }),
+            ),
+            &Word::Resolution(happened) => (
+                WaitKind::InDoubt,
+                EventType::DoubtResolved,
+                to_value(&Resolution { happened, reason }),
+            ),
+        };
+        let mut record = json!({ "callId": self.held_call(run, state, wanted)?, "by": self.by });
+        if let (Value::Object(record), Value::Object(said)) = (&mut record, said) {
+            record.extend(said);
+        }
+        Ok(Some((kind, record)))
+    }
+
+    fn held_call(&self, run: &Recording, state: StopReason, wanted: WaitKind) -> Result<String> {
+        let id = &run.id;
+        let stops: Vec<Stop> =
+            run.of_kind(EventType::Stop).map(trace::parse).collect::<Result<_>>()?;
+        let waiting = match (state, stops.last()) {
+            (StopReason::Blocked, Some(last)) => &last.waiting,
+            (StopReason::Interrupted, _) => {
+                return Err(bad_input!(
+                    "run {id} was interrupted, and waits for nobody. `bulkhead resume {id}` goes on with it"
+                ));
+            }
+            _ => return Err(bad_input!("run {id} has ended with {state}, and waits for nobody")),
+        };
+        let needs = waiting
+            .iter()
+            .map(|wait| format!("`bulkhead {}` for {}", wait.kind.command(), wait.call_id));
+        let needs = needs.collect::<Vec<_>>().join(", and ");
+
+        // Counted over the whole run, or a command that is repeated would land on the next call.
+        let ever_held: BTreeSet<&str> = stops
+            .iter()
+            .flat_map(|stop| &stop.waiting)
+            .filter(|wait| wait.kind == wanted)
+            .map(|wait| wait.call_id.as_str())
+            .collect();
+        let call_id = match (self.call_id.as_deref(), ever_held.first()) {
+            (Some(named), _) => named,
+            (None, Some(only)) if ever_held.len() == 1 => only,
+            (None, Some(_)) => {
+                return Err(bad_input!(
+                    "run {id} has held more than one call, so name the one that you mean with --call. It waits on {needs}"
+                ));
+            }
+            (None, None) => {
+                return Err(bad_input!("run {id} does not wait for that. It waits on {needs}"));
+            }
+        };
+        if waiting.iter().any(|wait| wait.call_id == call_id && wait.kind == wanted) {
+            Ok(call_id.to_owned())
+        } else if ever_held.contains(call_id) {
+            Err(bad_input!(
+                "{call_id} of run {id} has been decided already. The run now waits on {needs}"
+            ))
+        } else {
+            Err(bad_input!("run {id} holds no such call as `{call_id}`. It waits on {needs}"))
+        }
+    }
+}
+
+impl WaitKind {
+    fn command(self) -> &'static str {
+        match self {
+            Self::Approval => "approve` or `deny",
+            Self::Question => "answer",
+            Self::InDoubt => "resolve",
+        }
+    }
+}
+
+impl Tools {
+    /// Turns down an approval that could not be acted on, so that the run stays as it is. The call is
+    /// checked again when it starts.
+    pub fn check_approval(
+        &self,
+        run: &Recording,
+        kind: EventType,
+        record: &Value,
+    ) -> Result<(), Error> {
+        if kind != EventType::ApprovalDecided || record["approved"] != true {
+            return Ok(());
+        }
+        for line in run.of_kind(EventType::PolicyDecision) {
+            let ruling: Ruling = trace::parse(line)?;
+            if record["callId"] == ruling.call_id
+                && let (Verdict::Deny, why) = self.review(&ruling)
+            {
+                return Err(bad_input!(
+                    "{} was not approved, and did not run: {why}. Put that back, or deny the call",
+                    ruling.call_id
+                ));
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! A run as its callers see it.
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{Start, WaitKind};
+use crate::error::{Result, bad_input};
+use crate::manifest::Limit;
+use crate::trace::{self, Event, Line, Tally, Usage};
+use crate::vocabulary::{EventType, StopReason};
+
+/// A run's journal, from a store or a bundle, either masked or original.
+#[derive(Clone)]
+pub struct Recording {
+    pub id: String,
+    /// Absent while the run is going on.
+    pub stop_reason: Option<StopReason>,
+    pub lines: Vec<Line>,
+}
+
+/// A run, with its trace.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Run {
+    pub run_id: String,
+    /// Absent while the run is going on.
+    pub stop_reason: Option<StopReason>,
+    pub answer: Option<String>,
+    /// Why it stopped, unless it succeeded.
+    pub why: Option<String>,
+    /// The limit that stopped it.
+    pub limit: Option<Limit>,
+    /// What it needs from a person, if it is blocked.
+    pub waiting: Vec<Waiting>,
+    pub goal: String,
+    pub agent: String,
+    pub grants: Vec<String>,
+    pub started_at: Timestamp,
+    pub usage: Usage,
+    /// Digests of the components, instructions, tool schemas and policy, and the model's name and parameters.
+    pub versions: Value,
+    pub events: Vec<Event>,
+}
+
+/// One thing that a blocked run needs from a person.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Waiting {
+    pub call_id: String,
+    pub kind: WaitKind,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tool: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub arguments: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub question: Option<String>,
+    pub why: String,
+}
+
+impl Recording {
+    pub fn of_kind(&self, kind: EventType) -> impl DoubleEndedIterator<Item = &Line> {
+        self.lines.iter().filter(move |line| line.kind == kind)
+    }
+
+    pub fn first(&self) -> Result<&Line> {
+        let first = self.lines.first().filter(|line| line.kind == EventType::RunStarted);
+        first.ok_or_else(|| bad_input!("run {} is damaged: its first record is missing", self.id))
+    }
+
+    pub fn start(&self) -> Result<Start> {
+        trace::parse(self.first()?)
+    }
+
+    /// The `stop` record, if the run has not gone on or died since.
+    pub fn last_stop(&self) -> Option<&Line> {
+        self.lines.last().filter(|line| line.kind == EventType::Stop)
+    }
+
+    /// The outcome comes from these records, and the events from `shown`. Data is read loosely,
+    /// since a user's own pattern can mask any part of it.
+    pub fn to_run(&self, shown: &[Line]) -> Result<Run> {
+        let start: Value = trace::parse(self.first()?)?;
+        let stop: Value = self.last_stop().map(trace::parse).transpose()?.unwrap_or_default();
+        let decision: Value = self
+            .of_kind(EventType::Decision)
+            .next_back()
+            .map(trace::parse)
+            .transpose()?
+            .unwrap_or_default();
+        let mut tally = Tally::default();
+        self.of_kind(EventType::ModelCall).for_each(|line| tally.count(line.kind, &line.data));
+
+        let died = self.stop_reason.is_some() && self.last_stop().is_none();
+        Ok(Run {
+            run_id: self.id.clone(),
+            stop_reason: self.stop_reason,
+            answer: text(&decision["answer"])
+                .filter(|_| self.stop_reason == Some(StopReason::Success)),
+            why: text(&stop["why"]).or(died.then(|| "its process ended before it did".to_owned())),
+            limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
+            waiting: items(&stop["waiting"]).filter_map(|wait| waiting(wait, &decision)).collect(),
+            goal: text(&start["goal"]).unwrap_or_default(),
+            agent: text(&start["agent"]["name"]).unwrap_or_default(),
+            grants: items(&start["agent"]["grants"]).filter_map(text).collect(),
+            started_at: self.first()?.at,
+            usage: tally.usage,
+            versions: start["versions"].clone(),
+            events: shown.iter().filter_map(|line| Event::of(&self.id, line)).collect(),
+        })
+    }
+}
+
+/// A held call is always one of the last decision's.
+fn waiting(wait: &Value, decision: &Value) -> Option<Waiting> {
+    let call = items(&decision["calls"]).find(|call| call["callId"] == wait["callId"]);
+    Some(Waiting {
+        call_id: text(&wait["callId"])?,
+        kind: wait["kind"].as_str()?.parse().ok()?,
+        tool: call.and_then(|call| text(&call["tool"])),
+        arguments: call.map(|call| call["arguments"].clone()),
+        question: text(&decision["question"]),
+        why: text(&wait["why"])?,
+    })
+}
+
+fn text(value: &Value) -> Option<String> {
+    value.as_str().map(str::to_owned)
+}
+
+fn items(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten()
+}

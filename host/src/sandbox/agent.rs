@@ -1,0 +1,72 @@
+//! An agent's component: linked once, and instantiated once for each run.
+
+use std::sync::Arc;
+
+use wasmtime::Store;
+
+use super::meter::metered;
+use super::{Compiled, Fault, Role, Sandbox, Wasm, new_store};
+use crate::capability::bindings::agent::{Context, Decision};
+use crate::capability::bindings::{IsAgent, IsAgentPre};
+use crate::capability::{Caller, Grants, GuestState, Reach, RunContext};
+use crate::error::Result;
+
+#[derive(Clone)]
+pub struct LinkedAgent {
+    pub wasm: Wasm,
+    pub grants: Grants,
+    pub uses_model: bool,
+    pre: IsAgentPre<GuestState>,
+}
+
+pub struct AgentInstance {
+    run: Arc<RunContext>,
+    store: Store<GuestState>,
+    exports: IsAgent,
+}
+
+impl Sandbox {
+    pub async fn link_agent(
+        &self,
+        wasm: Wasm,
+        grants: Grants,
+        remedy: impl Fn(&[&str]) -> String,
+    ) -> Result<LinkedAgent> {
+        let compiled: Compiled = self.compile(wasm).await?;
+        let pre = IsAgentPre::new(self.link(&compiled, Role::Agent, &grants, &remedy)?)
+            .map_err(|cause| compiled.incompatible(&cause))?;
+        let uses_model = self.needed_grants(&compiled).contains(&"model");
+        Ok(LinkedAgent { wasm: compiled.wasm, grants, uses_model, pre })
+    }
+}
+
+impl LinkedAgent {
+    pub async fn instantiate(
+        &self,
+        run: &Arc<RunContext>,
+        seed: [u8; 32],
+    ) -> Result<AgentInstance, Fault> {
+        let journal = &run.journal;
+        let caller = Caller { run: run.clone(), call: 0, component: self.wasm.digest.clone() };
+        let state =
+            GuestState::new(Reach::Agent { caller, seed }, &journal.limits).map_err(Fault::Trap)?;
+        let mut store = new_store(self.pre.engine(), state, &journal.limits);
+        let exports = metered(
+            &journal.limits,
+            |cpu| journal.charge(cpu),
+            self.pre.instantiate_async(&mut store),
+        )
+        .await?;
+        Ok(AgentInstance { run: run.clone(), store, exports })
+    }
+}
+
+impl AgentInstance {
+    pub async fn decide(&mut self, context: &Context) -> Result<Decision, Fault> {
+        let (journal, output) = (&self.run.journal, self.store.data().output.clone());
+        let deciding = self.exports.bulkhead_agent_agent().call_decide(&mut self.store, context);
+        let decision = metered(&journal.limits, |cpu| journal.charge(cpu), deciding).await;
+        output.record(journal, 0);
+        decision
+    }
+}

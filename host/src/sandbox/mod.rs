@@ -1,0 +1,203 @@
+//! Loading components, linking them from their grants, and running them within limits.
+
+mod agent;
+mod audit;
+mod cache;
+mod fault;
+mod inspect;
+mod limiter;
+mod meter;
+mod tool;
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, PoisonError};
+
+use wasmtime::component::{Component, InstancePre, Linker};
+use wasmtime::{Config, Engine, Store, UpdateDeadline, WasmFeatures};
+
+pub use agent::LinkedAgent;
+pub use audit::Role;
+pub use cache::Cache;
+pub use fault::Fault;
+pub use inspect::{Import, Inspection};
+pub use limiter::Limiter;
+pub use tool::LinkedTool;
+
+use crate::capability::{self, Capabilities, Grants, GuestState};
+use crate::error::{Error, Result, bad_input};
+use crate::manifest::Limits;
+use crate::progress::{Observer, Progress};
+use crate::{files, json};
+
+const MAX_COMPONENT_MIB: usize = 128;
+
+/// A component's bytes, not yet trusted to be one.
+#[derive(Clone)]
+pub struct Wasm {
+    /// What messages call it.
+    pub name: String,
+    pub bytes: Arc<[u8]>,
+    pub digest: Arc<str>,
+}
+
+impl Wasm {
+    pub fn new(name: &str, bytes: impl Into<Arc<[u8]>>) -> Self {
+        let bytes = bytes.into();
+        Self { name: name.to_owned(), digest: json::digest(&bytes).into(), bytes }
+    }
+
+    pub async fn read(path: &Path) -> Result<Self> {
+        let path = path.to_owned();
+        files::unblock(move || {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            Ok(Self::new(&name, files::read_bytes(&path, MAX_COMPONENT_MIB)?))
+        })
+        .await
+    }
+
+    /// Only Wasm is taken. Precompiled code would run as trusted native code.
+    fn check_header(&self) -> Result<()> {
+        let name = &self.name;
+        match *self.bytes {
+            [0, b'a', b's', b'm', _, _, 1, 0, ..] => Ok(()),
+            [0, b'a', b's', b'm', 1, 0, 0, 0, ..] => Err(bad_input!(
+                "{name} is a core Wasm module, not a component. Build it with `cargo build --target wasm32-wasip2`"
+            )),
+            _ => Err(bad_input!(
+                "{name} is not WebAssembly. Give a component, such as one built with `cargo build --target wasm32-wasip2`"
+            )),
+        }
+    }
+}
+
+pub struct Compiled {
+    pub wasm: Wasm,
+    component: Component,
+}
+
+pub struct Sandbox {
+    engine: Engine,
+    pub capabilities: Capabilities,
+    pub cache: Cache,
+    observer: Observer,
+    linkers: Mutex<HashMap<Vec<String>, Arc<Linker<GuestState>>>>,
+}
+
+impl Sandbox {
+    pub fn new(
+        capabilities: Capabilities,
+        cache: Option<PathBuf>,
+        observer: Observer,
+    ) -> Result<Self> {
+        let mut config = Config::new();
+        config
+            .epoch_interruption(true)
+            // A replay on another machine must compute the same.
+            .cranelift_nan_canonicalization(true)
+            .relaxed_simd_deterministic(true)
+            .wasm_features(WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::GC, false)
+            // A backtrace has names that the guest chose, and release builds strip them anyway.
+            .wasm_backtrace_max_frames(None);
+        let engine =
+            Engine::new(&config).map_err(|cause| Error::host("start the Wasm engine", cause))?;
+        meter::start_ticking(&engine)?;
+        let cache = Cache::open(cache, &engine, &observer);
+        Ok(Self { engine, capabilities, cache, observer, linkers: Mutex::default() })
+    }
+
+    pub async fn compile(&self, wasm: Wasm) -> Result<Compiled> {
+        wasm.check_header()?;
+        let (engine, cache, observer) =
+            (self.engine.clone(), self.cache.clone(), self.observer.clone());
+        files::unblock(move || {
+            if let Some(component) = cache.component(&engine, &wasm.digest) {
+                return Ok(Compiled { wasm, component });
+            }
+            observer(Progress::Waiting(&format!("compiling {}, which happens once", wasm.name)));
+            let component = Component::from_binary(&engine, &wasm.bytes).map_err(|cause| {
+                bad_input!(
+                    "{} is not a component that can be run: {}. Build it again",
+                    wasm.name,
+                    cause.root_cause()
+                )
+            })?;
+            cache.keep_component(&wasm.digest, &component);
+            Ok(Compiled { wasm, component })
+        })
+        .await
+    }
+
+    /// `remedy` says how to give a missing grant, which depends on where the grants came from.
+    fn link(
+        &self,
+        compiled: &Compiled,
+        role: Role,
+        grants: &Grants,
+        remedy: &dyn Fn(&[&str]) -> String,
+    ) -> Result<InstancePre<GuestState>> {
+        self.check_role(compiled, role)?;
+        self.check_imports(compiled, role, grants, remedy)?;
+        self.linker(grants)?
+            .instantiate_pre(&compiled.component)
+            .map_err(|cause| compiled.incompatible(&cause))
+    }
+
+    /// Has the granted interfaces, and no others to deny.
+    fn linker(&self, grants: &Grants) -> Result<Arc<Linker<GuestState>>> {
+        let mut linkers = self.linkers.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(linker) = linkers.get(&grants.names()) {
+            return Ok(linker.clone());
+        }
+        let mut linker = Linker::new(&self.engine);
+        capability::link_inert(&mut linker).map_err(|cause| Error::host("link WASI", cause))?;
+        for capability in grants.capabilities(&self.capabilities) {
+            (capability.link)(&mut linker)
+                .map_err(|cause| Error::host(format_args!("link {}", capability.name), cause))?;
+        }
+        Ok(linkers.entry(grants.names()).or_insert(Arc::new(linker)).clone())
+    }
+}
+
+impl Compiled {
+    fn incompatible(&self, cause: &wasmtime::Error) -> Error {
+        bad_input!(
+            "{} does not fit bulkhead:agent@0.1.0 and WASI 0.2: {cause:#}. Build it against this version's WIT",
+            self.wasm.name
+        )
+    }
+}
+
+fn new_store(engine: &Engine, state: GuestState, limits: &Limits) -> Store<GuestState> {
+    let mut store = Store::new(engine, state);
+    store.limiter(|state| &mut state.limiter);
+    store.set_hostcall_fuel(limits.max_transfer_bytes);
+    store.set_max_component_handles(limits.max_handles);
+    store.set_epoch_deadline(1);
+    store.epoch_deadline_callback(|_| {
+        Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
+    });
+    store
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The audit gives the message, but the promise must not rest on it.
+    #[tokio::test]
+    async fn the_linker_alone_lacks_what_was_not_granted() {
+        let sandbox = Sandbox::new(Capabilities::default(), None, Arc::new(|_| ())).unwrap();
+        let agent = sandbox
+            .compile(Wasm::new("agent", &include_bytes!("../../builtin/agent.wasm")[..]))
+            .await
+            .unwrap();
+        let links = |names: &[&str]| {
+            let grants = Grants::parse(&sandbox.capabilities, names).unwrap();
+            sandbox.linker(&grants).unwrap().instantiate_pre(&agent.component).is_ok()
+        };
+        assert!(links(&["model", "event-sink"]));
+        assert!(!links(&["model", "read-memory", "write-memory"]));
+        assert!(!links(&["event-sink", "read-memory", "write-memory"]));
+    }
+}

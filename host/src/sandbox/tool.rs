@@ -1,0 +1,107 @@
+//! A tool's component: linked once, and instantiated afresh for each call.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::meter::metered;
+use super::{Fault, Role, Sandbox, Wasm, new_store};
+use crate::capability::bindings::IsToolPre;
+use crate::capability::bindings::imports::types::ToolSpec;
+use crate::capability::{Caller, Folder, Grants, GuestState, Reach, Routes, Traffic};
+use crate::error::Result;
+use crate::manifest::{Breach, Limit, Limits};
+
+pub struct LinkedTool {
+    pub name: String,
+    pub digest: Arc<str>,
+    pub uses_model: bool,
+    pre: IsToolPre<GuestState>,
+}
+
+/// What came of a call.
+pub struct Called {
+    pub returned: Result<Result<String, String>, Fault>,
+    /// Whether a server may have acted on a request whose answer never came.
+    pub unanswered_request: bool,
+}
+
+impl Sandbox {
+    pub async fn link_tool(
+        &self,
+        wasm: Wasm,
+        grants: &Grants,
+        remedy: impl Fn(&[&str]) -> String,
+    ) -> Result<LinkedTool> {
+        let compiled = self.compile(wasm).await?;
+        let pre = IsToolPre::new(self.link(&compiled, Role::Tool, grants, &remedy)?)
+            .map_err(|cause| compiled.incompatible(&cause))?;
+        let uses_model = self.needed_grants(&compiled).contains(&"model");
+        Ok(LinkedTool { name: compiled.wasm.name, digest: compiled.wasm.digest, uses_model, pre })
+    }
+}
+
+impl LinkedTool {
+    pub async fn describe(&self, limits: &Limits) -> Result<Vec<ToolSpec>, Fault> {
+        let state = GuestState::new(Reach::Nothing, limits).map_err(Fault::Trap)?;
+        let mut store = new_store(self.pre.engine(), state, limits);
+        let describing = async {
+            let exports = self.pre.instantiate_async(&mut store).await?;
+            exports.bulkhead_agent_tool().call_describe(&mut store).await
+        };
+        metered(limits, call_budget(limits), describing).await
+    }
+
+    pub async fn call(
+        &self,
+        caller: &Caller,
+        folders: &[Folder],
+        routes: &Arc<Routes>,
+        name: &str,
+        arguments: &Value,
+    ) -> Called {
+        let journal = &caller.run.journal;
+        let state = match GuestState::new(
+            Reach::Tool { caller: caller.clone(), folders, routes },
+            &journal.limits,
+        ) {
+            Ok(state) => state,
+            Err(cause) => return Called { returned: Ok(Err(cause)), unanswered_request: false },
+        };
+        let (output, traffic) = (state.output.clone(), state.http.traffic());
+        let check_traffic = || traffic.as_ref().map_or(Ok(()), Traffic::check);
+        let mut own_budget = call_budget(&journal.limits);
+        let budget = |cpu| {
+            check_traffic()?;
+            Ok(journal.charge(Duration::ZERO)?.min(own_budget(cpu)?))
+        };
+        // Owns the store, so that the instance and its open requests end when this does.
+        let calling = async {
+            let mut store = new_store(self.pre.engine(), state, &journal.limits);
+            let exports = self.pre.instantiate_async(&mut store).await?;
+            exports.bulkhead_agent_tool().call_call(&mut store, name, &arguments.to_string()).await
+        };
+        let returned = metered(&journal.limits, budget, calling).await;
+        output.record(journal, caller.call);
+        Called {
+            returned: check_traffic().map_err(Fault::from).and(returned),
+            unanswered_request: traffic.as_ref().is_some_and(Traffic::has_unanswered),
+        }
+    }
+}
+
+/// Each call has `cpu_s` and `tool_timeout_s` of its own.
+fn call_budget(limits: &Limits) -> impl FnMut(Duration) -> Result<Instant, Breach> {
+    let (deadline, mut used) = (Instant::now() + limits.tool_timeout_s.0, Duration::ZERO);
+    move |cpu| {
+        used += cpu;
+        if used > limits.cpu_s.0 {
+            Err(limits.breach(Limit::Cpu))
+        } else if Instant::now() >= deadline {
+            Err(limits.breach(Limit::ToolTimeout))
+        } else {
+            Ok(deadline)
+        }
+    }
+}

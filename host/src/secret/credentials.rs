@@ -1,0 +1,66 @@
+use std::collections::BTreeMap;
+
+use http::HeaderValue;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::{Scrubber, SealingKey};
+use crate::error::{Result, bad_input};
+use crate::manifest::{EnvName, Manifest};
+
+/// The values of the variables that a manifest names. One leaves here only as a header.
+pub struct Credentials {
+    values: BTreeMap<String, SecretString>,
+}
+
+impl Credentials {
+    /// Takes each value from `given`, or else from the environment. A blank one counts as unset.
+    pub fn gather(manifest: &Manifest, mut given: BTreeMap<String, SecretString>) -> Self {
+        for name in manifest.secret_variables().map(EnvName::as_str).chain([SealingKey::VARIABLE]) {
+            if let Ok(value) = std::env::var(name) {
+                given.entry(name.to_owned()).or_insert_with(|| value.into());
+            }
+        }
+        // `KEY=$(cat file)` and `.env` files leave line ends behind.
+        let trimmed =
+            given.into_iter().map(|(name, value)| (name, value.expose_secret().trim().into()));
+        Self {
+            values: trimmed
+                .filter(|(_, value): &(_, SecretString)| !value.expose_secret().is_empty())
+                .collect(),
+        }
+    }
+
+    pub fn scrubber(&self) -> Result<Scrubber> {
+        Scrubber::new(self.values.values().map(ExposeSecret::expose_secret))
+    }
+
+    /// The variables whose values are too short to tell from ordinary text.
+    pub fn too_short_to_scrub(&self) -> impl Iterator<Item = &str> {
+        let short =
+            self.values.iter().filter(|(_, value)| !Scrubber::covers(value.expose_secret()));
+        short.map(|(name, _)| name.as_str())
+    }
+
+    pub fn sealing_key(&self) -> Option<Result<SealingKey>> {
+        let value = self.values.get(SealingKey::VARIABLE)?;
+        Some(SealingKey::parse(value.expose_secret(), SealingKey::VARIABLE))
+    }
+
+    /// The variable's value after `prefix`, as a header that no `Debug` output shows.
+    pub fn header(
+        &self,
+        variable: &EnvName,
+        prefix: &str,
+        needed_for: &str,
+    ) -> Result<HeaderValue> {
+        let name = variable.as_str();
+        let value = self.values.get(name).ok_or_else(|| {
+            bad_input!("the variable {name} is not set. Set it to the credential for {needed_for}")
+        })?;
+        let mut header = HeaderValue::from_str(&format!("{prefix}{}", value.expose_secret())).map_err(|_| {
+            bad_input!("the variable {name} holds a line break or a control character, which a header can't carry")
+        })?;
+        header.set_sensitive(true);
+        Ok(header)
+    }
+}

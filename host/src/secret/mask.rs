@@ -1,0 +1,183 @@
+//! Finds sensitive text by its form. Nothing here guesses by entropy, which would destroy ids and
+//! hashes.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+
+use regex::Regex;
+
+use crate::error::Result;
+use crate::manifest::Manifest;
+
+const TOKEN_FORMATS: &[&str] = &[
+    r"sk-[A-Za-z0-9_-]{20,}",
+    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
+    r"gh[pousr]_[A-Za-z0-9]{30,}",
+    r"github_pat_[A-Za-z0-9_]{22,}",
+    r"glpat-[A-Za-z0-9_.-]{20,}",
+    r"xox[abeprs]-[A-Za-z0-9-]{10,}",
+    r"(?:AKIA|ASIA)[A-Z0-9]{16}",
+    r"AIza[A-Za-z0-9_-]{35}",
+    r"(?:hf|npm|gsk)_[A-Za-z0-9]{30,}",
+    r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
+    r"Bearer [A-Za-z0-9._~+/=-]{20,}",
+];
+const PRIVATE_KEY: &str =
+    r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\z)";
+/// A word may also start right after an escape, in JSON or a URL that is held as text.
+const WORD_START: &str = r"(?:(?-u:\b)|\\[nrt]|%[0-9A-Fa-f]{2}|_)";
+/// ASCII and the accented Latin, Greek and Cyrillic letters. Scripts that are written without
+/// spaces are left out, or an address would take its sentence with it.
+const LETTER: &str = r"A-Za-z\u{C0}-\u{24F}\u{370}-\u{4FF}";
+
+fn built_in(pattern: &str) -> Regex {
+    Regex::new(pattern).expect("a built-in pattern is valid")
+}
+
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    built_in(&format!("{WORD_START}({})|({PRIVATE_KEY})", TOKEN_FORMATS.join("|")))
+});
+static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
+    let local = format!("[{LETTER}0-9_][{LETTER}0-9._%+'-]*");
+    built_in(&format!(r"{local}(?:@|%40|\\u0040)(?:[{LETTER}0-9-]+\.)+[{LETTER}]{{2,}}"))
+});
+static DIGITS: LazyLock<Regex> = LazyLock::new(|| built_in(r"[0-9](?:[ -]?[0-9]){12,}"));
+
+/// Sensitive text, and the name of the rule that found it.
+pub struct Finding<'a> {
+    pub kind: &'a str,
+    pub span: Range<usize>,
+}
+
+#[derive(Default)]
+pub struct Masker {
+    own_patterns: Vec<(String, Regex)>,
+}
+
+impl Masker {
+    pub fn new(manifest: &Manifest) -> Result<Self> {
+        let compile = |(name, pattern): (&String, &toml::Spanned<String>)| match Regex::new(
+            pattern.get_ref(),
+        ) {
+            Ok(regex) => Ok((name.clone(), regex)),
+            Err(error) => Err(manifest
+                .error_at(pattern.span(), format!("the pattern `{name}` is not valid: {error}"))),
+        };
+        Ok(Self {
+            own_patterns: manifest.redaction.patterns.iter().map(compile).collect::<Result<_>>()?,
+        })
+    }
+
+    /// In order. Findings that overlap are joined, so that no part of either stays in view.
+    pub fn find(&self, text: &str) -> Vec<Finding<'_>> {
+        let tokens = TOKEN.captures_iter(text).filter_map(|found| found.get(1).or(found.get(2)));
+        let cards = DIGITS.find_iter(text).flat_map(|digits| cards_in(text, digits.range()));
+        let own = self.own_patterns.iter().flat_map(|(kind, pattern)| {
+            pattern
+                .find_iter(text)
+                .filter(|it| !it.is_empty())
+                .map(|it| Finding { kind, span: it.range() })
+        });
+        let mut findings: Vec<Finding> = own
+            .chain(tokens.map(|it| Finding { kind: "token", span: it.range() }))
+            .chain(EMAIL.find_iter(text).map(|it| Finding { kind: "email", span: it.range() }))
+            .chain(cards.map(|span| Finding { kind: "card", span }))
+            .collect();
+        findings.sort_by_key(|finding| finding.span.start);
+        findings.dedup_by(|next, kept| {
+            let overlaps = next.span.start < kept.span.end;
+            if overlaps {
+                kept.span.end = kept.span.end.max(next.span.end);
+            }
+            overlaps
+        });
+        findings
+    }
+}
+
+/// The card numbers in a run of digit groups. The run may hold more, such as a date after the card.
+fn cards_in(text: &str, run: Range<usize>) -> Vec<Range<usize>> {
+    let mut groups = Vec::new();
+    let mut start = run.start;
+    for group in text[run.clone()].split([' ', '-']) {
+        groups.push(start..start + group.len());
+        start += group.len() + 1;
+    }
+    // Digits that are part of a hash, an id or a fraction are no card.
+    let continues_a_word = match text.as_bytes()[..run.start] {
+        [] | [.., b'\\', b'n' | b'r' | b't'] => false,
+        [.., b'0'..=b'9', b'.'] => true,
+        [.., last] => last.is_ascii_alphabetic(),
+    };
+    if text.as_bytes().get(run.end).is_some_and(u8::is_ascii_alphabetic) {
+        groups.pop();
+    }
+    let groups = groups.get(usize::from(continues_a_word)..).unwrap_or_default();
+
+    let candidates = (0..groups.len()).flat_map(|first| {
+        let printed_on_a_card = groups[first..].iter().take(5).take_while(|group| group.len() >= 3);
+        printed_on_a_card.map(move |last| groups[first].start..last.end)
+    });
+    candidates.filter(|span| span.len() < 24 && is_card(&text[span.clone()])).collect()
+}
+
+/// A length and first digits that a card network uses, and a Luhn check digit.
+fn is_card(text: &str) -> bool {
+    let digits: Vec<u32> = text.chars().filter_map(|c| c.to_digit(10)).collect();
+    let issued = matches!(
+        (&digits[..], digits.len()),
+        ([4, ..], 13) | ([3..=6, ..] | [2, 2..=7, ..], 14..=19)
+    );
+    let weigh = |(place, digit): (usize, &u32)| {
+        if place % 2 == 0 { *digit } else { digit * 2 % 10 + digit / 5 }
+    };
+    issued && digits.iter().rev().enumerate().map(weigh).sum::<u32>() % 10 == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn found(text: &str) -> Vec<String> {
+        let masker = Masker::default();
+        masker.find(text).into_iter().map(|it| format!("{}={}", it.kind, &text[it.span])).collect()
+    }
+
+    #[test]
+    fn finds_each_kind_as_people_write_it() {
+        let token = format!("ghp_{}", "a1B2".repeat(9));
+        let key = "-----BEGIN RSA PRIVATE KEY-----\nabc\n-----END RSA PRIVATE KEY-----";
+        for (text, expected) in [
+            (
+                "write to 'Ana.O'Neil+x@mail.example.co.uk'.",
+                "email=Ana.O'Neil+x@mail.example.co.uk",
+            ),
+            ("请联系josé@münchen.example谢谢", "email=josé@münchen.example"),
+            ("?to=ana%40example.com&x=1", "email=ana%40example.com"),
+            ("4111111111111111", "card=4111111111111111"),
+            ("card 4111 1111 1111 1111 123 12/29", "card=4111 1111 1111 1111"),
+            ("qty 2 3782-822463-10005.", "card=3782-822463-10005"),
+            (r"line\n5555555555554444", "card=5555555555554444"),
+            (&format!(r"line\n{token}"), &format!("token={token}")),
+            (&format!("key:{key}!"), &format!("token={key}")),
+        ] {
+            assert_eq!(found(text), [expected], "{text}");
+        }
+    }
+
+    #[test]
+    fn leaves_ids_hashes_and_numbers_alone() {
+        for text in [
+            "4111111111111112",
+            "af4111111111111111c0ffee",
+            "0.4111111111111111",
+            "1766691759000",
+            "550e8400-e29b-41d4-a716-446655440000",
+            "bulkhead:agent/write-memory@0.1.0",
+            "task-0123456789abcdef0123456789",
+            "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855",
+        ] {
+            assert_eq!(found(text), [""; 0], "{text}");
+        }
+    }
+}

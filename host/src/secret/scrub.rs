@@ -1,0 +1,195 @@
+//! Destroys known secrets, by value, in the spellings that they come back in.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use std::ops::Range;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+use regex::bytes::{NoExpand, Regex, RegexBuilder};
+use serde_json::Value;
+
+use crate::error::{Result, bad_input};
+
+const REPLACEMENT: &str = "[redacted]";
+/// Anything shorter turns up in ordinary text all the time.
+const SHORTEST_SECRET: usize = 6;
+
+/// Has no `Debug`, which would print the secrets.
+#[derive(Default)]
+pub struct Scrubber {
+    pattern: Option<Regex>,
+    lowercase: Vec<String>,
+}
+
+impl Scrubber {
+    pub fn covers(secret: &str) -> bool {
+        secret.len() >= SHORTEST_SECRET
+    }
+
+    pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Result<Self> {
+        // A header's value may be `Basic abc…`, and a server may echo the last part alone.
+        let parts = |secret: &'a str| [Some(secret), secret.split_once(' ').map(|(_, rest)| rest)];
+        let mut secrets: Vec<&str> =
+            secrets.into_iter().flat_map(parts).flatten().filter(|it| Self::covers(it)).collect();
+        // The first alternative wins, and one secret may start with another.
+        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
+        let lowercase = secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect();
+        let spellings: Vec<String> = secrets.into_iter().flat_map(spellings).collect();
+        if spellings.is_empty() {
+            return Ok(Self::default());
+        }
+        let pattern =
+            RegexBuilder::new(&spellings.join("|")).unicode(false).size_limit(256 << 20).build();
+        // The regex crate's own error would quote the pattern.
+        let pattern = pattern
+            .map_err(|_| bad_input!("the credentials are too long to scrub. Use shorter ones"))?;
+        Ok(Self { pattern: Some(pattern), lowercase })
+    }
+
+    pub fn finds(&self, bytes: &[u8]) -> bool {
+        self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+    }
+
+    /// For header names, which arrive in lower case however they were sent.
+    pub fn finds_in_any_case(&self, lowercase: &str) -> bool {
+        self.lowercase.iter().any(|secret| lowercase.contains(secret))
+    }
+
+    pub(super) fn spans<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+        self.pattern
+            .iter()
+            .flat_map(|pattern| pattern.find_iter(text.as_bytes()))
+            .map(|it| it.range())
+    }
+
+    pub fn bytes<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        match &self.pattern {
+            Some(pattern) => pattern.replace_all(bytes, NoExpand(REPLACEMENT.as_bytes())),
+            None => Cow::Borrowed(bytes),
+        }
+    }
+
+    pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
+        match self.bytes(text.as_bytes()) {
+            Cow::Borrowed(_) => Cow::Borrowed(text),
+            Cow::Owned(bytes) => Cow::Owned(String::from_utf8_lossy(&bytes).into_owned()),
+        }
+    }
+
+    pub fn json(&self, value: &mut Value) {
+        if self.pattern.is_some() {
+            super::edit_text(value, &|text| match self.text(text) {
+                Cow::Borrowed(_) => None,
+                Cow::Owned(scrubbed) => Some(scrubbed),
+            });
+        }
+    }
+}
+
+/// Patterns for the secret as text, and inside base64 at each of the three possible offsets.
+fn spellings(secret: &str) -> Vec<String> {
+    let mut patterns = vec![secret.chars().map(escapable).collect::<String>()];
+    for offset in 0..3 {
+        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], secret.as_bytes()].concat());
+        // The characters at either end also depend on the bytes around the secret.
+        let own = &encoded[(offset * 8).div_ceil(6)..(offset + secret.len()) * 8 / 6];
+        let symbols: Vec<String> = own.chars().map(base64_symbol).collect();
+        patterns.push(symbols.join(r"(?:\r?\n|(?:\\r)?\\n)?"));
+    }
+    patterns
+}
+
+fn base64_symbol(symbol: char) -> String {
+    match symbol {
+        '+' => format!("(?:-|{})", escapable('+')),
+        '/' => format!("(?:_|{})", escapable('/')),
+        other => other.to_string(),
+    }
+}
+
+/// One character as itself, URL-encoded, JSON-escaped or as an HTML entity. Encoders disagree on
+/// which characters they escape, so each character has the choice.
+fn escapable(character: char) -> String {
+    let (mut itself, mut url, mut json) = (String::new(), String::new(), String::new());
+    for byte in character.encode_utf8(&mut [0; 4]).bytes() {
+        let _ = write!(itself, r"\x{byte:02x}");
+        let _ = write!(url, "%(?:25)?{byte:02x}");
+    }
+    for unit in character.encode_utf16(&mut [0; 2]) {
+        let _ = write!(json, r"\\+u{unit:04x}");
+    }
+    let short = match character {
+        '"' => r#"|\\+"|&quot;"#,
+        '\\' => r"|\\{2,4}",
+        '/' => r"|\\+/",
+        '\n' => r"|\\+n",
+        '\r' => r"|\\+r",
+        '\t' => r"|\\+t",
+        ' ' => r"|\+",
+        '&' => "|&amp;",
+        '<' => "|&lt;",
+        '>' => "|&gt;",
+        _ => "",
+    };
+    let code = u32::from(character);
+    let html = if character.is_ascii_alphanumeric() {
+        String::new()
+    } else {
+        format!("|&#0*{code};|&#x0*{code:x};")
+    };
+    // Escapes first: where the character starts its own escape, the longer reading must win.
+    format!("(?:(?i:{url}|{json}{html}){short}|{itself})")
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn no_spelling_of_a_secret_survives(secret in "[!-~é]{8,40}", before in "[a-z ]{0,9}", after in "[a-z ]{0,9}") {
+            let scrubber = Scrubber::new([secret.as_str()]).unwrap();
+            let json = Value::from(secret.as_str()).to_string();
+            let json = &json[1..json.len() - 1];
+            let form: String = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
+            let every_byte = secret.bytes().fold(String::new(), |text, byte| text + &format!("%{byte:02x}"));
+            for spelling in [&secret, json, &json.replace('/', "\\/").replace('é', "\\u00E9"), &form, &every_byte] {
+                let text = format!("{before} {spelling} {after}");
+                prop_assert_eq!(scrubber.text(&text), format!("{before} {REPLACEMENT} {after}"));
+            }
+
+            let plain = format!("{before}{secret}{after}");
+            let standard = STANDARD.encode(&plain);
+            let wrapped: Vec<_> = standard.as_bytes().chunks(16).map(String::from_utf8_lossy).collect();
+            let in_url: String = url::form_urlencoded::byte_serialize(standard.as_bytes()).collect();
+            for encoded in [&standard, &URL_SAFE_NO_PAD.encode(&plain), &wrapped.join("\r\n"), &in_url] {
+                prop_assert!(scrubber.text(encoded).contains(REPLACEMENT), "{encoded}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_secret_that_starts_with_another_goes_whole() {
+        let scrubber = Scrubber::new(["abcdef", "abcdef-and-more"]).unwrap();
+        assert_eq!(scrubber.text("abcdef-and-more, abcdef"), "[redacted], [redacted]");
+    }
+
+    #[test]
+    fn keys_and_numbers_in_json_are_scrubbed() {
+        let scrubber = Scrubber::new(["12345678"]).unwrap();
+        let mut value =
+            serde_json::json!({ "arguments": { "12345678": [12_345_678, "x12345678"] } });
+        scrubber.json(&mut value);
+        assert_eq!(
+            value,
+            serde_json::json!({ "arguments": { "[redacted]": ["[redacted]", "x[redacted]"] } })
+        );
+    }
+}

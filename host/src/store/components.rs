@@ -1,0 +1,39 @@
+//! Agents, kept by digest, so that a run can go on and be replayed after its file has changed.
+
+use std::sync::Arc;
+
+use rusqlite::OptionalExtension;
+
+use super::Store;
+use crate::error::{Error, Result};
+
+impl Store {
+    pub async fn keep_component(&self, digest: &str, wasm: Arc<[u8]>) -> Result<()> {
+        let digest = digest.to_owned();
+        self.submit(move |db| {
+            // Looking first spares the write lock, and copying the bytes, nearly every time.
+            if !db
+                .prepare_cached("SELECT 1 FROM components WHERE digest = ?1")?
+                .exists([&digest])?
+            {
+                db.execute("INSERT OR IGNORE INTO components VALUES (?1, ?2)", (&digest, &*wasm))?;
+            }
+            Ok(())
+        })
+        .await
+    }
+
+    pub async fn component(&self, digest: &str) -> Result<Vec<u8>> {
+        let digest = digest.to_owned();
+        self.submit(move |db| {
+            let wasm =
+                db.query_row("SELECT wasm FROM components WHERE digest = ?1", [&digest], |row| {
+                    row.get(0)
+                });
+            Ok(wasm
+                .optional()?
+                .ok_or_else(|| Error::Host(format!("the store has lost the component {digest}")))?)
+        })
+        .await
+    }
+}

@@ -1,0 +1,55 @@
+//! Whether the process that holds a run is alive.
+//!
+//! Each process locks a file of its own, and the kernel lets go of the lock when the process dies.
+//! Unlike a heartbeat or a process id, that never takes a paused process for dead, nor a dead one
+//! for alive.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tempfile::NamedTempFile;
+
+const FOLDER: &str = "holders";
+
+pub struct Holder {
+    pub name: String,
+    path: PathBuf,
+    _lock: File,
+}
+
+impl Holder {
+    pub fn register(store: &Path) -> io::Result<Self> {
+        let folder = store.join(FOLDER);
+        fs::create_dir_all(&folder)?;
+        for left_behind in fs::read_dir(&folder)?.flatten().filter(|file| !is_locked(&file.path()))
+        {
+            let _ = fs::remove_file(left_behind.path());
+        }
+
+        // Locked before it moves into the folder, where an unlocked file counts as dead.
+        let file = NamedTempFile::new_in(store)?;
+        file.as_file().lock()?;
+        let name = format!("{:032x}", rand::random::<u128>());
+        let path = folder.join(&name);
+        Ok(Self { _lock: file.persist(&path)?, name, path })
+    }
+}
+
+impl Drop for Holder {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+pub fn is_alive(store: &Path, name: &str) -> bool {
+    is_locked(&store.join(FOLDER).join(name))
+}
+
+/// In doubt, yes.
+fn is_locked(path: &Path) -> bool {
+    match File::open(path) {
+        Ok(file) => file.try_lock_shared().is_err(),
+        Err(cause) => cause.kind() != io::ErrorKind::NotFound,
+    }
+}

@@ -1,0 +1,110 @@
+//! All SQL and migrations. The interface speaks of runs and entries; no SQLite type leaves here.
+
+mod claim;
+mod columns;
+mod components;
+mod entries;
+mod holder;
+mod import;
+mod open;
+mod runs;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock, mpsc};
+use std::thread::JoinHandle;
+
+use rusqlite::Connection;
+use tokio::sync::oneshot;
+
+pub use claim::{Batch, Claim, NewRun};
+pub use entries::{Entry, EntryOrigin, Selection, Viewer};
+pub use import::{Imported, Incoming, OnConflict};
+pub use runs::{Record, RunSummary, Spent, StoredRun};
+
+use crate::error::{Error, Result};
+use crate::files;
+
+type Job = Box<dyn FnOnce(&mut Connection) + Send>;
+
+/// A store folder. One thread owns the connection and does the jobs in the order they were given.
+#[derive(Clone)]
+pub struct Store(Arc<Shared>);
+
+struct Shared {
+    folder: PathBuf,
+    worker: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
+    holder: Arc<OnceLock<holder::Holder>>,
+}
+
+/// Lets a job use `?` on both SQLite's errors and its own.
+enum Failure {
+    Sqlite(rusqlite::Error),
+    Ours(Error),
+}
+
+impl From<rusqlite::Error> for Failure {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Ours(error)
+    }
+}
+
+impl Store {
+    pub async fn open(folder: &Path) -> Result<Self> {
+        let folder = folder.to_owned();
+        files::unblock(move || {
+            let mut connection = open::connect(&folder)?;
+            let (jobs, queue) = mpsc::channel::<Job>();
+            let thread = std::thread::Builder::new()
+                .name("bulkhead-store".to_owned())
+                .spawn(move || queue.into_iter().for_each(|job| job(&mut connection)))
+                .map_err(|cause| Error::host("start the store's thread", cause))?;
+            Ok(Self(Arc::new(Shared {
+                folder,
+                worker: Some((jobs, thread)),
+                holder: Arc::default(),
+            })))
+        })
+        .await
+    }
+
+    /// Queues the job at once. It runs even if the future is dropped, so a write is never half done.
+    fn submit<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut Connection) -> Result<T, Failure> + Send + 'static,
+    {
+        let (reply, replied) = oneshot::channel();
+        if let Some((jobs, _)) = &self.0.worker {
+            // A failed send drops `reply`, which the receiver reports.
+            let _ = jobs.send(Box::new(move |connection| drop(reply.send(job(connection)))));
+        }
+        let store = self.clone();
+        async move {
+            let failed = |cause: &dyn std::fmt::Display| {
+                Error::host(format_args!("use the store in {}", store.0.folder.display()), cause)
+            };
+            replied.await.map_err(|_| failed(&"its thread has stopped"))?.map_err(|failure| {
+                match failure {
+                    Failure::Sqlite(cause) => failed(&cause),
+                    Failure::Ours(error) => error,
+                }
+            })
+        }
+    }
+}
+
+impl Drop for Shared {
+    /// Waits for queued jobs, so that they are done before the holder's lock is let go.
+    fn drop(&mut self) {
+        if let Some((jobs, thread)) = self.worker.take() {
+            drop(jobs);
+            let _ = thread.join();
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Opening a store, and bringing its format up to date.
+
+use std::fs::File;
+use std::path::Path;
+use std::time::Duration;
+
+use rusqlite::{Connection, ErrorCode, TransactionBehavior};
+use rusqlite_migration::{M, Migrations};
+
+use crate::error::{Error, Result, bad_input};
+use crate::files;
+
+const MIGRATIONS: &[M] = &[M::up(include_str!("schema.sql"))];
+/// Longer than another process takes over the largest import.
+const BUSY_TIMEOUT: Duration = Duration::from_mins(10);
+
+pub fn connect(folder: &Path) -> Result<Connection> {
+    files::create_private_dir(folder).map_err(|cause| {
+        bad_input!(
+            "can't keep a store in {}: {cause}. Name another folder with --store",
+            folder.display()
+        )
+    })?;
+    let path = folder.join("bulkhead.db");
+    let failed = |cause: rusqlite::Error| match cause.sqlite_error_code() {
+        Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => bad_input!(
+            "{} is damaged, or is not a Bulkhead store. Restore it, or name another folder with --store",
+            path.display()
+        ),
+        _ => Error::host(format_args!("open {}", path.display()), cause),
+    };
+
+    // SQLite does not wait for others while it switches to WAL or recovers after a crash, and the
+    // migration crate reads the version outside its transaction. So processes open in turn.
+    let _turn = File::create(folder.join("open.lock"))
+        .and_then(|file| file.lock().map(|()| file))
+        .map_err(|cause| Error::host(format_args!("lock {}", folder.display()), cause))?;
+
+    let mut connection = Connection::open(&path).map_err(failed)?;
+    connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
+    // A transaction that starts as a reader can't wait to become a writer.
+    connection.set_transaction_behavior(TransactionBehavior::Immediate);
+    connection.set_prepared_statement_cache_capacity(64);
+
+    let version: u32 =
+        connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
+    if version as usize > MIGRATIONS.len() {
+        return Err(bad_input!(
+            "the store in {} is from a newer version of Bulkhead: its format is {version}, and this \
+             version reads up to {}. Upgrade Bulkhead, or name another folder with --store",
+            folder.display(),
+            MIGRATIONS.len()
+        ));
+    }
+    connection
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON")
+        .map_err(failed)?;
+    Migrations::from_slice(MIGRATIONS)
+        .to_latest(&mut connection)
+        .map_err(|cause| Error::host(format_args!("set up {}", path.display()), cause))?;
+    Ok(connection)
+}

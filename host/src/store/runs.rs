@@ -1,0 +1,175 @@
+//! Reading runs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use rusqlite::{Connection, Row, TransactionBehavior};
+use serde::Serialize;
+use serde_json::value::RawValue;
+
+use super::columns::{Json, Micros, Named, count};
+use super::{Failure, Store, holder};
+use crate::error::{Result, bad_input};
+use crate::secret::Payload;
+use crate::vocabulary::{EventType, StopReason};
+
+/// One row of a run's journal, with its data in whichever form `D` is.
+#[derive(Debug, Clone)]
+pub struct Record<D> {
+    /// Counts from 0, with no gaps.
+    pub seq: u32,
+    pub step: u32,
+    /// The number of the tool call that this happened in, or 0 for none.
+    pub call: u32,
+    pub kind: EventType,
+    /// For something that took time, when it ended.
+    pub at: Timestamp,
+    pub duration: Option<Duration>,
+    pub data: D,
+}
+
+impl<D> Record<D> {
+    pub fn with<E>(&self, data: E) -> Record<E> {
+        let Self { seq, step, call, kind, at, duration, .. } = *self;
+        Record { seq, step, call, kind, at, duration, data }
+    }
+}
+
+/// The time that counts against a run's limits.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Spent {
+    pub active: Duration,
+    pub cpu: Duration,
+}
+
+/// A run as lists show it. Its text is masked.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct RunSummary {
+    pub run_id: String,
+    /// Absent while the run is going on.
+    pub stop_reason: Option<StopReason>,
+    pub agent: String,
+    /// The start of the goal.
+    pub goal: String,
+    pub tenant: String,
+    pub task: Option<String>,
+    pub user: Option<String>,
+    pub started_at: Timestamp,
+    pub steps: u32,
+}
+
+pub struct StoredRun {
+    pub(super) key: i64,
+    pub summary: RunSummary,
+    pub agent_digest: String,
+    pub spent: Spent,
+    pub records: Vec<Record<Payload>>,
+}
+
+impl Store {
+    /// The newest first.
+    pub async fn runs(&self, limit: usize) -> Result<Vec<RunSummary>> {
+        let folder = self.0.folder.clone();
+        self.submit(move |db| {
+            let dead = dead_holders(db, &folder)?;
+            let mut query = db.prepare_cached("SELECT * FROM runs ORDER BY key DESC LIMIT ?1")?;
+            Ok(query
+                .query_map([count(limit)], |row| summary(row, &dead))?
+                .collect::<Result<_, _>>()?)
+        })
+        .await
+    }
+
+    /// `name` is a run's id, the start of just one, or `last`.
+    pub async fn run(&self, name: &str) -> Result<StoredRun> {
+        let (name, folder) = (name.to_owned(), self.0.folder.clone());
+        self.submit(move |db| {
+            let dead = dead_holders(db, &folder)?;
+            let snapshot = db.transaction_with_behavior(TransactionBehavior::Deferred)?;
+            let key = find(&snapshot, &name, &folder)?;
+            let mut query =
+                snapshot.prepare_cached("SELECT * FROM records WHERE run = ?1 ORDER BY seq")?;
+            let records = query.query_map([key], record)?.collect::<Result<_, _>>()?;
+            Ok(snapshot.query_row("SELECT * FROM runs WHERE key = ?1", [key], |row| {
+                let spent = Spent {
+                    active: row.get::<_, Micros<_>>("active_us")?.0,
+                    cpu: row.get::<_, Micros<_>>("cpu_us")?.0,
+                };
+                Ok(StoredRun {
+                    key,
+                    summary: summary(row, &dead)?,
+                    agent_digest: row.get("component")?,
+                    spent,
+                    records,
+                })
+            })?)
+        })
+        .await
+    }
+}
+
+/// Asked before the runs are read. The other way round, a process that finished its run and left
+/// in between would seem to have died in it.
+fn dead_holders(db: &Connection, folder: &Path) -> rusqlite::Result<Vec<String>> {
+    let mut query =
+        db.prepare_cached("SELECT DISTINCT holder FROM runs WHERE holder IS NOT NULL")?;
+    let holders: Vec<String> = query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
+    Ok(holders.into_iter().filter(|name| !holder::is_alive(folder, name)).collect())
+}
+
+fn find(db: &Connection, name: &str, folder: &Path) -> Result<i64, Failure> {
+    let keys: Vec<i64> = if name == "last" {
+        let mut query = db.prepare_cached("SELECT key FROM runs ORDER BY key DESC LIMIT 1")?;
+        query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?
+    } else {
+        // Ids are hex, so `g` sorts after whatever may follow the prefix.
+        let mut query = db.prepare_cached(
+            "SELECT key FROM runs WHERE ?1 != '' AND id >= ?1 AND id < ?1 || 'g' LIMIT 2",
+        )?;
+        query.query_map([name.to_ascii_lowercase()], |row| row.get(0))?.collect::<Result<_, _>>()?
+    };
+    let folder = folder.display();
+    match keys[..] {
+        [key] => Ok(key),
+        [] => {
+            Err(bad_input!("there is no run `{name}` in {folder}. `bulkhead runs` lists them")
+                .into())
+        }
+        _ => Err(bad_input!("more than one run starts with `{name}`. Give more of its id").into()),
+    }
+}
+
+fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
+    let stored = row.get::<_, Option<Named<_>>>("stop_reason")?.map(|it| it.0);
+    let abandoned =
+        row.get::<_, Option<String>>("holder")?.is_none_or(|name| dead_holders.contains(&name));
+    Ok(RunSummary {
+        run_id: row.get("id")?,
+        stop_reason: stored.or(abandoned.then_some(StopReason::Interrupted)),
+        agent: row.get("agent")?,
+        goal: row.get("goal")?,
+        tenant: row.get("tenant")?,
+        task: row.get("task")?,
+        user: row.get("user")?,
+        started_at: row.get::<_, Micros<_>>("started_us")?.0,
+        steps: row.get("steps")?,
+    })
+}
+
+fn record(row: &Row) -> rusqlite::Result<Record<Payload>> {
+    Ok(Record {
+        seq: row.get("seq")?,
+        step: row.get("step")?,
+        call: row.get("call")?,
+        kind: row.get::<_, Named<_>>("type")?.0,
+        at: row.get::<_, Micros<_>>("at_us")?.0,
+        duration: row.get::<_, Option<Micros<_>>>("duration_us")?.map(|it| it.0),
+        data: Payload {
+            shown: row.get::<_, Json<Box<RawValue>>>("data")?.0.into(),
+            sealed: row.get::<_, Option<Vec<u8>>>("sealed")?.map(Into::into),
+        },
+    })
+}

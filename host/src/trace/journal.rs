@@ -1,0 +1,309 @@
+//! All that enters or leaves an agent passes through here.
+//!
+//! While the tape has records, they answer the agent's requests and its deeds are checked against
+//! them. When the tape runs out, a run goes live and a replay ends. So starting, continuing and
+//! replaying a run are one mechanism.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::stopwatch::Stopwatch;
+use super::tape::{self, Tape};
+use super::{Event, Halt, Line, Tally, Writer, parse, read};
+use crate::error::Result;
+use crate::json;
+use crate::manifest::{Breach, Limit, Limits};
+use crate::memory::Note;
+use crate::progress::{Observer, Progress};
+use crate::secret::{Payload, Redactor};
+use crate::store::{Batch, Claim, Entry, Record, Spent};
+use crate::vocabulary::{EventType, Source, StopReason};
+
+pub struct Journal {
+    pub run_id: String,
+    pub limits: Limits,
+    pub redactor: Arc<Redactor>,
+    observer: Observer,
+    state: Mutex<State>,
+}
+
+/// The right to add to a run. A replay has none.
+pub struct Recorder {
+    pub writer: Writer,
+    pub claim: Claim,
+    pub observer: Observer,
+    pub spent: Spent,
+}
+
+struct State {
+    tape: Tape,
+    sink: Option<(Writer, Claim)>,
+    step: u32,
+    tally: Tally,
+    stopwatch: Stopwatch,
+    /// When the last host record that the run has passed was first written.
+    time: Timestamp,
+}
+
+/// What is stored in the same transaction as a record.
+#[derive(Default)]
+pub struct Effects {
+    pub written: Option<Entry>,
+    pub read_ids: Vec<String>,
+}
+
+impl Effects {
+    pub fn reading(entries: &[Note]) -> Self {
+        Self { written: None, read_ids: entries.iter().map(|entry| entry.id.clone()).collect() }
+    }
+}
+
+impl Journal {
+    pub fn new(
+        run_id: String,
+        started_at: Timestamp,
+        limits: Limits,
+        redactor: Arc<Redactor>,
+        tape: Tape,
+        recorder: Option<Recorder>,
+    ) -> Self {
+        let (sink, observer, spent) = match recorder {
+            Some(Recorder { writer, claim, observer, spent }) => {
+                (Some((writer, claim)), observer, spent)
+            }
+            None => (None, Arc::new(|_: Progress| ()) as Observer, Spent::default()),
+        };
+        let mut stopwatch = Stopwatch::catching_up(spent);
+        if tape.is_empty() {
+            stopwatch.go_live();
+        }
+        let state =
+            State { tape, sink, step: 0, tally: Tally::default(), stopwatch, time: started_at };
+        Self { run_id, limits, redactor, observer, state: Mutex::new(state) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn is_live(&self) -> bool {
+        let state = self.state();
+        state.sink.is_some() && state.tape.is_empty()
+    }
+
+    pub fn begin_step(&self, step: u32) {
+        self.state().step = step;
+    }
+
+    pub fn tally(&self) -> Tally {
+        self.state().tally
+    }
+
+    /// The time as the agent knows it, which is the same on every pass through the run.
+    pub fn time(&self) -> Timestamp {
+        self.state().time
+    }
+
+    /// Adds the agent's CPU time, and returns the moment when the run's time will be up.
+    pub fn charge(&self, cpu: Duration) -> Result<Instant, Breach> {
+        self.state().stopwatch.charge(cpu, &self.limits)
+    }
+
+    /// Whether the trace has room for more.
+    pub fn check_room(&self) -> Result<(), Breach> {
+        self.limits.check(Limit::TraceBytes, self.tally().bytes)
+    }
+
+    /// Whether a guest may call one more import.
+    pub fn admit_event(&self) -> Result<(), Breach> {
+        self.limits.check(Limit::Events, self.tally().events + 1)?;
+        self.check_room()
+    }
+
+    pub fn waiting_for(&self, what: &str) {
+        (self.observer)(Progress::Waiting(&self.redactor.scrubber().text(what)));
+    }
+
+    /// Something that a guest did, or that follows from what is recorded. It is checked against the
+    /// tape, or else recorded. Returns the data without known secrets.
+    pub fn witness(
+        &self,
+        call: u32,
+        kind: EventType,
+        data: &impl Serialize,
+    ) -> Result<Value, Halt> {
+        let data = self.scrubbed(data);
+        if self.state().tape.ignores(kind, call) {
+            self.state().pass(kind, &data);
+        } else if self.recorded(&[kind], &data)?.is_none() {
+            self.append(call, kind, None, data.clone(), Effects::default());
+        }
+        Ok(data)
+    }
+
+    /// Something that enters a guest. The tape answers the request, or else `live` does, and its
+    /// reply is recorded. Either way the guest gets the same reply, without known secrets.
+    pub async fn exchange<R: Serialize + DeserializeOwned>(
+        &self,
+        call: u32,
+        kind: EventType,
+        request: Value,
+        live: impl Future<Output = Result<(R, Effects), Halt>>,
+    ) -> Result<R, Halt> {
+        let mut data = self.scrubbed(&request);
+        if let Some((_, recorded)) = self.recorded(&[kind], &data)? {
+            data = recorded;
+        } else {
+            let started = Instant::now();
+            let (reply, effects) = live.await?;
+            if let (Value::Object(data), Value::Object(reply)) = (&mut data, self.scrubbed(&reply))
+            {
+                data.extend(reply);
+            }
+            self.append(call, kind, Some(started.elapsed()), data.clone(), effects);
+        }
+        Ok(read(kind, data)?)
+    }
+
+    /// The next record, which must be of one of `kinds` and agree with `request`. None once the run is live.
+    pub fn recorded(
+        &self,
+        kinds: &[EventType],
+        request: &Value,
+    ) -> Result<Option<(EventType, Value)>, Halt> {
+        let state = &mut *self.state();
+        match state.tape.take(state.step, kinds, request)? {
+            Some((line, data)) => {
+                state.pass_again(&line);
+                Ok(Some((line.kind, data)))
+            }
+            None if state.sink.is_some() => Ok(None),
+            None => Err(tape::diverged(state.step, None, kinds[0], request.clone())),
+        }
+    }
+
+    /// The first record that the agent has not come to.
+    pub fn next_recorded(&self) -> Option<Line> {
+        self.state().tape.front().cloned()
+    }
+
+    /// All that the tape has from inside a tool call.
+    pub fn recorded_call(&self, call: u32) -> Vec<Line> {
+        let state = &mut *self.state();
+        std::iter::from_fn(|| {
+            state.tape.take_from_call(call).inspect(|line| state.pass_again(line))
+        })
+        .collect()
+    }
+
+    /// What a person has said of a call or a question.
+    pub fn said<T: DeserializeOwned>(&self, kind: EventType, call_id: &str) -> Result<Option<T>> {
+        self.state().tape.said(kind, call_id).map(parse).transpose()
+    }
+
+    /// Records what only a live run does. Returns the data without known secrets.
+    pub fn record(
+        &self,
+        call: u32,
+        kind: EventType,
+        duration: Option<Duration>,
+        data: &impl Serialize,
+    ) -> Value {
+        let data = self.scrubbed(data);
+        self.append(call, kind, duration, data.clone(), Effects::default());
+        data
+    }
+
+    fn scrubbed(&self, data: &impl Serialize) -> Value {
+        let mut data = json::to_value(data);
+        self.redactor.scrubber().json(&mut data);
+        data
+    }
+
+    fn append(
+        &self,
+        call: u32,
+        kind: EventType,
+        duration: Option<Duration>,
+        data: Value,
+        effects: Effects,
+    ) {
+        let line = {
+            let state = &mut *self.state();
+            let sequenced = tape::is_sequenced(kind, call);
+            if sequenced {
+                state.pass(kind, &data);
+            }
+            let Some((writer, _)) = &mut state.sink else { return };
+            writer.pending.written.extend(effects.written);
+            writer.pending.read_ids.extend(effects.read_ids);
+            let line = writer.append(state.step, call, kind, duration, data);
+            if sequenced {
+                state.set_time(&line);
+            }
+            line
+        };
+        if let Some(event) = Event::of(&self.run_id, &line) {
+            (self.observer)(Progress::Event(&event));
+        }
+    }
+
+    /// Stores what has been recorded, so that it survives the death of the process.
+    pub async fn commit(&self) -> Result<()> {
+        self.commit_with(|_| ()).await
+    }
+
+    /// Stores what has been recorded, so that it survives a power cut.
+    pub async fn sync(&self) -> Result<()> {
+        self.commit_with(|batch| batch.sync = true).await
+    }
+
+    /// Stores the rest, and gives up the claim.
+    pub async fn close(&self, reason: StopReason, ended_task: Option<String>) -> Result<()> {
+        self.commit_with(|batch| (batch.stop, batch.ended_task) = (Some(reason), ended_task)).await
+    }
+
+    async fn commit_with(&self, finish: impl FnOnce(&mut Batch)) -> Result<()> {
+        let stored = {
+            let state = &mut *self.state();
+            let Some((writer, claim)) = &mut state.sink else { return Ok(()) };
+            let mut batch = Batch { spent: state.stopwatch.spent(), ..writer.take_batch() };
+            finish(&mut batch);
+            if batch.records.is_empty() && !batch.sync && batch.stop.is_none() {
+                return Ok(());
+            }
+            // Queued under the lock, so that batches reach the store in order.
+            claim.commit(batch)
+        };
+        stored.await
+    }
+
+    pub fn records(&self) -> Vec<Record<Payload>> {
+        self.state().sink.as_ref().map(|(writer, _)| writer.records().to_vec()).unwrap_or_default()
+    }
+}
+
+impl State {
+    fn pass(&mut self, kind: EventType, data: &Value) {
+        self.tally.count(kind, &json::to_raw(data));
+    }
+
+    fn pass_again(&mut self, line: &Line) {
+        self.tally.count(line.kind, &line.data);
+        self.set_time(line);
+        if self.tape.is_empty() {
+            self.stopwatch.go_live();
+        }
+    }
+
+    fn set_time(&mut self, line: &Line) {
+        if line.kind.source() == Source::Host {
+            self.time = self.time.max(line.at);
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The host as an embedder uses it.
+
+use std::sync::{Arc, Mutex};
+
+use bulkhead::{AgentOptions, Capability, Error, Progress, RunOptions, RunRef, StopReason};
+
+use crate::support::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn many_runs_share_one_host_and_stream_their_events() {
+    let project = Project::example();
+    let streamed = Arc::new(Mutex::new(Vec::new()));
+    let sink = streamed.clone();
+    let observer = move |progress: Progress| {
+        if let Progress::Event(event) = progress {
+            sink.lock().unwrap().push((event.run_id.clone(), event.seq));
+        }
+    };
+    let host = project.builder().observer(observer).build().unwrap();
+    let agent = host.agent(AgentOptions::default()).await.unwrap();
+
+    let mut runs = tokio::task::JoinSet::new();
+    for number in 0..20 {
+        let (host, agent) = (host.clone(), agent.clone());
+        runs.spawn(async move {
+            host.run(&agent, RunOptions::default().goal(format!("goal {number}"))).await.unwrap()
+        });
+    }
+    for run in runs.join_all().await {
+        assert_eq!(run.stop_reason, Some(StopReason::Success));
+        let stored = host.trace(&RunRef::Stored(run.run_id.clone())).await.unwrap();
+        let seen: Vec<u32> = streamed
+            .lock()
+            .unwrap()
+            .iter()
+            .filter(|(id, _)| *id == run.run_id)
+            .map(|(_, seq)| *seq)
+            .collect();
+        assert_eq!(seen, stored.events.iter().map(|event| event.seq).collect::<Vec<_>>());
+    }
+    assert_eq!(host.runs(100).await.unwrap().len(), 20);
+}
+
+#[tokio::test]
+async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
+    // The same guest, with its import of `write-working` renamed to one of the embedder's.
+    let project = Project::example();
+    let mut bytes = std::fs::read(project.path("guests/tiers.wasm")).unwrap();
+    let (theirs, ours) = (b"bulkhead:agent/write-working", b"examples:notes/scratch-notes");
+    while let Some(at) = bytes.windows(theirs.len()).position(|window| window == theirs) {
+        bytes[at..at + ours.len()].copy_from_slice(ours);
+    }
+    project.write("notes.wasm", bytes);
+
+    let notes = Arc::new(Mutex::new(Vec::new()));
+    let kept = notes.clone();
+    let capability = Capability::new("examples:notes/scratch-notes", "keep notes", move |linker| {
+        use bulkhead::wasmtime::component::Val;
+        let kept = kept.clone();
+        linker.instance("examples:notes/scratch-notes@0.1.0")?.func_new(
+            "write",
+            move |store, _, text, result| {
+                kept.lock()
+                    .unwrap()
+                    .push((store.data().run_id().unwrap().to_owned(), text[0].clone()));
+                result[0] = Val::Result(Ok(Some(Box::new(Val::String("note".into())))));
+                Ok(())
+            },
+        )
+    });
+    let host = project.builder().capability(capability).build().unwrap();
+    let options = AgentOptions::default().component(project.path("notes.wasm"));
+    assert!(
+        matches!(host.agent(options.clone()).await, Err(Error::NotGranted(message)) if message.contains("--grant scratch-notes"))
+    );
+
+    let agent = host.agent(options.grant("scratch-notes")).await.unwrap();
+    let run = host.run(&agent, RunOptions::default()).await.unwrap();
+    assert_eq!(notes.lock().unwrap().iter().map(|(id, _)| id).collect::<Vec<_>>(), [&run.run_id]);
+    assert_contains(
+        &project.cli(&["notes.wasm", "--grant", "scratch-notes"]).error(2),
+        "unknown grant",
+    );
+}

@@ -1,0 +1,200 @@
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use bulkhead::{Host, HostBuilder, Manifest};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::Outcome;
+
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// Shared by all tests, so that each guest is compiled once.
+fn cache() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("compiled")
+}
+
+pub struct Project {
+    folder: TempDir,
+    variables: Vec<(String, String)>,
+}
+
+impl Project {
+    /// With no manifest, and every guest in `guests/`.
+    pub fn bare() -> Self {
+        let project = Self { folder: TempDir::new().unwrap(), variables: Vec::new() };
+        for folder in ["guests", "tests/guests"] {
+            for file in fs::read_dir(repository().join(folder)).unwrap().map(Result::unwrap) {
+                if file.path().extension().is_some_and(|extension| extension == "wasm") {
+                    project.write(
+                        &format!("guests/{}", file.file_name().display()),
+                        fs::read(file.path()).unwrap(),
+                    );
+                }
+            }
+        }
+        project
+    }
+
+    pub fn new(manifest: &str) -> Self {
+        let project = Self::bare();
+        project.write("bulkhead.toml", manifest);
+        project
+    }
+
+    /// The repository's own example.
+    pub fn example() -> Self {
+        let project = Self::bare();
+        for file in ["bulkhead.toml", "examples/memory.jsonl", "examples/replies.json"] {
+            project.write(file, fs::read(repository().join(file)).unwrap());
+        }
+        project
+    }
+
+    /// The puppet as the agent, with every grant. Unless `rest` has a model, it gets a script.
+    pub fn puppet(rest: &str) -> Self {
+        let agent = "[agent]\ncomponent = 'guests/puppet.wasm'\ngrants = ['read-memory', 'write-memory', 'event-sink', 'model']\n";
+        let model = if rest.contains("[model]") { "" } else { "[model]\nscript = 'script.json'\n" };
+        let project = Self::new(&format!("{agent}{model}{rest}"));
+        project.write(
+            "script.json",
+            r#"[{"content": "one"}, {"content": "two"}, {"content": "three"}]"#,
+        );
+        project
+    }
+
+    /// The built-in agent, on a script of these replies.
+    pub fn scripted(rest: &str, replies: &[Value]) -> Self {
+        let project =
+            Self::new(&format!("goal = 'Help.'\n[model]\nscript = 'script.json'\n{rest}"));
+        project.write("script.json", Value::from(replies).to_string());
+        project
+    }
+
+    pub fn with_variable(mut self, name: &str, value: &str) -> Self {
+        self.variables.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    pub fn path(&self, relative: &str) -> PathBuf {
+        self.folder.path().join(relative)
+    }
+
+    pub fn write(&self, relative: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(relative).parent().unwrap()).unwrap();
+        fs::write(self.path(relative), contents).unwrap();
+    }
+
+    pub fn read(&self, relative: &str) -> String {
+        fs::read_to_string(self.path(relative)).unwrap()
+    }
+
+    pub fn edit_manifest(&self, edit: impl FnOnce(String) -> String) {
+        self.write("bulkhead.toml", edit(self.read("bulkhead.toml")));
+    }
+
+    pub fn write_wat(&self, relative: &str, wat: &str) {
+        self.write(relative, wat::parse_str(wat).unwrap());
+    }
+
+    /// `program` in this project, with no variables but the project's own.
+    pub fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.folder.path())
+            .env_clear()
+            .stdin(Stdio::null())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
+        command.env("BULKHEAD_CACHE_DIR", cache()).envs(self.variables.iter().cloned());
+        command
+    }
+
+    pub fn spawn(&self, args: &[&str]) -> Child {
+        self.program(env!("CARGO_BIN_EXE_bulkhead-e2e")).args(args).spawn().unwrap()
+    }
+
+    /// Through `sh`, which gets the command as `"$@"`.
+    pub fn in_shell(&self, script: &str, args: &[&str]) -> Outcome {
+        let mut command = self.program("/bin/sh");
+        Outcome::of(
+            command
+                .args(["-c", script, "sh", env!("CARGO_BIN_EXE_bulkhead-e2e")])
+                .args(args)
+                .spawn()
+                .unwrap(),
+        )
+    }
+
+    pub fn cli(&self, args: &[&str]) -> Outcome {
+        Outcome::of(self.spawn(args))
+    }
+
+    pub fn json(&self, args: &[&str]) -> Outcome {
+        self.cli(&[args, &["--json"]].concat())
+    }
+
+    /// Runs the puppet on these orders.
+    pub fn order(&self, orders: &Value) -> Outcome {
+        self.order_as(&[], orders)
+    }
+
+    pub fn order_as(&self, flags: &[&str], orders: &Value) -> Outcome {
+        self.json(&[&["--goal", &orders.to_string()], flags].concat())
+    }
+
+    pub fn import(&self, flags: &[&str], entries: &[Value]) -> Outcome {
+        self.write(
+            "import.jsonl",
+            entries.iter().map(Value::to_string).collect::<Vec<_>>().join("\n"),
+        );
+        self.json(&[&["memory", "import", "import.jsonl"], flags].concat())
+    }
+
+    pub fn entries(&self) -> Vec<Value> {
+        self.json(&["memory", "list"]).exits(0).list()
+    }
+
+    pub fn runs(&self) -> Vec<Value> {
+        self.json(&["runs"]).exits(0).list()
+    }
+
+    /// The messages in the outbox, sorted by their text.
+    pub fn sent(&self) -> Vec<Value> {
+        let files = fs::read_dir(self.path("outbox"))
+            .into_iter()
+            .flatten()
+            .map(|file| file.unwrap().path());
+        let whole =
+            files.filter(|path| path.extension().is_some_and(|extension| extension == "json"));
+        let mut messages: Vec<Value> =
+            whole.map(|path| serde_json::from_slice(&fs::read(path).unwrap()).unwrap()).collect();
+        messages.sort_by_key(|message| message["text"].to_string());
+        messages
+    }
+
+    /// Every byte under the store's folder.
+    pub fn stored_bytes(&self) -> String {
+        fn all(path: &Path) -> Vec<u8> {
+            match fs::read_dir(path) {
+                Ok(files) => files.flat_map(|file| all(&file.unwrap().path())).collect(),
+                Err(_) => fs::read(path).unwrap(),
+            }
+        }
+        String::from_utf8_lossy(&all(&self.path(".bulkhead"))).into_owned()
+    }
+
+    pub fn database(&self) -> rusqlite::Connection {
+        rusqlite::Connection::open(self.path(".bulkhead/bulkhead.db")).unwrap()
+    }
+
+    /// The same project through the library.
+    pub fn builder(&self) -> HostBuilder {
+        Host::builder(Manifest::load(self.path("bulkhead.toml")).unwrap())
+            .store(self.path(".bulkhead"))
+            .cache(cache())
+    }
+}
