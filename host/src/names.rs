@@ -18,7 +18,9 @@ pub fn explain_serde(message: &str) -> String {
     let Some((typed, valid)) =
         message.strip_prefix("unknown field `").and_then(|rest| rest.rsplit_once("`, expected "))
     else {
-        return message.to_owned();
+        return message
+            .replace("expected usize", "expected a whole number, 0 or more")
+            .replace("expected u16", "expected a whole number from 0 to 65535");
     };
     format!("unknown key `{typed}`. {}", suggest(typed, valid.split('`').skip(1).step_by(2)))
 }

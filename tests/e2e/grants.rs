@@ -29,8 +29,9 @@ fn importer(name: &str) -> String {
 
 #[test]
 fn each_guest_runs_with_what_it_imports_and_with_no_less() {
-    // The guest, its flags, and then the tier that it writes, or the grant that it is refused for.
-    let table: &[(&str, &str, Result<Option<&str>, &str>)] = &[
+    /// The tier that the guest writes, or the grant that it is refused for.
+    type Expected = Result<Option<&'static str>, &'static str>;
+    let table: &[(&str, &str, Expected)] = &[
         ("readonly", "", Ok(None)),
         ("readonly", "--grant write-memory", Ok(None)),
         ("readonly", "--revoke read-memory", Err("read_memory")),

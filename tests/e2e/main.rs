@@ -1,11 +1,20 @@
 //! One binary for all end-to-end tests, since each would link the whole of wasmtime.
 
+mod approvals;
 mod bad_input;
+mod crashes;
+mod credentials;
 mod example;
+mod fault;
+mod folders;
 mod grants;
 mod library;
+mod limits;
 mod memory;
 mod model;
+mod network;
 mod real_model;
+mod redaction;
+mod replay;
 mod run_loop;
 mod support;

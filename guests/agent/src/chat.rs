@@ -19,12 +19,12 @@ impl Chat {
             None => self.messages = vec![system, Message::User(context.goal.clone())],
         }
         for (call_id, result) in self.unanswered_calls.drain(..).zip(&context.observations) {
-            let content = match result.status {
+            let text = match result.status {
                 Status::Ok => result.content.clone(),
                 Status::Refused => format!("Refused: {}", result.content),
                 Status::Error => format!("Error: {}", result.content),
             };
-            self.messages.push(Message::Tool(ToolMessage { call_id, content }));
+            self.messages.push(Message::Tool(ToolMessage { call_id, content: text }));
         }
         &self.messages
     }

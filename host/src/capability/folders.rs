@@ -6,7 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use toml::Spanned;
 use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::manifest::{DirGrant, Manifest};
 
 pub struct Folder {
@@ -29,16 +29,22 @@ impl Folder {
         grant: &Spanned<DirGrant>,
         protected: &Protected,
     ) -> Result<Self> {
-        let DirGrant { host, guest, write } = grant.get_ref();
-        let folder =
-            Self { host: real_path(&manifest.resolve(host)), guest: guest.clone(), write: *write };
-        match folder.objection(manifest, protected) {
-            Some(why) => Err(manifest.error_at(
-                grant.span(),
-                format!("the folder `{}` can't be granted: {why}", host.display()),
-            )),
-            None => Ok(folder),
-        }
+        let folder = Self::unchecked(manifest, grant.get_ref());
+        folder
+            .objection(manifest, protected)
+            .map_or(Ok(folder), |why| Err(refusal(manifest, grant, &why)))
+    }
+
+    /// For a component that the manifest does not name.
+    pub fn check_none_can_replace(manifest: &Manifest, component: &Path) -> Result<()> {
+        let mut grants = manifest.tools.iter().flat_map(|tool| &tool.dirs);
+        let able =
+            grants.find(|grant| Self::unchecked(manifest, grant.get_ref()).can_replace(component));
+        able.map_or(Ok(()), |grant| Err(refusal(manifest, grant, &could_replace(component))))
+    }
+
+    fn unchecked(manifest: &Manifest, DirGrant { host, guest, write }: &DirGrant) -> Self {
+        Self { host: real_path(&manifest.resolve(host)), guest: guest.clone(), write: *write }
     }
 
     fn objection(&self, manifest: &Manifest, protected: &Protected) -> Option<String> {
@@ -71,10 +77,7 @@ impl Folder {
         let mut trusted =
             manifest.trusted_files().chain(other_grants).chain(std::env::current_exe());
         if let Some(path) = trusted.find(|path| self.can_replace(path)) {
-            return Some(format!(
-                "with write = true, a tool could replace {}. Grant a folder apart from that",
-                path.display()
-            ));
+            return Some(could_replace(&path));
         }
         if self.host.exists() && !self.host.is_dir() {
             return Some("it is not a folder".to_owned());
@@ -85,7 +88,7 @@ impl Folder {
 
     /// Whether a guest could change what `path` leads to: the file itself, or a folder or a
     /// symlink on the way to it.
-    pub fn can_replace(&self, path: &Path) -> bool {
+    fn can_replace(&self, path: &Path) -> bool {
         self.write
             && walk(path).1.iter().any(|step| *step != self.host && step.starts_with(&self.host))
     }
@@ -100,6 +103,20 @@ impl Folder {
             format!("the folder granted as {} can't be opened: {cause}", self.guest)
         })
     }
+}
+
+fn refusal(manifest: &Manifest, grant: &Spanned<DirGrant>, why: &str) -> Error {
+    manifest.error_at(
+        grant.span(),
+        format!("the folder `{}` can't be granted: {why}", grant.get_ref().host.display()),
+    )
+}
+
+fn could_replace(path: &Path) -> String {
+    format!(
+        "with write = true, a tool could replace {}. Grant a folder apart from that",
+        path.display()
+    )
 }
 
 fn real_path(path: &Path) -> PathBuf {

@@ -133,7 +133,7 @@ impl App {
                 return Ok(if replay.identical { Exit::Success } else { Exit::Stopped });
             }
             Command::Inspect { guest } => {
-                self.show(&host.inspect(guest).await?, report::inspection)?
+                self.show(&host.inspect(guest).await?, report::inspection)?;
             }
             Command::Runs { limit } => {
                 let limit = limit.unwrap_or(if self.common.json {

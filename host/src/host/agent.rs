@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::Host;
-use crate::capability::Grants;
+use crate::capability::{Folder, Grants};
 use crate::error::Result;
 use crate::sandbox::{LinkedAgent, Wasm};
 
@@ -65,6 +65,9 @@ impl Host {
         let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
         let grants = grants.changed(table, &options.granted, &options.revoked)?;
 
+        if let Some(path) = &options.component {
+            Folder::check_none_can_replace(manifest, path)?;
+        }
         let wasm = match path {
             Some(path) => Wasm::read(path).await?,
             None => Wasm::new("the built-in agent", BUILT_IN),

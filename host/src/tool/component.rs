@@ -177,15 +177,15 @@ impl Runner for ComponentRunner {
         call: u32,
     ) -> Result<Outcome, Halt> {
         let caller = Caller { run: run.clone(), call, component: self.linked.digest.clone() };
-        let called = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
-        let returned = called.returned.and_then(|result| {
+        let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
+        let returned = ended.returned.and_then(|result| {
             let (Ok(text) | Err(text)) = &result;
             run.journal.limits.check(Limit::ResultBytes, text.len())?;
             Ok(result)
         });
         let (why, limit) = match returned {
             Ok(result) => {
-                let uncertain = called
+                let uncertain = ended
                     .unanswered_request
                     .then(|| "one of its requests was sent, and no answer came".to_owned());
                 return Ok(Outcome { result, uncertain, limit: None });

@@ -28,6 +28,26 @@ pub fn send(text: &str) -> Value {
     json!(["call", "send_message", { "to": "ana", "text": text }])
 }
 
+/// The puppet's order to have the rogue tool obey these orders.
+pub fn rogue(orders: &Value) -> Value {
+    json!(["call", "rogue", { "orders": orders }])
+}
+
+/// The puppet's order to have the courier tool send these requests.
+pub fn courier(requests: &Value) -> Value {
+    json!(["call", "courier", { "requests": requests }])
+}
+
+/// The courier's table, with these items of `http`.
+pub fn courier_table(routes: &str) -> String {
+    format!("[[tools]]\ncomponent = 'guests/courier.wasm'\nhttp = [{routes}]\n")
+}
+
+/// A text that is made inside the guest.
+pub fn repeated(text: &str, times: usize) -> Value {
+    json!({ "repeat": [text, times] })
+}
+
 /// Waits for another process to get somewhere. The deadline only keeps a broken test from hanging.
 #[track_caller]
 pub fn wait_until(mut condition: impl FnMut() -> bool) {

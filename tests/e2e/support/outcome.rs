@@ -47,7 +47,7 @@ impl Outcome {
         let this = self.exits(code);
         assert_eq!(this.stdout, "");
         this.stderr
-            .rsplit_once("error: ")
+            .split_once("error: ")
             .map_or(&*this.stderr, |(_, message)| message)
             .trim()
             .to_owned()

@@ -133,6 +133,28 @@ impl Project {
         Outcome::of(self.spawn(args))
     }
 
+    /// Also gives the most memory that the process held, in MB. Linux alone reports it, so
+    /// elsewhere it is 0.
+    pub fn with_peak_memory(&self, args: &[&str]) -> (Outcome, u64) {
+        let child = self.spawn(args);
+        let status = format!("/proc/{}/status", child.id());
+        let watcher = std::thread::spawn(move || {
+            let high_water = || -> Option<u64> {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+                fs::read_to_string(&status)
+                    .ok()?
+                    .split_once("VmHWM:")?
+                    .1
+                    .split_whitespace()
+                    .next()?
+                    .parse()
+                    .ok()
+            };
+            std::iter::from_fn(high_water).max().unwrap_or(0) / 1000
+        });
+        (Outcome::of(child), watcher.join().unwrap())
+    }
+
     pub fn json(&self, args: &[&str]) -> Outcome {
         self.cli(&[args, &["--json"]].concat())
     }

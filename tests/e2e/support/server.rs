@@ -59,7 +59,7 @@ impl Mute {
         Self::start(true)
     }
 
-    fn start(hold: bool) -> Self {
+    fn start(keep_open: bool) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mute = Self {
             authority: listener.local_addr().unwrap().to_string(),
@@ -71,7 +71,7 @@ impl Mute {
             for mut stream in listener.incoming().flatten() {
                 let _ = stream.read(&mut [0; 4096]);
                 requests.fetch_add(1, Ordering::SeqCst);
-                held.extend(hold.then_some(stream));
+                held.extend(keep_open.then_some(stream));
             }
         });
         mute

@@ -12,10 +12,12 @@ use wasip2::clocks::monotonic_clock;
 use wasip2::io::poll;
 use wasip2::random::{insecure, random};
 
-/// A string as it is, or `{"repeat": [text, times]}`, which makes a large one inside the guest.
+/// A string as it is, or one that is made inside the guest, out of the host's sight:
+/// `{"repeat": [text, times]}` or `{"join": [text, text]}`.
 pub fn text(value: &Value) -> String {
     match value {
         Value::String(text) => text.clone(),
+        other if other["join"].is_array() => text(&other["join"][0]) + &text(&other["join"][1]),
         other => text(&other["repeat"][0]).repeat(number(&other["repeat"][1])),
     }
 }

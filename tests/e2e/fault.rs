@@ -1,0 +1,126 @@
+//! Kills the host at seeded points of a run that sends messages and writes memory, and resumes it.
+#![cfg(unix)]
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader};
+use std::time::Duration;
+
+use rand::rngs::ChaCha8Rng;
+use rand::{RngExt, SeedableRng};
+
+use crate::support::*;
+
+const MESSAGES: usize = 4;
+
+#[test]
+fn twenty_kills() {
+    kill_and_resume(20);
+}
+
+#[test]
+#[ignore = "takes about a minute"]
+fn two_hundred_kills() {
+    kill_and_resume(200);
+}
+
+fn kill_and_resume(kills: usize) {
+    let project = Project::puppet(&format!("{OUTBOX}{ALLOW_WRITES}"));
+    let mut random = ChaCha8Rng::seed_from_u64(5);
+    let lines = project.cli(&["--goal", &orders(0)]).exits(0).stdout.lines().count();
+    let mut found = BTreeMap::<String, usize>::new();
+
+    for round in 1.. {
+        // A line of the timeline picks the step, and a short delay picks a point inside it.
+        let (line, delay) = (
+            random.random_range(1..lines - 3),
+            Duration::from_micros(random.random_range(0..3000)),
+        );
+        let mut child = project.spawn(&["--goal", &orders(round)]);
+        let mut timeline = BufReader::new(child.stdout.take().unwrap()).lines();
+        assert_eq!(timeline.by_ref().take(line).count(), line);
+        std::thread::sleep(delay);
+        child.kill().unwrap();
+        child.wait().unwrap();
+
+        let stored = project.json(&["trace", "last"]).exits(0);
+        if stored.value()["stopReason"] == "success" {
+            continue;
+        }
+        assert_eq!(stored.value()["stopReason"], "interrupted");
+        let sent =
+            |text: &Value| project.sent().iter().filter(|message| message["text"] == *text).count();
+        let texts: Vec<Value> =
+            (0..MESSAGES).map(|number| json!(format!("{round}/{number}"))).collect();
+        assert!(
+            texts.iter().map(sent).sum::<usize>() <= stored.data("tool_started").len(),
+            "round {round}: an effect came before its record"
+        );
+
+        let mut run = project.json(&["resume", "last"]);
+        let mut lost = None;
+        let mut state = format!(
+            "after {}",
+            stored.events().last().map_or("the start", |event| event["type"].as_str().unwrap())
+        );
+        if let Some(doubt) = run.value()["waiting"].get(0) {
+            let text = &doubt["arguments"]["text"];
+            lost = (sent(text) == 0).then(|| text.clone());
+            state = format!("in doubt, and {}", if lost.is_some() { "not sent" } else { "sent" });
+            run = project.json(&[
+                "resolve",
+                "last",
+                if lost.is_some() { "--not-happened" } else { "--happened" },
+            ]);
+        }
+        let run = run.stops("success");
+
+        assert_eq!(
+            run.events()[..stored.events().len()],
+            stored.events(),
+            "round {round}: a stored event changed"
+        );
+        let entries = project.entries();
+        for text in &texts {
+            assert_eq!(
+                sent(text),
+                usize::from(lost.as_ref() != Some(text)),
+                "round {round}: message {text}"
+            );
+            assert_eq!(
+                entries.iter().filter(|entry| entry["text"] == *text).count(),
+                1,
+                "round {round}: entry {text}"
+            );
+        }
+        assert_eq!(run.data("model_call").len(), 3);
+        let database = project.database();
+        assert_eq!(
+            database
+                .query_row("PRAGMA integrity_check", [], |row| row.get::<_, String>(0))
+                .unwrap(),
+            "ok"
+        );
+        database
+            .execute(
+                "INSERT INTO entry_words (entry_words, rank) VALUES ('integrity-check', 1)",
+                [],
+            )
+            .unwrap();
+        project.cli(&["replay", "last"]).exits(0);
+
+        *found.entry(state).or_default() += 1;
+        if found.values().sum::<usize>() == kills {
+            break;
+        }
+    }
+    println!("where the kills landed: {found:#?}");
+}
+
+fn orders(round: usize) -> String {
+    let step = |number: usize| {
+        let text = format!("{round}/{number}");
+        let ask = if number < 3 { json!(["model", "x"]) } else { json!(["now"]) };
+        [ask, json!(["write", "episodic", "project", text]), send(&text)]
+    };
+    (0..MESSAGES).flat_map(step).collect::<Value>().to_string()
+}
