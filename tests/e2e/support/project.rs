@@ -48,8 +48,11 @@ impl Project {
     /// The repository's own example.
     pub fn example() -> Self {
         let project = Self::bare();
-        for file in ["bulkhead.toml", "examples/memory.jsonl", "examples/replies.json"] {
-            project.write(file, fs::read(repository().join(file)).unwrap());
+        let examples = fs::read_dir(repository().join("examples")).unwrap();
+        let examples =
+            examples.map(|file| format!("examples/{}", file.unwrap().file_name().display()));
+        for file in examples.chain(["bulkhead.toml".to_owned()]) {
+            project.write(&file, fs::read(repository().join(&file)).unwrap());
         }
         project
     }
