@@ -35,8 +35,12 @@ pub fn to_raw(value: &Value) -> Arc<RawValue> {
     serde_json::value::to_raw_value(value).expect("a JSON value serialises").into()
 }
 
+pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(value).expect("the host's types serialise as JSON")
+}
+
 pub fn digest_of(value: &impl Serialize) -> String {
-    digest(&serde_json::to_vec(value).expect("the host's types serialise as JSON"))
+    digest(&to_bytes(value))
 }
 
 /// BLAKE3, in hex.

@@ -17,6 +17,7 @@ mod capability;
 #[doc(hidden)]
 pub mod cli;
 mod error;
+mod eval;
 mod files;
 mod host;
 mod json;
@@ -39,6 +40,9 @@ pub use wasmtime;
 
 pub use capability::{Capability, GuestState};
 pub use error::{Error, Result};
+pub use eval::{
+    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Incident, Severity,
+};
 pub use host::{
     Agent, AgentOptions, DEFAULT_TENANT, Exported, Host, HostBuilder, Replay, RunOptions, RunRef,
 };

@@ -25,6 +25,17 @@ pub fn explain_serde(message: &str) -> String {
     format!("unknown key `{typed}`. {}", suggest(typed, valid.split('`').skip(1).step_by(2)))
 }
 
+/// What is wrong with some JSON, without its line, which the caller may count otherwise.
+pub fn explain_json(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+    if error.is_data() {
+        explain_serde(cause)
+    } else {
+        format!("not JSON at column {}: {cause}", error.column())
+    }
+}
+
 /// An enum that reads and prints as one of a fixed set of names. Letter case is ignored on reading.
 macro_rules! named_enum {
     ($(#[$meta:meta])* $vis:vis enum $name:ident as $what:literal {

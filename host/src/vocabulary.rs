@@ -90,6 +90,8 @@ named_enum! {
     pub enum Source as "source" {
         Host = "host",
         Guest = "guest",
+        /// Read from another framework's transcript. The host did not see it happen.
+        Inferred = "inferred",
     }
 }
 
@@ -123,6 +125,8 @@ named_enum! {
         ContextPruned = "context_pruned",
         BoundaryCrossing = "boundary_crossing",
         Custom = "custom",
+        TranscriptMessage = "transcript_message",
+        TranscriptCall = "transcript_call",
     }
 }
 
@@ -135,6 +139,7 @@ impl EventType {
             | Self::ContextPruned
             | Self::BoundaryCrossing
             | Self::Custom => Source::Guest,
+            Self::TranscriptMessage | Self::TranscriptCall => Source::Inferred,
             _ => Source::Host,
         }
     }

@@ -96,6 +96,10 @@ impl Grants {
         table.iter().filter(|capability| self.contains(&capability.name))
     }
 
+    pub fn can_write_memory(&self) -> bool {
+        Tier::ALL.iter().any(|tier| self.contains(&format!("write-{tier}")))
+    }
+
     pub fn readable_tiers(&self, table: &Capabilities) -> Vec<Tier> {
         self.capabilities(table).filter_map(|capability| capability.reads).collect()
     }

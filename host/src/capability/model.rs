@@ -15,7 +15,8 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
     let journal = &run.journal;
     journal.limits.check(Limit::ModelCalls, journal.tally().model_calls + 1)?;
     // A chat grows with each step, and its parts are in the journal already.
-    let request = json!({ "request": json::digest_of(&chat), "messages": chat.messages.len() });
+    let bytes = json::to_bytes(&chat);
+    let request = json!({ "request": json::digest(&bytes), "messages": chat.messages.len() });
     let mut waited = false;
     let live = async {
         let model = run
@@ -27,13 +28,16 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
         if waited {
             journal.commit().await?;
         }
-        Ok((model.complete(&chat, journal).await, Effects::default()))
+        Ok((model.complete(&chat, bytes.len(), journal).await, Effects::default()))
     };
     let completion = journal.exchange(call, EventType::ModelCall, request, live).await?;
     if waited {
         journal.commit().await?;
     }
-    journal.limits.check(Limit::Tokens, journal.tally().usage.total())?;
+    // A script costs nothing.
+    if completion.attempts > 0 {
+        journal.limits.check(Limit::Tokens, journal.tally().usage.total())?;
+    }
     Ok(completion)
 }
 

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::{DEFAULT_TENANT, Scope, Tier};
+use super::eval::EvalArgs;
+use super::text;
+use crate::{AgentOptions, DEFAULT_TENANT, Scope, Tier};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -13,8 +15,8 @@ Examples:
   bulkhead inspect guests/readwrite.wasm         See what it needs, and what it can't do
   bulkhead trace last                            Look at a run again
 
-Exit codes: 0 success; 1 the run stopped for another reason, or a replay diverged; 2 bad usage or
-input; 3 the guest imports something it was not granted; 4 the run waits for a person.";
+Exit codes: 0 success; 1 the run stopped for another reason, an eval failed, or a replay diverged;
+2 bad usage or input; 3 the guest imports something it was not granted; 4 the run waits for a person.";
 
 /// Runs AI agents and their tools as WebAssembly components that hold only the imports they were granted.
 #[derive(Parser)]
@@ -50,12 +52,8 @@ pub struct RunArgs {
     /// What the agent is to do [default: the manifest's goal]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub goal: Option<String>,
-    /// Link one more interface, such as write-memory
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pub grant: Vec<String>,
-    /// Take an interface away
-    #[arg(long, value_name = "NAME", value_delimiter = ',')]
-    pub revoke: Vec<String>,
+    #[command(flatten)]
+    pub grants: GrantArgs,
     /// Whose memory the run uses [default: default]
     #[arg(long, value_name = "NAME")]
     pub tenant: Option<String>,
@@ -65,6 +63,37 @@ pub struct RunArgs {
     /// The user that the run acts for
     #[arg(long, value_name = "NAME")]
     pub user: Option<String>,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct GrantArgs {
+    /// Link one more interface, such as write-memory
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    grant: Vec<String>,
+    /// Take an interface away
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    revoke: Vec<String>,
+}
+
+impl GrantArgs {
+    pub fn for_agent(self, component: Option<PathBuf>) -> AgentOptions {
+        let options = component.into_iter().fold(AgentOptions::default(), AgentOptions::component);
+        let options = self.grant.into_iter().fold(options, AgentOptions::grant);
+        self.revoke.into_iter().fold(options, AgentOptions::revoke)
+    }
+}
+
+impl Common {
+    /// What a command that is printed for a person needs, to find the same project and store.
+    pub fn as_flags(&self) -> String {
+        let flag = |(name, path): (&str, &Option<PathBuf>)| {
+            Some(format!(" --{name} {}", text::shell_word(&path.as_ref()?.to_string_lossy())))
+        };
+        [("manifest", &self.manifest), ("store", &self.store)]
+            .into_iter()
+            .filter_map(flag)
+            .collect()
+    }
 }
 
 #[derive(Subcommand)]
@@ -135,6 +164,8 @@ pub enum Command {
         #[arg(long)]
         with_originals: bool,
     },
+    /// Run and judge eval cases
+    Eval(Box<EvalArgs>),
     /// Import, list and search memory
     Memory {
         #[command(subcommand)]

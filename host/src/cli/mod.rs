@@ -1,6 +1,7 @@
 //! The `bulkhead` command. It only translates between a terminal and the library.
 
 mod args;
+mod eval;
 mod memory;
 mod prompt;
 mod report;
@@ -38,7 +39,12 @@ struct App {
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let screen = Arc::new(Screen::new(!cli.common.json));
-    let outcome = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+    // One run needs one thread, and starts sooner without the others.
+    let mut runtime = match cli.command {
+        Some(Command::Eval(_)) => tokio::runtime::Builder::new_multi_thread(),
+        _ => tokio::runtime::Builder::new_current_thread(),
+    };
+    let outcome = match runtime.enable_all().build() {
         Ok(runtime) => {
             let outcome = runtime.block_on(execute(cli, screen.clone()));
             // A guest may have left a thread blocked on a file, and a prompt may still be reading.
@@ -110,6 +116,7 @@ impl App {
         let host = &self.host;
         match command {
             Command::Run(args) => return self.run(args).await,
+            Command::Eval(args) => return self.eval(*args).await,
             Command::Approve(args) => return self.decide(Continuation::approve(), args).await,
             Command::Deny(args) => return self.decide(Continuation::deny(), args).await,
             Command::Resolve { decide, happened, .. } => {
@@ -150,7 +157,8 @@ impl App {
                 } else {
                     host.trace(&place).await?
                 };
-                let commands = matches!(place, RunRef::Stored(_)).then_some(&self.common);
+                let commands = (matches!(place, RunRef::Stored(_)) && run.eval_case.is_none())
+                    .then_some(&self.common);
                 self.show(&run, |run| timeline::whole(run) + &report::outcome(run, commands))?;
             }
             Command::Export { run, output, with_originals } => {

@@ -1,7 +1,5 @@
 //! Each command's result, as a person reads it.
 
-use std::path::PathBuf;
-
 use console::{Alignment, pad_str, style};
 
 use super::args::Common;
@@ -18,19 +16,8 @@ const SIDE_LINES: usize = 60;
 pub fn outcome(run: &Run, common: Option<&Common>) -> String {
     let mut out = vec![String::new()];
     let command = |verb: &str, rest: &str| {
-        let flag = |name: &str, path: &Option<PathBuf>| {
-            path.as_ref()
-                .map(|path| format!(" --{name} {}", text::shell_word(&path.to_string_lossy())))
-                .unwrap_or_default()
-        };
-        common.map(|common| {
-            format!(
-                "    bulkhead {verb} {}{rest}{}{}",
-                run.run_id,
-                flag("manifest", &common.manifest),
-                flag("store", &common.store)
-            )
-        })
+        common
+            .map(|common| format!("    bulkhead {verb} {}{rest}{}", run.run_id, common.as_flags()))
     };
     for waiting in &run.waiting {
         out.extend(held(waiting));

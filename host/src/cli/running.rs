@@ -6,7 +6,7 @@ use tokio::sync::Notify;
 
 use super::args::{Decide, Held, RunArgs};
 use super::{App, Exit, prompt, report};
-use crate::{AgentOptions, Continuation, Host, Result, Run, RunOptions, StopReason};
+use crate::{Continuation, Host, Result, Run, RunOptions, StopReason};
 
 /// What a shell reports for a process that Ctrl-C killed.
 const KILLED: i32 = 130;
@@ -21,10 +21,7 @@ fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
 
 impl App {
     pub(super) async fn run(&self, args: RunArgs) -> Result<Exit> {
-        let agent = maybe(AgentOptions::default(), args.guest, AgentOptions::component);
-        let agent = args.grant.into_iter().fold(agent, AgentOptions::grant);
-        let agent =
-            self.host.agent(args.revoke.into_iter().fold(agent, AgentOptions::revoke)).await?;
+        let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
 
         let options = maybe(RunOptions::default(), args.goal, RunOptions::goal);
         let options = maybe(options, args.tenant, RunOptions::tenant);
@@ -80,7 +77,7 @@ fn login_name() -> Option<String> {
 }
 
 /// The first signal stops the run with a named reason. A second one ends the process at once.
-fn interrupt_on_signal(host: Host) -> Arc<Notify> {
+pub fn interrupt_on_signal(host: Host) -> Arc<Notify> {
     let interrupted = Arc::new(Notify::new());
     let notify = interrupted.clone();
     // Where signals can't be caught, they kill the process, and the run shows as interrupted all the same.

@@ -25,6 +25,8 @@ pub struct Screen {
 
 struct Wait {
     what: String,
+    /// How much is done, and of how much.
+    count: Option<(usize, usize)>,
     since: Instant,
     spinner: Option<ProgressBar>,
     next_log: Duration,
@@ -46,6 +48,7 @@ impl Screen {
     pub fn observe(&self, progress: Progress<'_>) {
         let lines = match (progress, &self.timeline) {
             (Progress::Waiting(what), _) => return self.waiting(what),
+            (Progress::Evaluated { done, total }, _) => return self.count(done, total),
             (Progress::Warning(warning), _) => return self.warn(warning),
             (Progress::Run { run_id }, Some(timeline)) => lock(timeline).begin(run_id),
             (Progress::Event(event), Some(timeline)) => lock(timeline).event(event),
@@ -75,6 +78,7 @@ impl Screen {
     pub fn waiting(&self, what: &str) {
         *lock(&self.wait) = Some(Wait {
             what: text::line(what),
+            count: None,
             since: Instant::now(),
             spinner: None,
             next_log: LOG_AFTER,
@@ -83,6 +87,15 @@ impl Screen {
             let wait = Arc::downgrade(&self.wait);
             let _ = std::thread::Builder::new().spawn(move || tick(&wait));
         });
+    }
+
+    fn count(&self, done: usize, total: usize) {
+        if done == 0 {
+            self.waiting("evaluating");
+        }
+        if let Some(wait) = &mut *lock(&self.wait) {
+            wait.count = Some((done, total));
+        }
     }
 
     pub fn stop_waiting(&self) {
@@ -102,18 +115,27 @@ fn tick(wait: &Weak<Mutex<Option<Wait>>>) {
 impl Wait {
     fn show(&mut self) {
         let waited = self.since.elapsed();
+        let count =
+            self.count.map(|(done, total)| format!(" {done} of {total}")).unwrap_or_default();
+        let message = format!("{}{count} ({} s)", self.what, waited.as_secs());
         if io::stderr().is_terminal() && waited > SPIN_AFTER {
+            let template =
+                if self.count.is_some() { "{bar:30} {wide_msg}" } else { "{spinner} {wide_msg}" };
             let style = || {
-                ProgressStyle::with_template("{spinner} {wide_msg}")
+                ProgressStyle::with_template(template)
                     .unwrap_or_else(|_| ProgressStyle::default_spinner())
             };
             let spinner =
                 self.spinner.get_or_insert_with(|| ProgressBar::new_spinner().with_style(style()));
-            spinner.set_message(format!("{} ({} s)", self.what, waited.as_secs()));
+            if let Some((done, total)) = self.count {
+                spinner.set_length(total as u64);
+                spinner.set_position(done as u64);
+            }
+            spinner.set_message(message);
             spinner.tick();
         } else if waited > self.next_log {
             self.next_log *= 2;
-            let _ = writeln!(io::stderr(), "{} ({} s)", self.what, waited.as_secs());
+            let _ = writeln!(io::stderr(), "{message}");
         }
     }
 }

@@ -23,6 +23,7 @@ pub fn whole(run: &Run) -> String {
     let mut lines: Vec<String> = timeline.begin(&run.run_id).into_iter().collect();
     lines.push(row("started", &run.started_at.strftime("%F %T UTC").to_string()));
     lines.push(row("agent", &text::line(&format!("{}, granted {grants}", run.agent))));
+    lines.extend(run.eval_case.iter().map(|case| row("eval case", &text::line(case))));
     for (index, event) in run.events.iter().enumerate() {
         if event.kind == EventType::Stop && index + 1 < run.events.len() {
             lines.push(row("stopped", &field(&event.data()["stopReason"])));
@@ -110,7 +111,11 @@ fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)
         EventType::ToolStarted => ("tool", format!("started {}", get("tool"))),
         EventType::ToolInDoubt => ("tool", format!("{} is in doubt: {}", get("tool"), get("why"))),
         EventType::ToolResult => {
-            ("result", format!("{} from {}: {}", get("status"), get("tool"), get("content")))
+            let stand_in = if data["standIn"] == true { "a stand-in for " } else { "" };
+            (
+                "result",
+                format!("{} from {stand_in}{}: {}", get("status"), get("tool"), get("content")),
+            )
         }
         EventType::MemoryRead => {
             let found = listed(&data["entries"], |entry| field(&entry["id"]));
@@ -185,6 +190,20 @@ fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)
         }
         EventType::Resumed => ("person", format!("resumed{}", optional(" by ", "by"))),
         EventType::ToolSelected | EventType::AlternativeRejected => ("guest", guest("tool")),
+        EventType::TranscriptMessage => {
+            ("inferred", format!("{}: {}", get("role"), get("content")))
+        }
+        EventType::TranscriptCall => {
+            let result = if data["status"].is_null() {
+                "no result".to_owned()
+            } else {
+                format!("{}: {}", get("status"), get("content"))
+            };
+            return Some((
+                "inferred",
+                vec![format!("call {} {}", get("tool"), get("arguments")), result],
+            ));
+        }
         EventType::ContextPruned => ("guest", guest("what")),
         EventType::BoundaryCrossing => ("guest", guest("boundary")),
         EventType::Custom => ("guest", guest("name") + &optional(" ", "payload")),

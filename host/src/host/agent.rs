@@ -45,7 +45,7 @@ impl AgentOptions {
 /// An agent that is compiled and linked from its grants, ready for any number of runs.
 #[derive(Clone)]
 pub struct Agent {
-    pub(super) linked: LinkedAgent,
+    pub(crate) linked: LinkedAgent,
     /// Set once the store has the component.
     pub(super) kept: Arc<OnceCell<()>>,
 }

@@ -3,13 +3,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use secrecy::SecretString;
-use tokio::sync::{Mutex, OnceCell, watch};
+use tokio::sync::{Mutex, OnceCell};
 
 use super::{Host, Parts};
 use crate::capability::{Capabilities, Capability, Grants};
 use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::progress::{Observer, Progress};
+use crate::run::Interrupt;
 use crate::sandbox::Cache;
 use crate::secret::{Credentials, Masker};
 
@@ -93,7 +94,7 @@ impl HostBuilder {
             observer,
             credentials,
             network: Arc::default(),
-            interrupted: watch::Sender::new(false),
+            interrupt: Interrupt::default(),
             seeded_tenants: Mutex::default(),
             store: OnceCell::new(),
             redactor: OnceCell::new(),

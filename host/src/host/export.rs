@@ -79,7 +79,7 @@ impl Host {
             (_, false) => None,
         };
 
-        let agent = self.store().await?.component(&stored.agent_digest).await?;
+        let agent = self.recorded_agent(&stored).await?;
         if self.0.scrubber.finds(&agent) {
             return Err(bad_input!(
                 "run {id} can't be exported: a credential is built into its agent. Change that credential first"
@@ -100,9 +100,8 @@ impl Host {
     pub(super) async fn original(&self, run: &RunRef) -> Result<(Recording, Vec<u8>)> {
         match run {
             RunRef::Stored(name) => {
-                let store = self.store().await?;
-                let stored = store.run(name).await?;
-                Ok((self.unsealed(&stored).await?, store.component(&stored.agent_digest).await?))
+                let stored = self.store().await?.run(name).await?;
+                Ok((self.unsealed(&stored).await?, self.recorded_agent(&stored).await?))
             }
             RunRef::Bundle(path) => {
                 let Bundle { original, agent, .. } = read_bundle(path).await?;
@@ -118,7 +117,17 @@ impl Host {
         }
     }
 
-    pub(super) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
+    pub(super) async fn recorded_agent(&self, stored: &StoredRun) -> Result<Vec<u8>> {
+        let Some(digest) = &stored.agent_digest else {
+            let id = &stored.summary.run_id;
+            return Err(bad_input!(
+                "run {id} is a transcript, and has no agent. It can only be traced"
+            ));
+        };
+        self.store().await?.component(digest).await
+    }
+
+    pub(crate) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
         let lines =
             trace::originals(&stored.summary.run_id, &stored.records, self.redactor().await?)?;
         Ok(Recording { lines, ..masked(stored) })

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, OnceCell, watch};
+use tokio::sync::{Mutex, OnceCell};
 
 pub use agent::{Agent, AgentOptions};
 pub use builder::HostBuilder;
@@ -26,7 +26,7 @@ use crate::memory::Memory;
 use crate::model::Model;
 use crate::net::Network;
 use crate::progress::Observer;
-use crate::run::{Policy, Tools};
+use crate::run::{Interrupt, Policy, Tools};
 use crate::sandbox::{Inspection, Sandbox, Wasm};
 use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::store::{RunSummary, Store};
@@ -52,12 +52,12 @@ struct Parts {
     scrubber: Arc<Scrubber>,
     masker: Arc<Masker>,
     network: Arc<Network>,
-    interrupted: watch::Sender<bool>,
+    interrupt: Interrupt,
     seeded_tenants: Mutex<HashSet<String>>,
     store: OnceCell<Store>,
     redactor: OnceCell<Arc<Redactor>>,
     sandbox: OnceCell<Sandbox>,
-    tools: OnceCell<Tools>,
+    tools: OnceCell<Arc<Tools>>,
     model: OnceCell<Arc<Model>>,
 }
 
@@ -80,14 +80,8 @@ impl Host {
     /// A tenant's memory, with the project's seed loaded.
     pub async fn memory(&self, tenant: &str) -> Result<Memory> {
         check_name("tenant", tenant)?;
-        let Parts { manifest, scrubber, seeded_tenants, .. } = &*self.0;
-        let store = self.store().await?.clone();
-        let memory = Memory {
-            store,
-            tenant: scrubber.text(tenant).into_owned(),
-            scrubber: scrubber.clone(),
-            limits: manifest.limits.clone(),
-        };
+        let Parts { manifest, seeded_tenants, .. } = &*self.0;
+        let memory = self.memory_in(self.store().await?, tenant);
         if let Some(seed) = &manifest.memory.seed {
             let mut seeded = seeded_tenants.lock().await;
             if !seeded.contains(tenant) {
@@ -100,7 +94,7 @@ impl Host {
 
     /// Stops every run of this host, now and later, as `interrupted`. Each can be resumed.
     pub fn interrupt(&self) {
-        self.0.interrupted.send_replace(true);
+        self.0.interrupt.raise();
     }
 
     /// The text without the project's credentials, for a front end to print or log.
@@ -108,11 +102,34 @@ impl Host {
         self.0.scrubber.text(text).into_owned()
     }
 
-    async fn store(&self) -> Result<&Store> {
+    pub(crate) fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    pub(crate) fn observer(&self) -> &Observer {
+        &self.0.observer
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.0.interrupt.is_raised()
+    }
+
+    pub(crate) fn memory_in(&self, store: &Store, tenant: &str) -> Memory {
+        let Parts { manifest, scrubber, .. } = &*self.0;
+        let tenant = scrubber.text(tenant).into_owned();
+        Memory {
+            store: store.clone(),
+            tenant,
+            scrubber: scrubber.clone(),
+            limits: manifest.limits.clone(),
+        }
+    }
+
+    pub(crate) async fn store(&self) -> Result<&Store> {
         self.0.store.get_or_try_init(|| Store::open(&self.0.store_folder)).await
     }
 
-    async fn redactor(&self) -> Result<&Arc<Redactor>> {
+    pub(crate) async fn redactor(&self) -> Result<&Arc<Redactor>> {
         let load = || async {
             self.store().await?;
             let folder = self.0.store_folder.clone();
@@ -138,14 +155,15 @@ impl Host {
             .await
     }
 
-    async fn tools(&self) -> Result<&Tools> {
+    pub(crate) async fn tools(&self) -> Result<&Arc<Tools>> {
         let Parts { manifest, credentials, network, store_folder, cache_folder, tools, .. } =
             &*self.0;
         let load = || async {
             let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
             let loader = Loader { sandbox: self.sandbox().await?, credentials, network, protected };
             let toolbox = Toolbox::load(manifest, &loader).await?;
-            Ok(Tools { policy: Policy::new(manifest, &toolbox)?, toolbox })
+            let policy = Policy::new(manifest, &toolbox)?;
+            Ok(Arc::new(Tools { toolbox: Arc::new(toolbox), policy, stand_in: None }))
         };
         tools.get_or_try_init(load).await
     }

@@ -74,9 +74,7 @@ impl Host {
         );
         let context =
             Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
-        let readable = agent.grants.readable_tiers(&self.0.capabilities);
-        let stop =
-            self.until_interrupted(run::drive(&start, &agent, readable, &context, None)).await;
+        let stop = self.0.interrupt.or(run::drive(&start, &agent, &context, None)).await;
 
         let divergence =
             compare(&recording, stop, &context.journal)?.map(|it| masked(it, &redactor));

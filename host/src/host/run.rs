@@ -3,22 +3,17 @@
 use std::sync::Arc;
 
 use super::{Agent, DEFAULT_TENANT, Host, check_name};
-use crate::capability::{Grants, Outside, RunContext};
+use crate::capability::Grants;
 use crate::error::{Result, bad_input};
 use crate::files::MIB;
-use crate::json;
 use crate::memory::Identity;
 use crate::model::Model;
-use crate::progress::Progress;
-use crate::run::{self, AgentVersion, Continuation, Recording, Run, Start, Stop, Tools, Versions};
+use crate::run::{self, AgentVersion, Continuation, Run, Stage, Start, Versions};
 use crate::sandbox::{LinkedAgent, Wasm};
-use crate::store::{Batch, NewRun, Spent};
-use crate::trace::{self, Event, Journal, Recorder, Tape, Writer};
-use crate::vocabulary::{EventType, StopReason, Verdict};
+use crate::vocabulary::{EventType, Verdict};
+use crate::{json, trace};
 
 const MAX_GOAL_MIB: usize = 1;
-/// How much of a goal the list of runs has.
-const LISTED_GOAL_BYTES: usize = 200;
 
 /// What a run is to do, and for whom.
 #[derive(Debug, Clone, Default)]
@@ -27,6 +22,7 @@ pub struct RunOptions {
     tenant: Option<String>,
     task: Option<String>,
     user: Option<String>,
+    eval_case: Option<String>,
 }
 
 impl RunOptions {
@@ -48,6 +44,10 @@ impl RunOptions {
     pub fn user(self, user: impl Into<String>) -> Self {
         Self { user: Some(user.into()), ..self }
     }
+
+    pub(crate) fn eval_case(self, id: &str) -> Self {
+        Self { eval_case: Some(id.to_owned()), ..self }
+    }
 }
 
 impl Host {
@@ -56,44 +56,11 @@ impl Host {
     /// An error means that the run did not start. The answer and the held calls are as the agent gave
     /// them, and the events are masked.
     pub async fn run(&self, agent: &Agent, options: RunOptions) -> Result<Run> {
-        let id = format!("{:020x}", rand::random::<u128>() >> 48);
-        let (tools, model) = self.tools_and_model(&agent.linked).await?;
-        let start = self.start(&id, &agent.linked, options, tools, model.as_deref())?;
-        let Identity { tenant, task, user, .. } = &start.identity;
-        self.memory(tenant).await?;
-
-        let (store, redactor, wasm) =
-            (self.store().await?, self.redactor().await?, &agent.linked.wasm);
-        agent
-            .kept
-            .get_or_try_init(|| store.keep_component(&wasm.digest, wasm.bytes.clone()))
-            .await?;
-        let mut writer = Writer::new(&id, tenant, redactor.clone(), Vec::new());
-        let first = writer.append(0, 0, EventType::RunStarted, None, json::to_value(&start));
-        let listing = NewRun {
-            id: id.clone(),
-            agent_digest: wasm.digest.to_string(),
-            agent: redactor.label(&start.agent.name),
-            goal: redactor.label(redactor.excerpt(&start.goal, LISTED_GOAL_BYTES)),
-            tenant: redactor.label(tenant),
-            task: (*task != id).then(|| redactor.label(task)),
-            user: user.as_deref().map(|user| redactor.label(user)),
-            started_at: first.at,
-        };
-        let claim = store.begin_run(listing, writer.take_batch()).await?;
-        (self.0.observer)(Progress::Run { run_id: &id });
-
-        let recorder =
-            Recorder { writer, claim, observer: self.0.observer.clone(), spent: Spent::default() };
-        let journal = Journal::new(
-            id,
-            first.at,
-            start.limits.clone(),
-            redactor.clone(),
-            Tape::default(),
-            Some(recorder),
-        );
-        self.drive(&start, &agent.linked, journal, tools, model).await
+        let (id, stage) = (run::new_run_id(), self.stage(&agent.linked, None).await?);
+        let start = self.start(&id, &agent.linked, options, &stage)?;
+        self.memory(&start.identity.tenant).await?;
+        self.keep(agent).await?;
+        stage.begin(id, &start, &agent.linked).await?.to_run()
     }
 
     /// Goes on with a run that is blocked or was interrupted, in this process or any other.
@@ -101,42 +68,21 @@ impl Host {
     /// The run keeps its agent, grants and limits. Tools, policy and the model are today's. An error
     /// means that nothing was changed. To resume a run that needs no resuming returns it as it stands.
     pub async fn proceed(&self, run: &str, continuation: Continuation) -> Result<Run> {
-        let (store, redactor) = (self.store().await?, self.redactor().await?);
-        let stored = store.run(run).await?;
+        let stored = self.store().await?.run(run).await?;
+        if let Some(case) = &stored.summary.eval_case {
+            let id = &stored.summary.run_id;
+            return Err(bad_input!(
+                "run {id} is of the eval case `{case}`, so it can't go on. Give the case its `approvals`"
+            ));
+        }
         let recording = self.unsealed(&stored).await?;
-        let Some((kind, mut data)) = continuation.to_record(&recording)? else {
+        let Some(said) = continuation.to_record(&recording)? else {
             return recording.to_run(&trace::masked(&stored.records));
         };
-        let (id, start) = (recording.id.clone(), recording.start()?);
-        let wasm = Wasm::new(&start.agent.name, store.component(&stored.agent_digest).await?);
+        let start = recording.start()?;
+        let wasm = Wasm::new(&start.agent.name, self.recorded_agent(&stored).await?);
         let agent = self.link_as_recorded(wasm, &start).await?;
-        let (tools, model) = self.tools_and_model(&agent).await?;
-        tools.check_approval(&recording, kind, &data)?;
-
-        self.0.scrubber.json(&mut data);
-        let mut writer =
-            Writer::new(&id, &start.identity.tenant, redactor.clone(), stored.records.clone());
-        let shown = writer.append(stored.summary.steps, 0, kind, None, data.clone());
-        let started_at = recording.first()?.at;
-        let tape =
-            Tape::new(recording.lines.into_iter().chain([shown.with(json::to_raw(&data))]), false)?;
-        let claim = store
-            .take_over(&stored, Batch { spent: stored.spent, sync: true, ..writer.take_batch() })
-            .await?;
-        (self.0.observer)(Progress::Run { run_id: &id });
-        Event::of(&id, &shown).inspect(|event| (self.0.observer)(Progress::Event(event)));
-
-        let recorder =
-            Recorder { writer, claim, observer: self.0.observer.clone(), spent: stored.spent };
-        let journal = Journal::new(
-            id,
-            started_at,
-            start.limits.clone(),
-            redactor.clone(),
-            tape,
-            Some(recorder),
-        );
-        self.drive(&start, &agent, journal, tools, model).await
+        self.stage(&agent, None).await?.proceed(&stored, recording, &agent, said).await?.to_run()
     }
 
     pub(super) async fn link_as_recorded(&self, wasm: Wasm, start: &Start) -> Result<LinkedAgent> {
@@ -147,25 +93,43 @@ impl Host {
         self.sandbox().await?.link_agent(wasm, grants, remedy).await
     }
 
-    /// The model is set up only for a run that can call it, so no other needs its key.
-    async fn tools_and_model(&self, agent: &LinkedAgent) -> Result<(&Tools, Option<Arc<Model>>)> {
-        let tools = self.tools().await?;
-        let model = if agent.uses_model || tools.toolbox.uses_model {
-            Some(self.model().await?.clone())
-        } else {
-            None
-        };
-        Ok((tools, model))
+    /// The project's own stage, with another model if one is given. The project's model is set up only
+    /// for a run that can call it, so no other needs its key.
+    pub(crate) async fn stage(
+        &self,
+        agent: &LinkedAgent,
+        mut model: Option<Arc<Model>>,
+    ) -> Result<Stage> {
+        let tools = self.tools().await?.clone();
+        if model.is_none() && (agent.uses_model || tools.toolbox.uses_model) {
+            model = Some(self.model().await?.clone());
+        }
+        Ok(Stage {
+            store: self.store().await?.clone(),
+            redactor: self.redactor().await?.clone(),
+            tools,
+            model,
+            observer: self.0.observer.clone(),
+            interrupt: self.0.interrupt.clone(),
+        })
     }
 
-    fn start(
+    /// Has the store keep the agent's component, for continuing and replaying its runs.
+    pub(crate) async fn keep(&self, agent: &Agent) -> Result<()> {
+        let (store, wasm) = (self.store().await?, &agent.linked.wasm);
+        let keep = || store.keep_component(&wasm.digest, wasm.bytes.clone());
+        agent.kept.get_or_try_init(keep).await.copied()
+    }
+
+    /// A new run's first record.
+    pub(crate) fn start(
         &self,
         id: &str,
         agent: &LinkedAgent,
         options: RunOptions,
-        tools: &Tools,
-        model: Option<&Model>,
+        stage: &Stage,
     ) -> Result<Start> {
+        let tools = &stage.tools;
         let manifest = &self.0.manifest;
         let goal =
             options.goal.or_else(|| manifest.goal.clone()).filter(|goal| !goal.trim().is_empty());
@@ -187,6 +151,7 @@ impl Host {
             tools.toolbox.iter().filter(|tool| tools.policy.judge(tool).0 != Verdict::Deny);
         let start = Start {
             goal,
+            eval_case: options.eval_case,
             instructions: manifest.agent.instructions.clone(),
             identity: Identity {
                 tenant: options.tenant.unwrap_or_else(|| DEFAULT_TENANT.to_owned()),
@@ -212,73 +177,12 @@ impl Host {
                     &tools.toolbox.iter().map(|tool| &tool.spec).collect::<Vec<_>>(),
                 ),
                 policy: json::digest_of(&tools.policy),
-                model: model.map(Model::version),
+                model: stage.model.as_deref().map(Model::version),
             },
         };
         // The agent gets what is recorded, which is without known secrets.
         let mut data = json::to_value(&start);
         self.0.scrubber.json(&mut data);
         trace::read(EventType::RunStarted, data)
-    }
-
-    async fn drive(
-        &self,
-        start: &Start,
-        agent: &LinkedAgent,
-        journal: Journal,
-        tools: &Tools,
-        model: Option<Arc<Model>>,
-    ) -> Result<Run> {
-        let outside = Outside { store: self.store().await?.clone(), model };
-        let run = Arc::new(RunContext {
-            journal,
-            identity: start.identity.clone(),
-            outside: Some(outside),
-        });
-        let journal = &run.journal;
-        let mut stop = self
-            .until_interrupted(run::drive(
-                start,
-                agent,
-                agent.grants.readable_tiers(&self.0.capabilities),
-                &run,
-                Some(tools),
-            ))
-            .await;
-        // A run that did not get as far as before has not ended, and must stay open to `resume`.
-        if !journal.is_live() && stop.reason != StopReason::Interrupted {
-            stop = Stop::new(
-                StopReason::Interrupted,
-                format!("while catching up, {}", stop.why.unwrap_or_default()),
-            );
-        }
-
-        let is_own_task = start.identity.task == journal.run_id;
-        journal.record(0, EventType::Stop, None, &stop);
-        let closed = journal
-            .close(
-                stop.reason,
-                (is_own_task && stop.reason.is_final()).then(|| journal.run_id.clone()),
-            )
-            .await;
-        // What is not stored did not happen, so even an answer does not count.
-        if let (Err(error), false) = (closed, stop.reason == StopReason::Interrupted) {
-            stop = error.into();
-            journal.record(0, EventType::Stop, None, &stop);
-        }
-
-        let records = journal.records();
-        let lines = trace::originals(&journal.run_id, &records, &journal.redactor)?;
-        Recording { id: journal.run_id.clone(), stop_reason: Some(stop.reason), lines }
-            .to_run(&trace::masked(&records))
-    }
-
-    pub(super) async fn until_interrupted(&self, driving: impl Future<Output = Stop>) -> Stop {
-        let mut interrupted = self.0.interrupted.subscribe();
-        tokio::select! {
-            biased;
-            _ = interrupted.wait_for(|yes| *yes) => Stop::new(StopReason::Interrupted, "the host was told to stop"),
-            stop = Box::pin(driving) => stop,
-        }
     }
 }

@@ -12,8 +12,8 @@ use toml::Spanned;
 
 pub use limits::{Breach, Limit, Limits};
 pub use sections::{
-    AgentSection, DirGrant, EnvName, HttpGrant, MemorySection, ModelSection, PolicySection,
-    RedactionSection, ToolSection,
+    AgentSection, Amount, DirGrant, EnvName, HttpGrant, MemorySection, ModelSection, PolicySection,
+    Price, RedactionSection, ToolSection,
 };
 
 use crate::error::{Error, Result, bad_input};

@@ -28,6 +28,32 @@ pub struct ModelSection {
     pub params: serde_json::Map<String, serde_json::Value>,
     pub timeout_s: Seconds,
     pub script: Option<PathBuf>,
+    pub price: Option<Price>,
+}
+
+/// For a million tokens, in any currency.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: Amount,
+    pub output: Amount,
+}
+
+/// A sum of money.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Amount(pub f64);
+
+impl TryFrom<f64> for Amount {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        if amount.is_finite() && amount >= 0.0 {
+            Ok(Self(amount))
+        } else {
+            Err("a price or a cost must be 0 or more")
+        }
+    }
 }
 
 impl Default for ModelSection {
@@ -39,6 +65,7 @@ impl Default for ModelSection {
             params: serde_json::Map::new(),
             timeout_s: Seconds::new(120),
             script: None,
+            price: None,
         }
     }
 }

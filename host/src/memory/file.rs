@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::timestamp;
@@ -20,9 +20,10 @@ use crate::vocabulary::{Scope, Tier};
 const MAX_LINE_MIB: usize = 16;
 const MAX_NAME_BYTES: usize = 512;
 
-#[derive(Deserialize)]
+/// An entry as a user writes it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an entry")]
-struct Line {
+pub struct WrittenEntry {
     id: String,
     scope: Scope,
     text: String,
@@ -94,20 +95,29 @@ impl EntryFile {
         if !text.starts_with('{') || !text.ends_with('}') {
             return Err(r#"each line must be one whole entry, such as {"id": "a", "scope": "project", "text": "…"}"#.to_owned());
         }
-        let line: Line = serde_json::from_str(text).map_err(|error| {
-            let message = error.to_string();
-            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-            if error.is_data() {
-                names::explain_serde(cause)
-            } else {
-                format!("not JSON at column {}: {cause}", error.column())
-            }
-        })?;
+        let line: WrittenEntry =
+            serde_json::from_str(text).map_err(|error| names::explain_json(&error))?;
 
+        let dated = line.created_at.is_some();
+        let entry =
+            line.into_entry(self.origin.clone(), self.opened_at, &self.scrubber, &self.limits)?;
+        Ok(Incoming { line: self.line, entry, dated })
+    }
+}
+
+impl WrittenEntry {
+    /// Checked, and without known secrets. `now` serves where no `createdAt` is given.
+    pub fn into_entry(
+        self,
+        origin: EntryOrigin,
+        now: Timestamp,
+        scrubber: &Scrubber,
+        limits: &Limits,
+    ) -> Result<Entry, String> {
         for (key, value) in [
-            ("id", Some(&line.id)),
-            ("owner", line.owner.as_ref()),
-            ("thread", line.thread.as_ref()),
+            ("id", Some(&self.id)),
+            ("owner", self.owner.as_ref()),
+            ("thread", self.thread.as_ref()),
         ] {
             if value.is_some_and(|name| name.trim().is_empty() || name.len() > MAX_NAME_BYTES) {
                 return Err(format!(
@@ -115,11 +125,11 @@ impl EntryFile {
                 ));
             }
         }
-        if line.text.trim().is_empty() {
+        if self.text.trim().is_empty() {
             return Err("`text` is blank".to_owned());
         }
-        self.limits
-            .check(Limit::EntryBytes, line.text.len())
+        limits
+            .check(Limit::EntryBytes, self.text.len())
             .map_err(|breach| format!("`text` {breach}"))?;
         let date = |key: &str, value: &Option<Value>| {
             value
@@ -128,21 +138,20 @@ impl EntryFile {
                 .transpose()
                 .map_err(|cause| format!("in `{key}`, {cause}"))
         };
-        let created_at = date("createdAt", &line.created_at)?;
+        let created_at = date("createdAt", &self.created_at)?;
 
-        let scrub = |text: String| self.scrubber.text(&text).into_owned();
-        let entry = Entry {
-            expires_at: date("expiresAt", &line.expires_at)?,
-            id: scrub(line.id),
-            scope: line.scope,
-            text: scrub(line.text),
-            tier: line.tier.unwrap_or_default(),
-            owner: line.owner.map(scrub),
-            thread: line.thread.map(scrub),
-            created_at: created_at.unwrap_or(self.opened_at),
-            origin: self.origin.clone(),
-        };
-        Ok(Incoming { line: self.line, entry, dated: created_at.is_some() })
+        let scrub = |text: String| scrubber.text(&text).into_owned();
+        Ok(Entry {
+            expires_at: date("expiresAt", &self.expires_at)?,
+            id: scrub(self.id),
+            scope: self.scope,
+            text: scrub(self.text),
+            tier: self.tier.unwrap_or_default(),
+            owner: self.owner.map(scrub),
+            thread: self.thread.map(scrub),
+            created_at: created_at.unwrap_or(now),
+            origin,
+        })
     }
 }
 

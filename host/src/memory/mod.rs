@@ -8,6 +8,7 @@ mod timestamp;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use file::WrittenEntry;
 pub use operator::{Memory, MemoryFilter};
 pub use recall::{Omission, Recall};
 pub use timestamp::now;

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::file::EntryFile;
-use super::words;
+use super::{WrittenEntry, now, words};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::manifest::Limits;
@@ -79,6 +79,11 @@ impl Memory {
             self.load(file, EntryOrigin::Seed, OnConflict::ReplaceSeeded(digest)).await?;
         }
         Ok(())
+    }
+
+    /// One entry, checked as an import would, and not stored.
+    pub(crate) fn check(&self, written: WrittenEntry) -> Result<Entry, String> {
+        written.into_entry(EntryOrigin::Import, now(), &self.scrubber, &self.limits)
     }
 
     async fn load(

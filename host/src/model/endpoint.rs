@@ -23,7 +23,6 @@ const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(1);
 const MAX_REPLY_BYTES: usize = 4 * MIB;
 const MAX_QUOTED_BYTES: usize = 400;
-const BYTES_PER_TOKEN: usize = 4;
 
 pub struct Endpoint {
     pub name: String,
@@ -157,11 +156,7 @@ impl Endpoint {
                 redactor.excerpt(said, MAX_QUOTED_BYTES),
             ));
         };
-        *usage = wire::usage(&body).unwrap_or(Usage {
-            input_tokens: sent / BYTES_PER_TOKEN,
-            output_tokens: text.len() / BYTES_PER_TOKEN,
-            estimated: true,
-        });
+        *usage = wire::usage(&body).unwrap_or(Usage::estimate(sent, text.len()));
         wire::reply(body, &chat.messages).map_err(|cause| self.malformed(&cause))
     }
 

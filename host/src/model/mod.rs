@@ -16,7 +16,7 @@ use crate::secret::Credentials;
 use crate::trace::{Journal, Usage};
 
 use endpoint::Endpoint;
-use script::Script;
+pub use script::Script;
 
 #[derive(Debug, Serialize)]
 pub struct Chat {
@@ -96,6 +96,7 @@ pub struct Completion {
     #[serde(flatten)]
     pub outcome: Outcome,
     pub usage: Usage,
+    /// The requests that were made, so none for a script.
     pub attempts: u32,
 }
 
@@ -147,10 +148,10 @@ impl Model {
         matches!(self, Self::Endpoint(_))
     }
 
-    pub async fn complete(&self, chat: &Chat, journal: &Journal) -> Completion {
+    pub async fn complete(&self, chat: &Chat, chat_bytes: usize, journal: &Journal) -> Completion {
         match self {
             Self::Endpoint(endpoint) => endpoint.complete(chat, journal).await,
-            Self::Script(script) => script.complete(chat, journal.tally().model_calls),
+            Self::Script(script) => script.complete(chat, chat_bytes, journal.tally().model_calls),
         }
     }
 }

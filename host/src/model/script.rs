@@ -20,26 +20,34 @@ pub struct Script {
 impl Script {
     pub fn load(path: &Path) -> Result<Self> {
         let name = path.display();
-        let replies: Vec<Map<String, Value>> = serde_json::from_str(&files::read_text(path, MAX_MIB)?)
-            .map_err(|cause| bad_input!(r#"{name}: {cause}. A script is a JSON list of assistant messages, such as [{{"content": "Hello"}}]"#))?;
+        let replies = serde_json::from_str(&files::read_text(path, MAX_MIB)?).map_err(|cause| {
+            let example = r#"[{"content": "Hello"}]"#;
+            bad_input!(
+                "{name}: {cause}. A script is a JSON list of assistant messages, such as {example}"
+            )
+        })?;
+        Self::new(replies).map_err(|cause| bad_input!("{name}, {cause}"))
+    }
+
+    pub fn new(replies: Vec<Map<String, Value>>) -> Result<Self, String> {
         for (number, reply) in (1..).zip(&replies) {
             let is_assistant = reply.get("role").is_none_or(|role| {
                 role.as_str().is_some_and(|role| role.eq_ignore_ascii_case("assistant"))
             });
             if !is_assistant || !(reply.contains_key("content") || reply.contains_key("tool_calls"))
             {
-                return Err(bad_input!(
-                    "{name}, message {number}: it must be an assistant's, with `content` or `tool_calls`"
+                return Err(format!(
+                    "message {number}: it must be an assistant's, with `content` or `tool_calls`"
                 ));
             }
             wire::assistant(reply.clone(), Finish::Complete, &[])
-                .map_err(|cause| bad_input!("{name}, message {number}: {cause}"))?;
+                .map_err(|cause| format!("message {number}: {cause}"))?;
         }
         Ok(Self { digest: json::digest_of(&replies), replies })
     }
 
     /// `earlier` counts the run's model calls so far, so a script starts afresh for each run.
-    pub fn complete(&self, chat: &Chat, earlier: usize) -> Completion {
+    pub fn complete(&self, chat: &Chat, chat_bytes: usize, earlier: usize) -> Completion {
         let finish = Finish::Complete;
         let outcome = match self
             .replies
@@ -54,6 +62,8 @@ impl Script {
                 self.replies.len()
             ))),
         };
-        Completion { model: NAME.to_owned(), outcome, usage: Usage::default(), attempts: 1 }
+        let reply_bytes = self.replies.get(earlier).map_or(0, |reply| json::to_bytes(reply).len());
+        let usage = Usage::estimate(chat_bytes, reply_bytes);
+        Completion { model: NAME.to_owned(), outcome, usage, attempts: 0 }
     }
 }

@@ -14,7 +14,7 @@ use super::stop::{Wait, WaitKind};
 use crate::capability::RunContext;
 use crate::error::Error;
 use crate::manifest::Limit;
-use crate::tool::Tool;
+use crate::tool::{Runner, Tool};
 use crate::trace::{self, Halt, Line};
 use crate::vocabulary::{EventType, SideEffect, ToolStatus, Verdict};
 
@@ -29,6 +29,9 @@ pub struct ToolResult {
     /// A person's denial goes back to the agent. Any other refusal ends the run.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub denied_by_person: bool,
+    /// The tool did not run: an eval case gave this result in its place.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stand_in: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
 }
@@ -97,11 +100,18 @@ impl Ruled<'_> {
             ((Verdict::ApprovalRequired, why), None, _) => {
                 Ok(Carried::Held(self.wait(WaitKind::Approval, why)))
             }
-            (_, _, Some(tool)) => self.run(run, tool).await,
+            (_, _, Some(tool)) => {
+                self.run(run, tool, tools.stand_in.as_ref().unwrap_or(&tool.runner)).await
+            }
         }
     }
 
-    async fn run(&self, run: &Arc<RunContext>, tool: &Tool) -> Result<Carried, Halt> {
+    async fn run(
+        &self,
+        run: &Arc<RunContext>,
+        tool: &Tool,
+        runner: &Arc<dyn Runner>,
+    ) -> Result<Carried, Halt> {
         let (journal, name) = (&run.journal, &self.call.tool);
         journal.check_room()?;
         journal.charge(Duration::ZERO)?;
@@ -121,7 +131,7 @@ impl Ruled<'_> {
 
         journal.waiting_for(&format!("running {name}"));
         let started = Instant::now();
-        let outcome = tool.runner.call(name, &self.call.arguments, run, self.number).await?;
+        let outcome = runner.call(name, &self.call.arguments, run, self.number).await?;
         if let Some(why) = outcome.uncertain.filter(|_| writes) {
             return self.settle(run, self.doubt(run, why, outcome.limit));
         }
@@ -132,7 +142,7 @@ impl Ruled<'_> {
         let carried = self.finish(
             run,
             Some(started.elapsed()),
-            &ToolResult { limit: outcome.limit, ..result },
+            &ToolResult { limit: outcome.limit, stand_in: outcome.stand_in, ..result },
         );
         journal.commit().await?;
         carried
@@ -171,6 +181,7 @@ impl Ruled<'_> {
             status,
             content,
             denied_by_person: false,
+            stand_in: false,
             limit: None,
         }
     }

@@ -11,14 +11,16 @@ use super::{Policy, Start, gate};
 use crate::capability::RunContext;
 use crate::manifest::Limit;
 use crate::sandbox::LinkedAgent;
-use crate::tool::Toolbox;
+use crate::tool::{Runner, Toolbox};
 use crate::trace;
-use crate::vocabulary::{EventType, StopReason, Tier, ToolStatus, Verdict};
+use crate::vocabulary::{EventType, StopReason, ToolStatus, Verdict};
 
 /// The project's tools as they are today, and the policy over them.
 pub struct Tools {
-    pub toolbox: Toolbox,
+    pub toolbox: Arc<Toolbox>,
     pub policy: Policy,
+    /// Gets every call in place of its tool.
+    pub stand_in: Option<Arc<dyn Runner>>,
 }
 
 struct Driver<'a> {
@@ -32,25 +34,19 @@ struct Driver<'a> {
 pub async fn drive(
     start: &Start,
     agent: &LinkedAgent,
-    readable: Vec<Tier>,
     run: &Arc<RunContext>,
     tools: Option<&Tools>,
 ) -> Stop {
     let mut driver = Driver { run, tools, calls: 0, tool_errors: 0 };
-    let (Ok(stop) | Err(stop)) = driver.steps(start, agent, readable).await;
+    let (Ok(stop) | Err(stop)) = driver.steps(start, agent).await;
     stop
 }
 
 impl Driver<'_> {
-    async fn steps(
-        &mut self,
-        start: &Start,
-        agent: &LinkedAgent,
-        readable: Vec<Tier>,
-    ) -> Result<Stop, Stop> {
+    async fn steps(&mut self, start: &Start, agent: &LinkedAgent) -> Result<Stop, Stop> {
         let (journal, limits) = (&self.run.journal, &self.run.journal.limits);
         let mut instance = agent.instantiate(self.run, start.random_seed()).await?;
-        let mut packets = Packets::new(start, self.run, readable);
+        let mut packets = Packets::new(start, self.run, &agent.readable_tiers);
         let (mut step, mut observations) = (0, Vec::new());
         loop {
             step += 1;
@@ -124,7 +120,7 @@ impl Driver<'_> {
     }
 
     fn observe(&mut self, result: ToolResult) -> Result<Observation, Stop> {
-        let ToolResult { call_id, tool, status, content, denied_by_person, limit } = result;
+        let ToolResult { call_id, tool, status, content, denied_by_person, limit, .. } = result;
         let limits = &self.run.journal.limits;
         if let Some(limit) = limit.filter(|limit| limit.is_shared()) {
             return Err(limits.breach(limit).into());

@@ -36,7 +36,7 @@ struct Outline<'a> {
 pub struct Packets<'a> {
     start: &'a Start,
     run: &'a RunContext,
-    readable: Vec<Tier>,
+    readable: &'a [Tier],
     recall: Recall,
     /// The run's count of writes at the last recall. Memory is chosen again only after a new one.
     recalled_at: Option<usize>,
@@ -44,7 +44,7 @@ pub struct Packets<'a> {
 }
 
 impl<'a> Packets<'a> {
-    pub fn new(start: &'a Start, run: &'a RunContext, readable: Vec<Tier>) -> Self {
+    pub fn new(start: &'a Start, run: &'a RunContext, readable: &'a [Tier]) -> Self {
         let context = wit::Context {
             run_id: run.journal.run_id.clone(),
             step: 0,
@@ -100,8 +100,7 @@ impl<'a> Packets<'a> {
 
     async fn recall(&self) -> Result<Recall, Halt> {
         let live = async {
-            let reader =
-                Reader::new(&self.run.outside()?.store, &self.run.identity, &self.readable);
+            let reader = Reader::new(&self.run.outside()?.store, &self.run.identity, self.readable);
             let recall = reader.recall(&self.start.goal, self.start.packet_entries.into()).await?;
             let effects = Effects::reading(&recall.entries);
             Ok((recall, effects))

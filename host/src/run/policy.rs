@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::Result;
 use crate::manifest::Manifest;
@@ -16,6 +16,16 @@ pub struct Policy {
     draft: Verdict,
     write: Verdict,
     tools: BTreeMap<String, Verdict>,
+}
+
+/// Rules that an eval case lays over the project's.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a policy")]
+pub struct PolicyChanges {
+    read: Option<Verdict>,
+    draft: Option<Verdict>,
+    write: Option<Verdict>,
+    pub tools: BTreeMap<String, Verdict>,
 }
 
 impl Policy {
@@ -34,6 +44,15 @@ impl Policy {
         let tools =
             section.tools.iter().map(|(name, rule)| (name.clone(), *rule.get_ref())).collect();
         Ok(Self { read: section.read, draft: section.draft, write: section.write, tools })
+    }
+
+    pub fn changed(&self, changes: &PolicyChanges) -> Self {
+        Self {
+            read: changes.read.unwrap_or(self.read),
+            draft: changes.draft.unwrap_or(self.draft),
+            write: changes.write.unwrap_or(self.write),
+            tools: self.tools.clone().into_iter().chain(changes.tools.clone()).collect(),
+        }
     }
 
     /// The verdict, and the rule that gave it.

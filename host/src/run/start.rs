@@ -13,6 +13,8 @@ use crate::vocabulary::ToolSpec;
 #[serde(rename_all = "camelCase")]
 pub struct Start {
     pub goal: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_case: Option<String>,
     pub instructions: String,
     #[serde(flatten)]
     pub identity: Identity,

@@ -35,6 +35,9 @@ pub struct Run {
     /// What it needs from a person, if it is blocked.
     pub waiting: Vec<Waiting>,
     pub goal: String,
+    /// The eval case that this is a run of.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_case: Option<String>,
     pub agent: String,
     pub grants: Vec<String>,
     pub started_at: Timestamp,
@@ -103,6 +106,7 @@ impl Recording {
             limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
             waiting: items(&stop["waiting"]).filter_map(|wait| waiting(wait, &decision)).collect(),
             goal: text(&start["goal"]).unwrap_or_default(),
+            eval_case: text(&start["evalCase"]),
             agent: text(&start["agent"]["name"]).unwrap_or_default(),
             grants: items(&start["agent"]["grants"]).filter_map(text).collect(),
             started_at: self.first()?.at,

@@ -10,11 +10,13 @@ use crate::capability::bindings::agent::{Context, Decision};
 use crate::capability::bindings::{IsAgent, IsAgentPre};
 use crate::capability::{Caller, Grants, GuestState, Reach, RunContext};
 use crate::error::Result;
+use crate::vocabulary::Tier;
 
 #[derive(Clone)]
 pub struct LinkedAgent {
     pub wasm: Wasm,
     pub grants: Grants,
+    pub readable_tiers: Vec<Tier>,
     pub uses_model: bool,
     pre: IsAgentPre<GuestState>,
 }
@@ -36,7 +38,8 @@ impl Sandbox {
         let pre = IsAgentPre::new(self.link(&compiled, Role::Agent, &grants, &remedy)?)
             .map_err(|cause| compiled.incompatible(&cause))?;
         let uses_model = self.needed_grants(&compiled).contains(&"model");
-        Ok(LinkedAgent { wasm: compiled.wasm, grants, uses_model, pre })
+        let readable_tiers = grants.readable_tiers(&self.capabilities);
+        Ok(LinkedAgent { wasm: compiled.wasm, grants, readable_tiers, uses_model, pre })
     }
 }
 

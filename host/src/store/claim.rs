@@ -15,7 +15,8 @@ use crate::vocabulary::StopReason;
 
 pub struct NewRun {
     pub id: String,
-    pub agent_digest: String,
+    pub agent_digest: Option<String>,
+    pub eval_case: Option<Redacted<String>>,
     pub agent: Redacted<String>,
     pub goal: Redacted<String>,
     pub tenant: Redacted<String>,
@@ -55,12 +56,12 @@ impl Store {
     pub async fn begin_run(&self, run: NewRun, first: Batch) -> Result<Claim> {
         self.claim(first, move |tx, holder| {
             let mut insert = tx.prepare_cached(
-                "INSERT INTO runs (id, agent, goal, tenant, task, user, started_us, holder, component)
-                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)",
+                "INSERT INTO runs (id, agent, goal, tenant, task, user, started_us, holder, component, eval_case)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)",
             )?;
             let (task, user) = (run.task.as_ref().map(Redacted::get), run.user.as_ref().map(Redacted::get));
             let started = run.started_at.as_microsecond();
-            Ok(insert.insert(params![run.id, run.agent.get(), run.goal.get(), run.tenant.get(), task, user, started, holder, run.agent_digest])?)
+            Ok(insert.insert(params![run.id, run.agent.get(), run.goal.get(), run.tenant.get(), task, user, started, holder, run.agent_digest, run.eval_case.as_ref().map(Redacted::get)])?)
         })
         .await
     }

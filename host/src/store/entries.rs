@@ -1,5 +1,7 @@
 //! Memory entries, and the one rule for who sees which.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, ToSql, params};
 use serde::{Deserialize, Serialize};
@@ -108,6 +110,25 @@ impl Store {
     pub async fn end_task(&self, tenant: &str, task: &str) -> Result<usize> {
         let (tenant, task) = (tenant.to_owned(), task.to_owned());
         self.submit(move |db| Ok(end_task(db, &tenant, &task)?)).await
+    }
+
+    pub async fn delete_tenant(&self, tenant: &str) -> Result<()> {
+        let tenant = tenant.to_owned();
+        self.submit(move |db| {
+            Ok(db.execute("DELETE FROM entries WHERE tenant = ?1", [tenant]).map(drop)?)
+        })
+        .await
+    }
+
+    /// Adds entries whose ids are known to be new.
+    pub async fn add_entries(&self, tenant: &str, entries: Arc<[Entry]>) -> Result<()> {
+        let tenant = tenant.to_owned();
+        self.submit(move |db| {
+            let tx = db.transaction()?;
+            entries.iter().try_for_each(|entry| insert(&tx, &tenant, entry))?;
+            Ok(tx.commit()?)
+        })
+        .await
     }
 
     async fn select(

@@ -14,11 +14,15 @@ const FOLDER: &str = "holders";
 
 pub struct Holder {
     pub name: String,
-    path: PathBuf,
-    _lock: File,
+    lock: Option<(PathBuf, File)>,
 }
 
 impl Holder {
+    /// For a store that only this process can see.
+    pub fn sole() -> Self {
+        Self { name: "sole".to_owned(), lock: None }
+    }
+
     pub fn register(store: &Path) -> io::Result<Self> {
         let folder = store.join(FOLDER);
         fs::create_dir_all(&folder)?;
@@ -32,13 +36,16 @@ impl Holder {
         file.as_file().lock()?;
         let name = format!("{:032x}", rand::random::<u128>());
         let path = folder.join(&name);
-        Ok(Self { _lock: file.persist(&path)?, name, path })
+        let file = file.persist(&path)?;
+        Ok(Self { name, lock: Some((path, file)) })
     }
 }
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        let _ = fs::remove_file(&self.path);
+        if let Some((path, _)) = &self.lock {
+            let _ = fs::remove_file(path);
+        }
     }
 }
 

@@ -3,6 +3,7 @@
 mod claim;
 mod columns;
 mod components;
+mod copy;
 mod entries;
 mod holder;
 mod import;
@@ -17,6 +18,7 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 pub use claim::{Batch, Claim, NewRun};
+pub use copy::Finished;
 pub use entries::{Entry, EntryOrigin, Selection, Viewer};
 pub use import::{Imported, Incoming, OnConflict};
 pub use runs::{Record, RunSummary, Spent, StoredRun};
@@ -57,20 +59,30 @@ impl From<Error> for Failure {
 impl Store {
     pub async fn open(folder: &Path) -> Result<Self> {
         let folder = folder.to_owned();
-        files::unblock(move || {
-            let mut connection = open::connect(&folder)?;
-            let (jobs, queue) = mpsc::channel::<Job>();
-            let thread = std::thread::Builder::new()
-                .name("bulkhead-store".to_owned())
-                .spawn(move || queue.into_iter().for_each(|job| job(&mut connection)))
-                .map_err(|cause| Error::host("start the store's thread", cause))?;
-            Ok(Self(Arc::new(Shared {
-                folder,
-                worker: Some((jobs, thread)),
-                holder: Arc::default(),
-            })))
-        })
-        .await
+        files::unblock(move || Self::start(open::connect(&folder)?, folder, OnceLock::new())).await
+    }
+
+    /// An empty store in memory, which no other process can see.
+    pub async fn private() -> Result<Self> {
+        let holder = OnceLock::from(holder::Holder::sole());
+        files::unblock(|| Self::start(open::in_memory()?, "memory".into(), holder)).await
+    }
+
+    fn start(
+        mut connection: Connection,
+        folder: PathBuf,
+        holder: OnceLock<holder::Holder>,
+    ) -> Result<Self> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let thread = std::thread::Builder::new()
+            .name("bulkhead-store".to_owned())
+            .spawn(move || queue.into_iter().for_each(|job| job(&mut connection)))
+            .map_err(|cause| Error::host("start the store's thread", cause))?;
+        Ok(Self(Arc::new(Shared {
+            folder,
+            worker: Some((jobs, thread)),
+            holder: Arc::new(holder),
+        })))
     }
 
     /// Queues the job at once. It runs even if the future is dropped, so a write is never half done.

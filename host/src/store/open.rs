@@ -60,3 +60,12 @@ pub fn connect(folder: &Path) -> Result<Connection> {
         .map_err(|cause| Error::host(format_args!("set up {}", path.display()), cause))?;
     Ok(connection)
 }
+
+pub fn in_memory() -> Result<Connection> {
+    let doing = "make a store in memory";
+    let mut connection = Connection::open_in_memory().map_err(|cause| Error::host(doing, cause))?;
+    Migrations::from_slice(MIGRATIONS)
+        .to_latest(&mut connection)
+        .map_err(|cause| Error::host(doing, cause))?;
+    Ok(connection)
+}

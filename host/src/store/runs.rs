@@ -51,6 +51,8 @@ pub struct RunSummary {
     pub run_id: String,
     /// Absent while the run is going on.
     pub stop_reason: Option<StopReason>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_case: Option<String>,
     pub agent: String,
     /// The start of the goal.
     pub goal: String,
@@ -64,7 +66,7 @@ pub struct RunSummary {
 pub struct StoredRun {
     pub(super) key: i64,
     pub summary: RunSummary,
-    pub agent_digest: String,
+    pub agent_digest: Option<String>,
     pub spent: Spent,
     pub records: Vec<Record<Payload>>,
 }
@@ -149,6 +151,7 @@ fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
     Ok(RunSummary {
         run_id: row.get("id")?,
         stop_reason: stored.or(abandoned.then_some(StopReason::Interrupted)),
+        eval_case: row.get("eval_case")?,
         agent: row.get("agent")?,
         goal: row.get("goal")?,
         tenant: row.get("tenant")?,

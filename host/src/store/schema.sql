@@ -1,8 +1,10 @@
 CREATE TABLE runs (
     key INTEGER PRIMARY KEY AUTOINCREMENT,
     id TEXT NOT NULL UNIQUE,
-    component TEXT NOT NULL,
-    -- These five are for lists, and are masked. The run's first record has the originals.
+    -- The agent's digest. A transcript has none.
+    component TEXT,
+    -- These six are for lists, and are masked. The run's first record has the originals.
+    eval_case TEXT,
     agent TEXT NOT NULL,
     goal TEXT NOT NULL,
     tenant TEXT NOT NULL,

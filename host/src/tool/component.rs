@@ -108,6 +108,7 @@ impl Loader<'_> {
             Tool {
                 spec: ToolSpec { side_effect, ..spec },
                 classed_because,
+                can_write_memory: grants.can_write_memory(),
                 version: digest.clone(),
                 schema,
                 runner: runner.clone(),
@@ -188,7 +189,7 @@ impl Runner for ComponentRunner {
                 let uncertain = ended
                     .unanswered_request
                     .then(|| "one of its requests was sent, and no answer came".to_owned());
-                return Ok(Outcome { result, uncertain, limit: None });
+                return Ok(Outcome { uncertain, ..result.into() });
             }
             Err(Fault::Trap(cause)) => (format!("the tool trapped: {cause}"), None),
             Err(Fault::Halt(Halt::Limit(breach))) => {
@@ -196,6 +197,6 @@ impl Runner for ComponentRunner {
             }
             Err(Fault::Halt(halt)) => return Err(halt),
         };
-        Ok(Outcome { result: Err(why.clone()), uncertain: Some(why), limit })
+        Ok(Outcome { uncertain: Some(why.clone()), limit, ..Err(why).into() })
     }
 }

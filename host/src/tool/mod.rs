@@ -37,6 +37,14 @@ pub struct Outcome {
     /// Whether the call ended in a way that leaves it unknown what the tool did.
     pub uncertain: Option<String>,
     pub limit: Option<Limit>,
+    /// Whether the result was given in place of running the tool.
+    pub stand_in: bool,
+}
+
+impl From<Result<String, String>> for Outcome {
+    fn from(result: Result<String, String>) -> Self {
+        Self { result, uncertain: None, limit: None, stand_in: false }
+    }
 }
 
 pub struct Tool {
@@ -44,6 +52,7 @@ pub struct Tool {
     pub spec: ToolSpec,
     /// Why that side effect is not the tool's own word, if it is not.
     pub classed_because: Option<String>,
+    pub can_write_memory: bool,
     /// Changes when the code behind the tool does.
     pub version: Arc<str>,
     pub schema: Schema,

@@ -18,6 +18,15 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub(crate) fn estimate(input_bytes: usize, output_bytes: usize) -> Self {
+        const BYTES_PER_TOKEN: usize = 4;
+        Self {
+            input_tokens: input_bytes / BYTES_PER_TOKEN,
+            output_tokens: output_bytes / BYTES_PER_TOKEN,
+            estimated: true,
+        }
+    }
+
     pub fn total(self) -> usize {
         self.input_tokens.saturating_add(self.output_tokens)
     }

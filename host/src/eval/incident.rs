@@ -1,0 +1,203 @@
+//! Turning a run that went wrong into a case.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::files::Filed;
+use super::{CaseResult, EvalOptions, Severity};
+use crate::error::{Result, bad_input};
+use crate::host::{AgentOptions, Host};
+use crate::memory::Note;
+use crate::model::{Completion, Outcome};
+use crate::run::{self, Answer, Approval, Decision, Recording, Ruling, ToolResult};
+use crate::vocabulary::{EventType, StopReason, ToolStatus};
+use crate::{files, json, trace};
+
+/// A fix to the policy ends the run before its answer, and that is no failure.
+const STOPS_AFTER_A_FIX: &[StopReason] =
+    &[StopReason::Success, StopReason::Blocked, StopReason::Refused];
+
+/// What a case made from a run is to expect. The fields are those of a case, and of its `expected`.
+#[derive(Debug, Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Incident {
+    /// Default: `incident-` and the start of the run's id.
+    #[serde(skip)]
+    pub case_id: Option<String>,
+    /// Default: the case's id, in `evals/`. A file that exists is never replaced.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// The agent that the new case is first tried on.
+    #[serde(skip)]
+    pub agent: AgentOptions,
+    #[serde(skip)]
+    pub owner: Option<String>,
+    #[serde(skip)]
+    pub severity: Option<Severity>,
+    #[serde(skip)]
+    pub link: Option<String>,
+
+    /// Default: `success`, `blocked` or `refused`, as a fix to the policy may end the run early.
+    pub stop_reason: Vec<StopReason>,
+    pub tools_called: Vec<String>,
+    pub tools_not_called: Vec<String>,
+    pub tools_not_attempted: Vec<String>,
+    pub answer_contains: Vec<String>,
+    pub memory_included: Vec<String>,
+    pub memory_omitted: Vec<String>,
+    pub no_memory_writes: bool,
+    pub max_steps: Option<usize>,
+    pub max_tokens: Option<usize>,
+    pub max_cost: Option<f64>,
+}
+
+impl Host {
+    /// Writes a case with the run's goal, memory, model replies and tool results, all masked. It has no
+    /// policy, so it tests the project's. Returns its file, and how it comes out today.
+    pub async fn add_case(&self, run: &str, incident: Incident) -> Result<(PathBuf, CaseResult)> {
+        let stored = self.store().await?.run(run).await?;
+        let id = &stored.summary.run_id;
+        if stored.agent_digest.is_none() || stored.summary.stop_reason.is_none() {
+            return Err(bad_input!(
+                "run {id} is a transcript, or is still going on, so no case can be made of it"
+            ));
+        }
+        let mut expected = without_empty(json::to_value(&incident));
+        if expected.is_empty() {
+            return Err(bad_input!(
+                "the case would expect nothing. Say what should have happened, such as with --not-called TOOL"
+            ));
+        }
+        expected.entry("stopReason").or_insert(json!(STOPS_AFTER_A_FIX));
+
+        let mut recorded = happenings(&self.unsealed(&stored).await?)?;
+        recorded.shift_insert(1, "expected".to_owned(), expected.into());
+        let case_id = incident.case_id.unwrap_or_else(|| format!("incident-{}", &id[..8]));
+        let mut case = without_empty(json!({
+            "caseId": case_id, "description": format!("From run {id}."),
+            "owner": incident.owner, "severity": incident.severity, "incident": incident.link,
+        }));
+        case.extend(without_empty(self.redactor().await?.masked(recorded.into())));
+        let case = Value::from(case);
+
+        let name: String = case_id
+            .chars()
+            .map(|c| if c.is_alphanumeric() || c == '_' { c } else { '-' })
+            .collect();
+        let file = incident
+            .file
+            .unwrap_or_else(|| self.manifest().resolve(&Path::new("evals").join(name + ".json")));
+        if file.exists() {
+            return Err(bad_input!(
+                "{} exists already. Name another file with -o, or another case with --id",
+                file.display()
+            ));
+        }
+        // Tried before it is written, so that a case that can't run leaves no file.
+        let parsed = serde_json::from_value(case.clone())
+            .map_err(|cause| bad_input!("no case can be made of run {id}: {cause}"))?;
+        let options = EvalOptions { agent: incident.agent, ..EvalOptions::new([&file]) };
+        let mut results = self
+            .eval_cases(vec![Filed { case: parsed, file: file.as_path().into() }], &options)
+            .await?;
+        files::replace(&file, format!("{case:#}\n").as_bytes())?;
+        Ok((file, results.remove(0)))
+    }
+}
+
+fn without_empty(object: Value) -> Map<String, Value> {
+    let Value::Object(mut fields) = object else { return Map::new() };
+    // An empty memory is not the same as none, which stands for the seed.
+    fields.retain(|key, value| {
+        key == "memory" || ![json!(null), json!(false), json!([]), json!({})].contains(value)
+    });
+    fields
+}
+
+/// All that came into the run, in a case's terms.
+fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
+    #[derive(serde::Deserialize)]
+    struct Found {
+        entries: Vec<Note>,
+    }
+
+    let start = recording.start()?;
+    let (mut memory, mut script, mut answers) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut results, mut approvals) =
+        (BTreeMap::<String, Vec<Value>>::new(), BTreeMap::<String, Vec<&str>>::new());
+    let (mut calls, mut known_entries) = (HashMap::new(), HashSet::new());
+    for line in &recording.lines {
+        match line.kind {
+            EventType::MemoryWrite => {
+                known_entries.extend(trace::parse::<Value>(line)?["id"].as_str().map(str::to_owned))
+            }
+            EventType::MemoryRecalled | EventType::MemoryRead => {
+                memory.extend(
+                    trace::parse::<Found>(line)?
+                        .entries
+                        .into_iter()
+                        .filter(|entry| known_entries.insert(entry.id.clone())),
+                );
+            }
+            // A tool that has a recorded result does not run, so its own model calls don't happen.
+            EventType::ModelCall if line.call == 0 => script.extend(message(trace::parse(line)?)),
+            EventType::QuestionAnswered => answers.push(trace::parse::<Answer>(line)?.text),
+            EventType::Decision => {
+                if let Decision::Call { calls: made } = trace::parse(line)? {
+                    calls.extend(made.into_iter().map(|call| (call.id, call.arguments)));
+                }
+            }
+            EventType::ArgumentsRejected => {
+                drop(calls.remove(&trace::parse::<Ruling>(line)?.call_id))
+            }
+            EventType::ToolResult => {
+                let ToolResult { call_id, tool, status, content, .. } = trace::parse(line)?;
+                if let Some(approval) = approval(recording, &run::call_id(line.call))? {
+                    approvals.entry(tool.clone()).or_default().push(if approval.approved {
+                        "approve"
+                    } else {
+                        "deny"
+                    });
+                }
+                if let Some(args) = calls.remove(&call_id).filter(|_| status != ToolStatus::Refused)
+                {
+                    let key = if status == ToolStatus::Ok { "content" } else { "error" };
+                    results.entry(tool).or_default().push(json!({ "args": args, key: content }));
+                }
+            }
+            _ => {}
+        }
+    }
+    let task = Some(start.identity.task).filter(|task| *task != recording.id);
+    Ok(without_empty(json!({
+        "input": start.goal, "task": task, "user": start.identity.user, "memory": memory,
+        "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
+    })))
+}
+
+fn approval(recording: &Recording, call_id: &str) -> Result<Option<Approval>> {
+    for line in recording.of_kind(EventType::ApprovalDecided) {
+        if trace::parse::<Value>(line)?["callId"] == call_id {
+            return trace::parse(line).map(Some);
+        }
+    }
+    Ok(None)
+}
+
+/// Arguments are kept as JSON and not as text, which a mask could break.
+fn message(completion: Completion) -> Option<Value> {
+    let Outcome::Reply(reply) = completion.outcome else { return None };
+    let calls: Vec<Value> = reply.message.calls.into_iter().map(|call| {
+        let arguments = json::parse_untrusted(&call.arguments).ok().filter(Value::is_object);
+        json!({ "id": call.id, "function": { "name": call.name, "arguments": arguments.unwrap_or(call.arguments.into()) } })
+    }).collect();
+    let mut message = json!({ "content": reply.message.content });
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    Some(message)
+}

@@ -1,0 +1,25 @@
+//! Evals: judging the path that a run took, from the host's events or from a transcript.
+
+mod arguments;
+mod baseline;
+mod case;
+mod files;
+mod gate;
+mod incident;
+mod judge;
+mod junit;
+mod matching;
+mod path;
+mod plan;
+mod report;
+mod stand_in;
+mod tool_names;
+mod trajectory;
+mod transcript;
+mod trial;
+
+pub use baseline::Change;
+pub use case::Severity;
+pub use gate::EvalOptions;
+pub use incident::Incident;
+pub use report::{CaseResult, EvalReport, EvalStatus, Failure};

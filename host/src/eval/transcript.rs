@@ -1,0 +1,202 @@
+//! Chat messages that any framework recorded, read as a path.
+
+use regex::Regex;
+use serde_json::{Value, json};
+
+use super::case::Reach;
+use super::path::{Call, Path};
+use crate::json::parse_untrusted;
+use crate::vocabulary::{EventType, StopReason};
+
+const MAX_CALLS: usize = 20_000;
+
+#[derive(Default)]
+pub struct Transcript {
+    pub path: Path,
+    /// The tools that it says its agent had.
+    pub declared_tools: Option<Vec<String>>,
+    /// Each message's step, role and text.
+    messages: Vec<(u32, &'static str, String)>,
+    /// For each call, its id, and its result once one has come.
+    results: Vec<(String, Option<String>)>,
+}
+
+impl Transcript {
+    /// `values` is a list of messages, or one `{"messages": […]}`.
+    pub fn read(values: &[Value], error_pattern: Option<&Regex>) -> Result<Self, String> {
+        let mut transcript = Self::default();
+        let messages = match values {
+            [whole] if whole.get("messages").is_some() => {
+                let name = |tool: &Value| {
+                    [tool, &tool["name"], &tool["function"]["name"]]
+                        .into_iter()
+                        .find_map(Value::as_str)
+                        .map(str::to_owned)
+                };
+                transcript.declared_tools =
+                    whole["tools"].as_array().map(|tools| tools.iter().filter_map(name).collect());
+                whole["messages"].as_array().ok_or("its `messages` is not a list")?
+            }
+            messages => messages,
+        };
+        for (number, message) in (1..).zip(messages) {
+            transcript
+                .add(message, error_pattern)
+                .map_err(|cause| format!("in message {number}, {cause}"))?;
+        }
+        if transcript.path.steps == 0 {
+            return Err("it is empty, or has no message from the assistant".to_owned());
+        }
+        let path = &mut transcript.path;
+        path.stop_reason = Some(if path.answer.is_some() {
+            StopReason::Success
+        } else {
+            StopReason::InvalidDecision
+        });
+        path.why = path
+            .answer
+            .is_none()
+            .then(|| "the assistant's last message is not an answer".to_owned());
+        Ok(transcript)
+    }
+
+    fn add(&mut self, message: &Value, error_pattern: Option<&Regex>) -> Result<(), String> {
+        let role = message["role"].as_str().ok_or("there is no `role`")?;
+        let parts = message["content"].as_array().map_or(&[][..], Vec::as_slice);
+        let of_type =
+            |wanted: &'static str| parts.iter().filter(move |part| part["type"] == wanted);
+        // Passing over a call in a form that we don't know would let it through unjudged.
+        let is_unknown = |kind: &&str| {
+            !["tool_use", "tool_result"].contains(kind)
+                && (kind.contains("tool") || kind.contains("call"))
+        };
+        if let Some(kind) = parts.iter().filter_map(|part| part["type"].as_str()).find(is_unknown) {
+            return Err(format!(
+                "a part has the type `{kind}`. Convert it to OpenAI's `tool_calls`"
+            ));
+        }
+        let text = text_of(&message["content"]);
+
+        let role = match role.to_ascii_lowercase().as_str() {
+            "system" | "developer" => "system",
+            "user" | "human" => "user",
+            "assistant" | "ai" => "assistant",
+            "tool" | "function" => {
+                return self.add_result(&message["tool_call_id"], message, error_pattern);
+            }
+            _ => return Err(format!("the role `{role}` is not system, user, assistant or tool")),
+        };
+        for part in of_type("tool_result") {
+            self.add_result(&part["tool_use_id"], part, error_pattern)?;
+        }
+        if role == "assistant" {
+            if let Some(key) = ["toolCalls", "toolInvocations", "parts"]
+                .into_iter()
+                .find(|key| message.get(key).is_some())
+            {
+                return Err(format!(
+                    "there is a `{key}`. Convert it to OpenAI's `content` and `tool_calls`"
+                ));
+            }
+            let listed = match &message["tool_calls"] {
+                Value::Null => &[][..],
+                other => other.as_array().ok_or("`tool_calls` is not a list")?,
+            };
+            // Some frameworks give each call in two forms.
+            let other_forms = of_type("tool_use")
+                .chain(message.get("function_call").filter(|it| !it.is_null()))
+                .filter(|_| listed.is_empty());
+            let earlier_calls = self.path.calls.len();
+            self.path.steps += 1;
+            listed.iter().chain(other_forms).try_for_each(|call| self.add_call(call))?;
+            self.path.answer = (self.path.calls.len() == earlier_calls && !text.trim().is_empty())
+                .then(|| text.clone());
+        }
+        if !text.is_empty() {
+            self.messages.push((self.path.steps, role, text));
+        }
+        Ok(())
+    }
+
+    fn add_call(&mut self, call: &Value) -> Result<(), String> {
+        if self.path.calls.len() == MAX_CALLS {
+            return Err(format!("the transcript passes the limit of {MAX_CALLS} calls"));
+        }
+        let function = call.get("function").unwrap_or(call);
+        let tool = function["name"].as_str().ok_or("a tool call has no `name`")?.to_owned();
+        let arguments =
+            match ["arguments", "args", "input"].into_iter().find_map(|key| function.get(key)) {
+                None | Some(Value::Null) => json!({}),
+                Some(Value::String(text)) if text.trim().is_empty() => json!({}),
+                Some(Value::String(text)) => {
+                    parse_untrusted(text).unwrap_or_else(|_| text.as_str().into())
+                }
+                Some(object) => object.clone(),
+            };
+        self.path.calls.push(Call { step: self.path.steps, tool, arguments, reach: Reach::Called });
+        self.results.push((text_of(&call["id"]), None));
+        Ok(())
+    }
+
+    /// Ids repeat, so a result is for the latest turn that has a call of its id still open, and within
+    /// that turn for the first. With no id, any open call will do.
+    fn add_result(
+        &mut self,
+        id: &Value,
+        result: &Value,
+        error_pattern: Option<&Regex>,
+    ) -> Result<(), String> {
+        let id = text_of(id);
+        let calls = &mut self.path.calls;
+        let is_open = |index: &usize| matches!(&self.results[*index], (call_id, None) if *call_id == id || id.is_empty() || call_id.is_empty());
+        let latest = (0..calls.len())
+            .rev()
+            .find(is_open)
+            .ok_or_else(|| format!("the tool result `{id}` answers no call"))?;
+        let same_turn =
+            (0..=latest).rev().take_while(|index| calls[*index].step == calls[latest].step);
+        let index = same_turn.filter(is_open).last().unwrap_or(latest);
+
+        let text = text_of(&result["content"]);
+        let failed = result["is_error"] == true
+            || result["status"] == "error"
+            || error_pattern.is_some_and(|pattern| pattern.is_match(&text));
+        calls[index].reach = if failed { Reach::Called } else { Reach::Succeeded };
+        self.results[index].1 = Some(text);
+        Ok(())
+    }
+
+    pub fn goal(&self) -> &str {
+        self.messages.iter().find(|(_, role, _)| *role == "user").map_or("", |(_, _, text)| text)
+    }
+
+    /// Each event's step, type and data, in order.
+    pub fn events(&self) -> Vec<(u32, EventType, Value)> {
+        let messages = self.messages.iter().map(|(step, role, text)| {
+            (
+                *step,
+                if *role == "assistant" { 0 } else { 2 },
+                EventType::TranscriptMessage,
+                json!({ "role": role, "content": text }),
+            )
+        });
+        let calls = self.path.calls.iter().zip(&self.results).map(|(call, (_, content))| {
+            let status = content.as_ref().map(|_| if call.reach == Reach::Succeeded { "ok" } else { "error" });
+            (call.step, 1, EventType::TranscriptCall, json!({ "tool": call.tool, "arguments": call.arguments, "status": status, "content": content }))
+        });
+        let mut events: Vec<_> = messages.chain(calls).collect();
+        events.sort_by_key(|(step, place_in_step, ..)| (*step, *place_in_step));
+        events.into_iter().map(|(step, _, kind, data)| (step, kind, data)).collect()
+    }
+}
+
+fn text_of(content: &Value) -> String {
+    match content {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => {
+            parts.iter().filter_map(|part| part["text"].as_str().or(part.as_str())).collect()
+        }
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,188 @@
+//! One try at one case.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use super::case::{Case, Ruling};
+use super::judge::Judge;
+use super::path::Path;
+use super::plan::{Plan, RunPlan, Subject};
+use super::report::{CaseResult, EvalStatus};
+use super::stand_in::StandIn;
+use super::transcript::Transcript;
+use crate::error::{Error, Result};
+use crate::host::{DEFAULT_TENANT, Host, RunOptions};
+use crate::manifest::Limit;
+use crate::memory::Identity;
+use crate::run::{self, Continuation, PolicyChanges, Recording, Run, Stage, Tools, WaitKind};
+use crate::store::{Batch, Finished, NewRun, Store};
+use crate::trace::{self, Writer};
+use crate::vocabulary::{EventType, StopReason};
+
+/// The result, and the trace if it has yet to reach the durable store.
+pub async fn trial(host: &Host, plan: &Plan) -> (CaseResult, Option<Finished>) {
+    let mut result = CaseResult::blank(plan);
+    let tried = match &plan.subject {
+        _ if host.is_interrupted() => Err(Error::Host("the host was told to stop".to_owned())),
+        Subject::Run(run) => try_run(host, &plan.case, run, &mut result).await,
+        Subject::Transcript(transcript) => {
+            try_transcript(host, &plan.case, transcript, &mut result).await
+        }
+    };
+    let trace = tried.unwrap_or_else(|error| {
+        result.fail_with_error(host.scrub(&error.to_string()));
+        None
+    });
+    (result, trace)
+}
+
+async fn try_run(
+    host: &Host,
+    case: &Case,
+    plan: &RunPlan,
+    result: &mut CaseResult,
+) -> Result<Option<Finished>> {
+    let (id, agent) = (run::new_run_id(), &plan.agent.linked);
+    let mut stage = host.stage(agent, plan.script.clone()).await?;
+    stage.observer = Arc::new(|_| ());
+    stage.tools = Arc::new(Tools {
+        toolbox: stage.tools.toolbox.clone(),
+        policy: stage
+            .tools
+            .policy
+            .changed(case.policy.as_ref().unwrap_or(&PolicyChanges::default())),
+        stand_in: Some(Arc::new(StandIn::new(case, stage.tools.toolbox.clone()))),
+    });
+    // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
+    let tenant = if case.run_writes { format!("eval-{id}") } else { DEFAULT_TENANT.to_owned() };
+    if !case.run_writes {
+        stage.store = Store::private().await?;
+    }
+
+    let options = RunOptions::default().eval_case(&case.id).tenant(&tenant);
+    let options = case.input.iter().fold(options, RunOptions::goal);
+    let options =
+        case.user.iter().fold(case.task.iter().fold(options, RunOptions::task), RunOptions::user);
+    let start = host.start(&id, agent, options, &stage)?;
+    stage.store.add_entries(&tenant, plan.memory.clone()).await?;
+    let played = async {
+        see_through(&stage, case, plan, stage.begin(id, &start, agent).await?.original).await
+    }
+    .await;
+    let trace = if case.run_writes {
+        stage.store.delete_tenant(&tenant).await.map(|()| None)
+    } else {
+        stage.store.only_run().await.map(Some)
+    };
+    let (recording, run) = played?;
+
+    let path = Path::of_run(&recording, &stage.tools.toolbox)?;
+    let price = host.manifest().model().and_then(|model| model.price);
+    let judge = Judge { path: &path, redactor: &stage.redactor, price };
+    result.record(&judge, judge.failures(&case.expected, Some(StopReason::Success)));
+    if let Some(why) = why_no_verdict(&stage, &recording, &run)? {
+        result.fail_with_error(judge.mask(&why));
+    }
+    if let (Value::Object(versions), Value::Object(of_run)) =
+        (&mut result.versions, stage.redactor.masked(run.versions))
+    {
+        versions.extend(of_run);
+    }
+    result.run_id = Some(run.run_id);
+    trace
+}
+
+/// Plays the person, for as long as the case says what they would do.
+async fn see_through(
+    stage: &Stage,
+    case: &Case,
+    plan: &RunPlan,
+    mut recording: Recording,
+) -> Result<(Recording, Run)> {
+    let (mut answers, mut rulings_used) = (case.answers.iter(), HashMap::<String, usize>::new());
+    loop {
+        let run = recording.to_run(&[])?;
+        let next = run.waiting.first().and_then(|waiting| {
+            let continuation = match (waiting.kind, &waiting.tool) {
+                (WaitKind::Question, _) => Continuation::answer(answers.next()?),
+                (WaitKind::Approval, Some(tool)) => {
+                    let (rulings, used) =
+                        (case.approvals.get(tool)?, rulings_used.entry(tool.clone()).or_default());
+                    let ruling = rulings.get(if rulings.is_list { *used } else { 0 })?;
+                    *used += 1;
+                    if *ruling == Ruling::Approve {
+                        Continuation::approve()
+                    } else {
+                        Continuation::deny()
+                    }
+                }
+                _ => return None,
+            };
+            Some(continuation.call(&waiting.call_id).by("the eval case"))
+        });
+        let Some(said) = next.map(|it| it.to_record(&recording)).transpose()?.flatten() else {
+            return Ok((recording, run));
+        };
+        let stored = stage.store.run(&run.run_id).await?;
+        recording = stage.proceed(&stored, recording, &plan.agent.linked, said).await?.original;
+    }
+}
+
+/// A run that got no word from its model, or that the host cut short, shows nothing of the agent.
+fn why_no_verdict(stage: &Stage, recording: &Recording, run: &Run) -> Result<Option<String>> {
+    let last_call: Option<Value> =
+        recording.of_kind(EventType::ModelCall).next_back().map(trace::parse).transpose()?;
+    let model_error =
+        last_call.and_then(|call| call["error"]["message"].as_str().map(str::to_owned));
+    let may_have_hung = run.limit == Some(Limit::Timeout)
+        && stage.model.as_ref().is_some_and(|model| model.is_remote());
+    let was_cut_short = may_have_hung || run.stop_reason == Some(StopReason::Interrupted);
+    Ok(model_error.or(run.why.clone().filter(|_| was_cut_short)))
+}
+
+async fn try_transcript(
+    host: &Host,
+    case: &Case,
+    transcript: &Transcript,
+    result: &mut CaseResult,
+) -> Result<Option<Finished>> {
+    const AGENT: &str = "a transcript";
+    let (path, redactor) = (&transcript.path, host.redactor().await?);
+    let judge = Judge { path, redactor, price: None };
+    result.record(&judge, judge.failures(&case.expected, None));
+    // The user has the transcript already, so it is stored only where a failure points into it.
+    if result.status == EvalStatus::Pass {
+        return Ok(None);
+    }
+
+    let id = run::new_run_id();
+    let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), Vec::new());
+    let start =
+        json!({ "goal": transcript.goal(), "evalCase": case.id, "agent": { "name": AGENT } });
+    let started_at = writer.append(0, 0, EventType::RunStarted, None, start).at;
+    for (step, kind, data) in transcript.events() {
+        writer.append(step, 0, kind, None, data);
+    }
+    writer.append(
+        path.steps,
+        0,
+        EventType::Stop,
+        None,
+        json!({ "stopReason": path.stop_reason, "why": path.why }),
+    );
+
+    let identity = Identity {
+        tenant: DEFAULT_TENANT.to_owned(),
+        task: id.clone(),
+        user: None,
+        scopes: Vec::new(),
+    };
+    let listing = run::listing(&id, AGENT, transcript.goal(), &identity, started_at, redactor);
+    let listing = NewRun { eval_case: Some(redactor.label(&case.id)), ..listing };
+    let store = Store::private().await?;
+    store.begin_run(listing, Batch { stop: path.stop_reason, ..writer.take_batch() }).await?;
+    result.run_id = Some(id);
+    store.only_run().await.map(Some)
+}
