@@ -53,15 +53,28 @@ pub fn stage(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
     Ok(file)
 }
 
+/// Who may read a new file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    Owner,
+    /// Whoever may read the user's other files.
+    Usual,
+}
+
 /// Writes a file that the user named, whole or not at all, and makes its folder if need be.
-pub fn replace(path: &Path, contents: &[u8]) -> Result<()> {
-    let folder = path.parent().unwrap_or(Path::new(""));
+pub fn replace(path: &Path, contents: &[u8], readers: Readers) -> Result<()> {
     let write = || {
+        // Such as /dev/stdout, which must be written to and not replaced.
+        if path.symlink_metadata().is_ok_and(|it| !it.is_file()) {
+            return std::fs::write(path, contents);
+        }
+        let folder = path.parent().unwrap_or(Path::new(""));
         std::fs::create_dir_all(folder)?;
         let mut builder = tempfile::Builder::new();
-        // As any new file of the user's would be, and not private.
-        #[cfg(unix)]
-        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        if readers == Readers::Usual {
+            #[cfg(unix)]
+            builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        }
         let mut file = builder.tempfile_in(folder)?;
         file.write_all(contents)?;
         file.persist(path).map(drop).map_err(io::Error::from)

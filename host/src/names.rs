@@ -29,10 +29,13 @@ pub fn explain_serde(message: &str) -> String {
 pub fn explain_json(error: &serde_json::Error) -> String {
     let message = error.to_string();
     let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
-    if error.is_data() {
-        explain_serde(cause)
-    } else {
+    if !error.is_data() {
         format!("not JSON at column {}: {cause}", error.column())
+    } else if cause.starts_with("invalid ") {
+        // These name no key.
+        format!("at column {}, {}", error.column(), explain_serde(cause))
+    } else {
+        explain_serde(cause)
     }
 }
 

@@ -114,6 +114,7 @@ named_enum! {
         MemoryRead = "memory_read",
         MemoryWrite = "memory_write",
         ModelCall = "model_call",
+        HttpSending = "http_sending",
         HttpRequest = "http_request",
         OutputCaptured = "output_captured",
         ApprovalDecided = "approval_decided",

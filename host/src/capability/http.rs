@@ -134,9 +134,7 @@ impl Traffic {
         let (number, journal) = (ledger.requests, self.journal());
         let admitted =
             journal.limits.check(Limit::HttpRequests, number).and_then(|()| journal.admit_event());
-        if let Err(breach) =
-            admitted.and_then(|()| journal.limits.check(Limit::EventBytes, method.as_str().len()))
-        {
+        if let Err(breach) = admitted {
             ledger.breach.get_or_insert(breach);
             return None;
         }
@@ -183,18 +181,25 @@ impl Traffic {
         let request = self.prepare(url, request).await?;
         let (is_head, scrubber) =
             (request.method == Method::HEAD, self.journal().redactor.scrubber());
-        self.journal()
-            .commit()
-            .await
-            .map_err(|cause| Failure(HttpError::InternalError(None), cause.to_string()))?;
         {
             let mut ledger = self.ledger();
             let Some((_, event)) = ledger.open.get_mut(&number) else {
                 return Err(denied("the call has ended"));
             };
             event["requestBytes"] = request.body.len().into();
+            // After a crash, this tells a person what may have been sent.
+            let sending =
+                ["method", "origin", "path", "requestBytes"].map(|key| (key, event[key].clone()));
+            self.journal().record(
+                self.caller.call,
+                EventType::HttpSending,
+                None,
+                &Value::from_iter(sending),
+            );
             ledger.unanswered += 1;
         }
+        let stored = self.journal().commit().await;
+        stored.map_err(|cause| Failure(HttpError::InternalError(None), cause.to_string()))?;
 
         let sending = self.routes.network.send(request, scrubber, |bytes| self.admit(bytes));
         let waits =

@@ -6,6 +6,7 @@ mod events;
 mod folders;
 mod grants;
 mod http;
+mod http_setters;
 mod memory;
 mod model;
 mod output;
@@ -101,11 +102,7 @@ impl Default for Capabilities {
                 )
             };
         }
-        let http = Capability::new(
-            HTTP,
-            "make HTTP requests",
-            wasmtime_wasi_http::p2::add_only_http_to_linker_async,
-        );
+        let http = Capability::new(HTTP, "make HTTP requests", http_setters::link);
         let http_interfaces = ["types", "outgoing-handler"].map(|name| format!("{HTTP}/{name}"));
         Self(vec![
             row!(read_memory, "search memory").read_only().implying_tiers("read"),

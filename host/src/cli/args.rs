@@ -177,6 +177,19 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// The run that this goes on with, if it does.
+    pub fn continued_run(&self) -> Option<&str> {
+        match self {
+            Self::Approve(decide) | Self::Deny(decide) | Self::Resolve { decide, .. } => {
+                Some(&decide.held.run)
+            }
+            Self::Answer { held: Held { run, .. }, .. } | Self::Resume { run } => Some(run),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Args)]
 pub struct Held {
     /// A run's id, the start of one, or `last`

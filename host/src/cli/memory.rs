@@ -61,14 +61,16 @@ fn table(entries: &[Entry]) -> String {
     if entries.is_empty() {
         return "no entries".to_owned();
     }
+    let now = jiff::Timestamp::now();
     let row = |entry: &Entry| {
+        let expired = if entry.expires_at.is_some_and(|at| at <= now) { "(expired) " } else { "" };
         let owner = entry.owner.clone().unwrap_or_else(|| "-".to_owned());
         [
             entry.id.clone(),
             entry.scope.to_string(),
             entry.tier.to_string(),
             owner,
-            entry.text.clone(),
+            format!("{expired}{}", entry.text),
         ]
     };
     text::table(["ID", "SCOPE", "TIER", "OWNER", "TEXT"], entries.iter().map(row))

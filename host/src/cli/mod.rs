@@ -17,7 +17,7 @@ use std::sync::Arc;
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
-use crate::{Continuation, Error, Host, Manifest, Result, RunRef};
+use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef};
 use args::{Cli, Command, Common, RunArgs};
 use screen::Screen;
 
@@ -76,16 +76,10 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
         }
         Some(command) => command,
     };
-    let default = Path::new(Manifest::FILE_NAME);
-    let manifest = common.manifest.as_deref().or(default.exists().then_some(default));
-    let observer = screen.clone();
-    let mut builder = Host::builder(manifest.map(Manifest::load).transpose()?.unwrap_or_default())
-        .observer(move |progress| observer.observe(progress));
-    if let Some(store) = &common.store {
-        builder = builder.store(store);
+    let mut app = App::open(common, screen)?;
+    if let Some(run) = command.continued_run().filter(|_| app.common.manifest.is_none()) {
+        app = app.for_run(run).await?;
     }
-
-    let app = App { host: builder.build()?, screen, common };
     app.execute(command).await.map_err(|error| match error {
         Error::Input(message) => Error::Input(app.host.scrub(&message)),
         Error::NotGranted(message) => Error::NotGranted(app.host.scrub(&message)),
@@ -112,6 +106,31 @@ fn check_is_no_command(guest: Option<&Path>) -> Result<()> {
 }
 
 impl App {
+    fn open(common: Common, screen: Arc<Screen>) -> Result<Self> {
+        let default = Path::new(Manifest::FILE_NAME);
+        let manifest = common.manifest.as_deref().or(default.exists().then_some(default));
+        let manifest = manifest.map(Manifest::load).transpose()?.unwrap_or_default();
+        let observer = screen.clone();
+        let builder = Host::builder(manifest).observer(move |progress| observer.observe(progress));
+        let host = common.store.iter().fold(builder, HostBuilder::store).build()?;
+        Ok(Self { host, screen, common })
+    }
+
+    /// With the manifest that the run was started with, and not whichever is in this folder.
+    async fn for_run(self, run: &str) -> Result<Self> {
+        let run = self.host.trace(&RunRef::Stored(run.to_owned())).await?;
+        match run.manifest.filter(|path| path != Manifest::FILE_NAME) {
+            None => Ok(self),
+            Some(path) if Path::new(&path).exists() => {
+                Self::open(Common { manifest: Some(path.into()), ..self.common }, self.screen)
+            }
+            Some(path) => Err(Error::Input(format!(
+                "run {} was started with {path}, which is not here. Name it with --manifest",
+                run.run_id
+            ))),
+        }
+    }
+
     async fn execute(&self, command: Command) -> Result<Exit> {
         let host = &self.host;
         match command {

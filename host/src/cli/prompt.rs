@@ -1,4 +1,4 @@
-//! Deciding on the spot. Anything but a clear word leaves the run waiting.
+//! Deciding on the spot. An empty line leaves the run waiting.
 
 use std::io::{IsTerminal, stderr, stdin, stdout};
 
@@ -34,14 +34,12 @@ fn ask_blocking(waiting: &Waiting) -> Option<Continuation> {
 }
 
 fn yes_or_no(question: &str) -> Option<bool> {
-    match read(&format!("\n{question} [y]es, [n]o, or Enter to leave it for later: "))?
-        .to_lowercase()
-        .as_str()
-    {
+    let prompt = format!("\n{question} [y]es, [n]o, or Enter to leave it for later: ");
+    std::iter::from_fn(|| read(&prompt)).find_map(|word| match word.to_lowercase().as_str() {
         "y" | "yes" => Some(true),
         "n" | "no" => Some(false),
         _ => None,
-    }
+    })
 }
 
 fn read(prompt: &str) -> Option<String> {

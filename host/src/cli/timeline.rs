@@ -92,123 +92,84 @@ fn listed(list: &Value, show: impl Fn(&Value) -> String) -> String {
         .unwrap_or_else(|| "none".to_owned())
 }
 
+/// An event's data, with each field safe to print.
+struct Fields<'a>(&'a Value);
+
+impl Fields<'_> {
+    /// Fills each `{key}` of the template. A part in `[` and `]` is left out unless its key is there.
+    fn fill(&self, template: &str) -> String {
+        let fill_part = |(index, part): (usize, &str)| {
+            let mut filled = String::new();
+            for (index_in_part, piece) in part.split(['{', '}']).enumerate() {
+                match self.0.pointer(&format!("/{piece}")).filter(|value| !value.is_null()) {
+                    _ if index_in_part % 2 == 0 => filled.push_str(piece),
+                    Some(value) => filled.push_str(&field(value)),
+                    None if index % 2 == 1 => return String::new(),
+                    None => {}
+                }
+            }
+            filled
+        };
+        template.split(['[', ']']).enumerate().map(fill_part).collect()
+    }
+}
+
 /// A label, and one or more lines.
 fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)> {
-    let get = |key: &str| field(&data[key]);
-    let optional = |before: &str, key: &str| {
-        if data[key].is_null() { String::new() } else { format!("{before}{}", get(key)) }
-    };
-    let person = |said: &str| {
-        format!("{} {said}{}{}", get("callId"), optional(" by ", "by"), optional(": ", "reason"))
-    };
-    let guest = |subject: &str| format!("{kind} {}: {}", get(subject), get("why"));
-    let (label, line) = match kind {
-        EventType::Stop | EventType::RunStarted | EventType::MemoryRecalled => return None,
-        EventType::ContextBuilt => return Some(("context", packet(data))),
-        EventType::Decision => return Some(("decision", decision(data))),
-        EventType::ArgumentsRejected => ("schema", format!("rejected {}", get("tool"))),
-        EventType::PolicyDecision => ("policy", format!("{}: {}", get("verdict"), get("why"))),
-        EventType::ToolStarted => ("tool", format!("started {}", get("tool"))),
-        EventType::ToolInDoubt => ("tool", format!("{} is in doubt: {}", get("tool"), get("why"))),
-        EventType::ToolResult => {
-            let stand_in = if data["standIn"] == true { "a stand-in for " } else { "" };
-            (
-                "result",
-                format!("{} from {stand_in}{}: {}", get("status"), get("tool"), get("content")),
-            )
-        }
-        EventType::MemoryRead => {
+    use EventType as E;
+    let fields = Fields(data);
+    let (label, template) = match kind {
+        E::Stop | E::RunStarted | E::MemoryRecalled => return None,
+        E::ContextBuilt => return Some(("context", packet(data))),
+        E::Decision => return Some(("decision", decision(data))),
+        E::MemoryRead => {
             let found = listed(&data["entries"], |entry| field(&entry["id"]));
-            (
-                "memory",
-                format!(
-                    "{} \"{}{}\" found {found}",
-                    get("operation"),
-                    optional("", "query"),
-                    optional("", "id")
-                ),
-            )
-        }
-        EventType::MemoryWrite if data["id"].is_null() => {
-            ("memory", format!("write refused: {}", get("refused")))
-        }
-        EventType::MemoryWrite => (
-            "memory",
-            format!("wrote {} ({}, {}): {}", get("id"), get("scope"), get("tier"), get("text")),
-        ),
-        EventType::ModelCall if data["reply"].is_null() => {
-            ("model", format!("failed: {}", field(&data["error"]["message"])))
-        }
-        EventType::ModelCall => {
-            let tokens = |key: &str| field(&data["usage"][key]);
-            let about = if data["usage"]["estimated"] == true { "about " } else { "" };
-            (
-                "model",
-                format!(
-                    "{}: {about}{} tokens in, {} out",
-                    get("model"),
-                    tokens("inputTokens"),
-                    tokens("outputTokens")
-                ),
-            )
-        }
-        EventType::HttpRequest => {
-            let answered = if data["status"].is_null() {
-                String::new()
-            } else {
-                format!("{}, {} bytes", get("status"), get("responseBytes"))
-            };
-            (
-                "http",
-                format!(
-                    "{} {}{}: {answered}{}{}",
-                    get("method"),
-                    get("origin"),
-                    get("path"),
-                    optional("denied, ", "denied"),
-                    optional("", "error")
-                ),
-            )
-        }
-        EventType::OutputCaptured => (
-            "output",
-            format!("{}{}: {}", get("stream"), optional(", cut at ", "limit"), get("text")),
-        ),
-        EventType::ApprovalDecided => {
-            ("person", person(if data["approved"] == true { "approved" } else { "denied" }))
-        }
-        EventType::DoubtResolved => (
-            "person",
-            person(if data["happened"] == true {
-                "found to have happened"
-            } else {
-                "found not to have happened"
-            }),
-        ),
-        EventType::QuestionAnswered => {
-            ("person", format!("{}: {}", person("answered"), get("text")))
-        }
-        EventType::Resumed => ("person", format!("resumed{}", optional(" by ", "by"))),
-        EventType::ToolSelected | EventType::AlternativeRejected => ("guest", guest("tool")),
-        EventType::TranscriptMessage => {
-            ("inferred", format!("{}: {}", get("role"), get("content")))
-        }
-        EventType::TranscriptCall => {
-            let result = if data["status"].is_null() {
-                "no result".to_owned()
-            } else {
-                format!("{}: {}", get("status"), get("content"))
-            };
             return Some((
-                "inferred",
-                vec![format!("call {} {}", get("tool"), get("arguments")), result],
+                "memory",
+                vec![fields.fill("{operation} \"{query}{id}\" found ") + &found],
             ));
         }
-        EventType::ContextPruned => ("guest", guest("what")),
-        EventType::BoundaryCrossing => ("guest", guest("boundary")),
-        EventType::Custom => ("guest", guest("name") + &optional(" ", "payload")),
+        E::ArgumentsRejected => ("schema", "rejected {tool}"),
+        E::PolicyDecision => ("policy", "{verdict}: {why}"),
+        E::ToolStarted => ("tool", "started {tool}"),
+        E::ToolInDoubt => ("tool", "{tool} is in doubt: {why}"),
+        E::ToolResult if data["standIn"] == true => {
+            ("result", "{status} in place of {tool}: {content}")
+        }
+        E::ToolResult => ("result", "{status} from {tool}: {content}"),
+        E::MemoryWrite => ("memory", "[wrote {id} ({scope}, {tier}): {text}][refused: {refused}]"),
+        E::ModelCall if data["reply"].is_null() => ("model", "failed: {error/message}"),
+        E::ModelCall if data["usage"]["estimated"] == true => {
+            ("model", "{model}: about {usage/inputTokens} tokens in, {usage/outputTokens} out")
+        }
+        E::ModelCall => {
+            ("model", "{model}: {usage/inputTokens} tokens in, {usage/outputTokens} out")
+        }
+        E::HttpSending => ("http", "{method} {origin}{path}, {requestBytes} bytes"),
+        E::HttpRequest => (
+            "http",
+            "[{status}, {responseBytes} bytes][denied {method} {origin}{path}: {denied}]{error}",
+        ),
+        E::OutputCaptured => ("output", "{stream}[, cut at {limit}]: {text}"),
+        E::ApprovalDecided if data["approved"] == true => {
+            ("person", "{callId} approved[ by {by}][: {reason}]")
+        }
+        E::ApprovalDecided => ("person", "{callId} denied[ by {by}][: {reason}]"),
+        E::DoubtResolved if data["happened"] == true => {
+            ("person", "{callId} happened[, says {by}][: {reason}]")
+        }
+        E::DoubtResolved => ("person", "{callId} did not happen[, says {by}][: {reason}]"),
+        E::QuestionAnswered => ("person", "{callId} answered[ by {by}]: {text}"),
+        E::Resumed => ("person", "resumed[ by {by}]"),
+        E::ToolSelected => ("guest", "tool_selected {tool}: {why}"),
+        E::AlternativeRejected => ("guest", "alternative_rejected {tool}: {why}"),
+        E::ContextPruned => ("guest", "context_pruned {what}: {why}"),
+        E::BoundaryCrossing => ("guest", "boundary_crossing {boundary}: {why}"),
+        E::Custom => ("guest", "custom {name}: {why}[ {payload}]"),
+        E::TranscriptMessage => ("inferred", "{role}: {content}"),
+        E::TranscriptCall => ("inferred", "call {tool} {arguments}[ -> {status}: {content}]"),
     };
-    Some((label, vec![line]))
+    Some((label, vec![fields.fill(template)]))
 }
 
 fn packet(data: &Value) -> Vec<String> {

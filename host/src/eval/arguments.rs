@@ -27,7 +27,7 @@ impl Numbering {
         let mut facts = vec![("tool".to_owned(), tool.to_owned())];
         if let Some(arguments) = arguments {
             flatten(arguments, String::new(), &mut |place, value| {
-                facts.push((place, canonical(value)))
+                facts.push((place, canonical(value)));
             });
         }
         let number = |fact| {
@@ -117,10 +117,10 @@ pub fn differences<'a>(
     let mut places = BTreeMap::<Vec<String>, (Option<&Value>, Option<&Value>)>::new();
     let steps = |place: String| place.split('/').map(str::to_owned).collect();
     flatten(expected, String::new(), &mut |place, value| {
-        places.entry(steps(place)).or_default().0 = Some(value)
+        places.entry(steps(place)).or_default().0 = Some(value);
     });
     flatten(actual, String::new(), &mut |place, value| {
-        places.entry(steps(place)).or_default().1 = Some(value)
+        places.entry(steps(place)).or_default().1 = Some(value);
     });
 
     let mut differing: Vec<_> = places

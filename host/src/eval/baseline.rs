@@ -53,14 +53,14 @@ impl Baseline {
     pub fn changes(&self, results: &[CaseResult]) -> Vec<Change> {
         let mut earlier: BTreeMap<&str, &Earlier> =
             self.results.iter().map(|it| (it.case_id.as_str(), it)).collect();
-        let mut changes = Vec::new();
+        let mut found = Vec::new();
         for now in results {
             let before = earlier.remove(now.case_id.as_str());
             if before.is_none_or(|before| before.status != now.status) {
                 let changed = before
                     .map(|before| what_changed(&before.versions, &now.versions))
                     .unwrap_or_default();
-                changes.push(Change {
+                found.push(Change {
                     case_id: now.case_id.clone(),
                     before: before.map(|it| it.status),
                     after: Some(now.status),
@@ -74,8 +74,8 @@ impl Baseline {
             after: None,
             changed: Vec::new(),
         };
-        changes.extend(earlier.into_values().map(gone));
-        changes
+        found.extend(earlier.into_values().map(gone));
+        found
     }
 }
 

@@ -50,7 +50,7 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
                     return Err(bad_input!("{} has no cases", file.display()));
                 }
                 Ok(read) => {
-                    cases.extend(read.into_iter().map(|case| Filed { case, file: file.clone() }))
+                    cases.extend(read.into_iter().map(|case| Filed { case, file: file.clone() }));
                 }
                 Err(error) => not_cases.push((real(&file), error)),
             }

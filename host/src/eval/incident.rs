@@ -104,7 +104,7 @@ impl Host {
         let mut results = self
             .eval_cases(vec![Filed { case: parsed, file: file.as_path().into() }], &options)
             .await?;
-        files::replace(&file, format!("{case:#}\n").as_bytes())?;
+        files::replace(&file, format!("{case:#}\n").as_bytes(), files::Readers::Usual)?;
         Ok((file, results.remove(0)))
     }
 }
@@ -133,7 +133,8 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
     for line in &recording.lines {
         match line.kind {
             EventType::MemoryWrite => {
-                known_entries.extend(trace::parse::<Value>(line)?["id"].as_str().map(str::to_owned))
+                known_entries
+                    .extend(trace::parse::<Value>(line)?["id"].as_str().map(str::to_owned));
             }
             EventType::MemoryRecalled | EventType::MemoryRead => {
                 memory.extend(
@@ -152,7 +153,7 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
                 }
             }
             EventType::ArgumentsRejected => {
-                drop(calls.remove(&trace::parse::<Ruling>(line)?.call_id))
+                calls.remove(&trace::parse::<Ruling>(line)?.call_id);
             }
             EventType::ToolResult => {
                 let ToolResult { call_id, tool, status, content, .. } = trace::parse(line)?;

@@ -19,7 +19,7 @@ impl EvalReport {
         report.add_test_suite(suite);
         let xml =
             report.to_string().map_err(|cause| Error::host("make the JUnit report", cause))?;
-        files::replace(file.as_ref(), xml.as_bytes())
+        files::replace(file.as_ref(), xml.as_bytes(), files::Readers::Usual)
     }
 }
 

@@ -115,7 +115,9 @@ impl<'a> Pairing<'a> {
             {
                 self.shift(pattern, free);
                 // After a search that fails, these stay marked: no later one can get further from them.
-                reached.into_iter().for_each(|call: usize| self.reached_from[call] = None);
+                for call in reached {
+                    self.reached_from[call] = None;
+                }
                 return;
             }
             for &call in candidates {

@@ -39,7 +39,7 @@ pub struct Call {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Memory {
+struct Remembered {
     memory_refs: Vec<String>,
     entries: Vec<Id>,
     id: Option<String>,
@@ -79,7 +79,7 @@ impl Path {
                     }
                 }
                 (EventType::ArgumentsRejected, _) => {
-                    drop(rejected.insert(trace::parse::<Ruling>(line)?.call_id))
+                    rejected.insert(trace::parse::<Ruling>(line)?.call_id);
                 }
                 (EventType::ToolStarted, Some(call)) => call.reach = Reach::Called,
                 (EventType::ToolResult, Some(call)) => {
@@ -96,11 +96,13 @@ impl Path {
                         path.writes.push((line.step, Some(result.tool)));
                     }
                 }
-                (EventType::MemoryWrite, call) if trace::parse::<Memory>(line)?.id.is_some() => {
+                (EventType::MemoryWrite, call)
+                    if trace::parse::<Remembered>(line)?.id.is_some() =>
+                {
                     path.writes.push((line.step, call.map(|call| call.tool.clone())));
                 }
                 (EventType::ContextBuilt | EventType::MemoryRead, _) => {
-                    let Memory { memory_refs, entries, .. } = trace::parse(line)?;
+                    let Remembered { memory_refs, entries, .. } = trace::parse(line)?;
                     for id in
                         entries.into_iter().map(|entry| entry.id).chain(memory_refs.iter().cloned())
                     {

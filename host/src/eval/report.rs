@@ -87,7 +87,7 @@ pub struct Failure {
 impl EvalReport {
     /// Writes the report as JSON, which a later eval can take as its baseline.
     pub fn write_json(&self, file: impl AsRef<Path>) -> Result<()> {
-        files::replace(file.as_ref(), &json::to_bytes(self))
+        files::replace(file.as_ref(), &json::to_bytes(self), files::Readers::Usual)
     }
 }
 

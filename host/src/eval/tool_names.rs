@@ -36,8 +36,24 @@ pub fn check_among<'a>(
 }
 
 /// A transcript shows only the tools that were called. Another name may well be real, unless it is a
-/// slip away from one of those. An expected call that is misspelt fails by itself.
+/// slip away from one of those.
 pub fn check_near(case: &Case, called: &BTreeSet<&str>) -> Result<(), String> {
+    // A misspelt expected call fails by itself, unless `trajectory.tools` leaves it unjudged.
+    if let Some(trajectory) = &case.expected.trajectory {
+        let judged = trajectory.tools.as_deref().unwrap_or_default();
+        for name in trajectory
+            .calls
+            .iter()
+            .map(|call| &call.name)
+            .filter(|name| !judged.contains(name) && !called.contains(name.as_str()))
+        {
+            if let Some(meant) = judged.iter().find(|tool| is_slip(name, tool)) {
+                return Err(format!(
+                    "trajectory.calls names `{name}`, which trajectory.tools leaves out. Did you mean `{meant}`?"
+                ));
+            }
+        }
+    }
     let unseen = named(case)
         .into_iter()
         .filter(|(key, name)| *key != "trajectory.calls" && !called.contains(name.as_str()));

@@ -62,7 +62,8 @@ impl Host {
             }
         };
 
-        let tape = Tape::new(recording.lines.iter().cloned(), other.is_some())?;
+        let is_same_agent = other.is_none();
+        let tape = Tape::new(recording.lines.iter().cloned(), !is_same_agent)?;
         let agent = self.link_as_recorded(other.unwrap_or(recorded_agent), &start).await?;
         let journal = Journal::new(
             recording.id.clone(),
@@ -76,8 +77,8 @@ impl Host {
             Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
         let stop = self.0.interrupt.or(run::drive(&start, &agent, &context, None)).await;
 
-        let divergence =
-            compare(&recording, stop, &context.journal)?.map(|it| masked(it, &redactor));
+        let divergence = compare(&recording, stop, &context.journal, is_same_agent)?
+            .map(|it| masked(it, &redactor));
         let answer = recording.to_run(&[])?.answer;
         Ok(Replay {
             identical: divergence.is_none(),
@@ -91,12 +92,21 @@ impl Host {
 }
 
 /// Holds the way that the replay ended against the way that the recording does.
-fn compare(recording: &Recording, mut stop: Stop, journal: &Journal) -> Result<Option<Divergence>> {
+fn compare(
+    recording: &Recording,
+    mut stop: Stop,
+    journal: &Journal,
+    is_same_agent: bool,
+) -> Result<Option<Divergence>> {
     let recorded: Option<Stop> = recording.last_stop().map(trace::parse).transpose()?;
     // The agent had no say in these ends, so the recording says nothing of what it would do next.
-    let was_cut_short = recorded
-        .as_ref()
-        .is_none_or(|it| it.reason == StopReason::Interrupted || it.limit == Some(Limit::Timeout));
+    let was_cut_short = recorded.as_ref().is_none_or(|it| match (it.reason, it.limit) {
+        (StopReason::Interrupted, _) | (StopReason::BudgetExhausted, Some(Limit::Timeout)) => true,
+        // How far an agent gets on its CPU time depends on the machine.
+        (StopReason::BudgetExhausted, Some(Limit::Cpu)) => is_same_agent,
+        _ => false,
+    });
+    let could_end_in_a_call = recording.stop_reason != Some(StopReason::Success);
     let as_happening =
         |stop: &Stop| Happening { kind: EventType::Stop, data: json::to_value(stop) };
     let recorded_end = recorded.as_ref().map(as_happening);
@@ -104,7 +114,12 @@ fn compare(recording: &Recording, mut stop: Stop, journal: &Journal) -> Result<O
     Ok(match stop.divergence.take().map(|it| *it) {
         Some(it @ Divergence { recorded: Some(_), .. }) => Some(it),
         // The tape ran out at a call that never got a result: it was held, or a limit came first.
-        Some(it) if was_cut_short || it.replayed.kind == EventType::ToolResult => None,
+        Some(it)
+            if was_cut_short
+                || (could_end_in_a_call && it.replayed.kind == EventType::ToolResult) =>
+        {
+            None
+        }
         Some(it) => Some(Divergence { recorded: recorded_end, ..it }),
         None if stop.reason == StopReason::Interrupted => {
             return Err(Error::Input(format!(

@@ -152,6 +152,7 @@ impl Host {
         let start = Start {
             goal,
             eval_case: options.eval_case,
+            manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
             instructions: manifest.agent.instructions.clone(),
             identity: Identity {
                 tenant: options.tenant.unwrap_or_else(|| DEFAULT_TENANT.to_owned()),

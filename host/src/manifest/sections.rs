@@ -133,7 +133,7 @@ impl<'de> Deserialize<'de> for SideEffects {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct DirGrant {
     pub host: PathBuf,
@@ -142,7 +142,7 @@ pub struct DirGrant {
     pub write: bool,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct HttpGrant {
     pub origin: String,
@@ -184,7 +184,7 @@ pub struct RedactionSection {
 }
 
 /// The name of an environment variable.
-#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct EnvName(String);
 

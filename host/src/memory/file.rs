@@ -32,6 +32,9 @@ pub struct WrittenEntry {
     thread: Option<String>,
     created_at: Option<Value>,
     expires_at: Option<Value>,
+    /// What `memory list` prints may be imported, but the host sets the origin.
+    #[serde(rename = "origin")]
+    _origin: Option<Value>,
 }
 
 pub struct EntryFile {
@@ -92,6 +95,9 @@ impl EntryFile {
         let text = str::from_utf8(bytes)
             .map_err(|_| "the line is not UTF-8. Save the file as UTF-8")?
             .trim();
+        if text.contains("}\r{") {
+            return Err("its lines end with CR alone. Save the file with LF or CRLF".to_owned());
+        }
         if !text.starts_with('{') || !text.ends_with('}') {
             return Err(r#"each line must be one whole entry, such as {"id": "a", "scope": "project", "text": "…"}"#.to_owned());
         }
@@ -119,9 +125,11 @@ impl WrittenEntry {
             ("owner", self.owner.as_ref()),
             ("thread", self.thread.as_ref()),
         ] {
-            if value.is_some_and(|name| name.trim().is_empty() || name.len() > MAX_NAME_BYTES) {
+            if value.is_some_and(|name| {
+                name.is_empty() || name.trim() != name || name.len() > MAX_NAME_BYTES
+            }) {
                 return Err(format!(
-                    "`{key}` must not be blank, or longer than {MAX_NAME_BYTES} bytes"
+                    "`{key}` must be 1 to {MAX_NAME_BYTES} bytes, with no space at either end"
                 ));
             }
         }

@@ -5,6 +5,8 @@ mod operator;
 mod recall;
 mod timestamp;
 
+use std::collections::HashSet;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -19,8 +21,10 @@ use crate::vocabulary::{Scope, Tier};
 
 /// The most that one search gives a guest.
 const MAX_RESULTS: usize = 100;
+const MAX_RESULT_BYTES: usize = 1 << 20;
 /// Words of a query past this many are ignored.
-const MAX_QUERY_WORDS: usize = 256;
+const MAX_QUERY_WORDS: usize = 64;
+const MAX_WORD_BYTES: usize = 128;
 
 /// Who a run acts for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -81,7 +85,12 @@ impl<'a> Reader<'a> {
             .store
             .matching_entries(&self.selection, &words(query), limit.min(MAX_RESULTS))
             .await?;
-        Ok(entries.into_iter().map(Note::from).collect())
+        let mut bytes = 0;
+        let has_room = |entry: &Entry| {
+            bytes += entry.text.len();
+            bytes - entry.text.len() < MAX_RESULT_BYTES
+        };
+        Ok(entries.into_iter().take_while(has_room).map(Note::from).collect())
     }
 
     pub async fn get(&self, id: &str) -> Result<Option<Note>> {
@@ -131,12 +140,16 @@ impl Identity {
     }
 }
 
-/// Splits at ASCII punctuation only. The index's own tokenizer knows the rest of Unicode better.
-fn words(query: &str) -> Vec<&str> {
-    let is_separator = |c: char| c.is_whitespace() || c.is_control() || c.is_ascii_punctuation();
-    let mut words: Vec<&str> =
-        query.split(is_separator).filter(|word| !word.is_empty()).take(MAX_QUERY_WORDS).collect();
-    words.sort_unstable();
-    words.dedup();
+/// The query's first distinct words. The index makes a phrase of any word that it splits further, at
+/// a cost for each part, so a word's length is bounded too.
+fn words(query: &str) -> Vec<String> {
+    let is_in_word = |c: char| c.is_alphanumeric() || ('\u{300}'..='\u{36f}').contains(&c);
+    let mut seen = HashSet::new();
+    let words =
+        query.split(|c| !is_in_word(c)).filter(|word| (1..=MAX_WORD_BYTES).contains(&word.len()));
     words
+        .filter(|word| seen.insert(word.to_lowercase()))
+        .take(MAX_QUERY_WORDS)
+        .map(str::to_owned)
+        .collect()
 }

@@ -143,18 +143,20 @@ impl Endpoint {
         let response = self.send(body, redactor).await?;
 
         let text = String::from_utf8_lossy(&response.body);
-        let body = json::parse_untrusted(&text).ok();
-        let Some(body) = body
-            .as_ref()
-            .filter(|body| response.status.is_success() && body["error"].is_null())
-            .cloned()
-        else {
-            let said = body.as_ref().and_then(wire::error_message).unwrap_or(&text).trim();
-            return Err(self.refusal(
-                &response,
-                body.as_ref(),
-                redactor.excerpt(said, MAX_QUOTED_BYTES),
-            ));
+        let body = match json::parse_untrusted(&text) {
+            Ok(body) if response.status.is_success() && body["error"].is_null() => body,
+            Err(cause) if response.status.is_success() && text.starts_with('{') => {
+                return Err(self.malformed(&cause));
+            }
+            other => {
+                let body = other.ok();
+                let said = body.as_ref().and_then(wire::error_message).unwrap_or(&text).trim();
+                return Err(self.refusal(
+                    &response,
+                    body.as_ref(),
+                    redactor.excerpt(said, MAX_QUOTED_BYTES),
+                ));
+            }
         };
         *usage = wire::usage(&body).unwrap_or(Usage::estimate(sent, text.len()));
         wire::reply(body, &chat.messages).map_err(|cause| self.malformed(&cause))

@@ -24,6 +24,22 @@ pub struct Chat {
     pub tools: Vec<OfferedTool>,
 }
 
+fn assistants(messages: &[Message]) -> impl Iterator<Item = &Assistant> {
+    messages.iter().filter_map(|message| match message {
+        Message::Assistant(assistant) => Some(assistant),
+        _ => None,
+    })
+}
+
+impl Chat {
+    /// The texts that go into a request as JSON.
+    fn json_texts(&self) -> impl Iterator<Item = &str> {
+        let extras = assistants(&self.messages)
+            .flat_map(|it| it.calls.iter().map(|call| &call.extra).chain([&it.extra]));
+        extras.flatten().chain(self.tools.iter().map(|tool| &tool.parameters)).map(String::as_str)
+    }
+}
+
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Message {

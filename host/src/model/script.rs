@@ -31,17 +31,7 @@ impl Script {
 
     pub fn new(replies: Vec<Map<String, Value>>) -> Result<Self, String> {
         for (number, reply) in (1..).zip(&replies) {
-            let is_assistant = reply.get("role").is_none_or(|role| {
-                role.as_str().is_some_and(|role| role.eq_ignore_ascii_case("assistant"))
-            });
-            if !is_assistant || !(reply.contains_key("content") || reply.contains_key("tool_calls"))
-            {
-                return Err(format!(
-                    "message {number}: it must be an assistant's, with `content` or `tool_calls`"
-                ));
-            }
-            wire::assistant(reply.clone(), Finish::Complete, &[])
-                .map_err(|cause| format!("message {number}: {cause}"))?;
+            check(reply).map_err(|cause| format!("message {number}: {cause}"))?;
         }
         Ok(Self { digest: json::digest_of(&replies), replies })
     }
@@ -66,4 +56,24 @@ impl Script {
         let usage = Usage::estimate(chat_bytes, reply_bytes);
         Completion { model: NAME.to_owned(), outcome, usage, attempts: 0 }
     }
+}
+
+fn check(reply: &Map<String, Value>) -> Result<(), String> {
+    let is_assistant =
+        |role: &&Value| role.as_str().is_some_and(|it| it.trim().eq_ignore_ascii_case("assistant"));
+    if let Some(role) = reply.get("role").filter(|role| !is_assistant(role)) {
+        return Err(format!(r#"its role is {role}, and must be "assistant""#));
+    }
+    // Other keys are a provider's own, and are kept.
+    for (key, meant) in
+        reply.keys().flat_map(|key| ["content", "tool_calls"].map(|meant| (key, meant)))
+    {
+        if key != meant && strsim::damerau_levenshtein(&key.to_lowercase(), meant) <= 1 {
+            return Err(format!("unknown key `{key}`. Did you mean `{meant}`?"));
+        }
+    }
+    if !reply.contains_key("content") && !reply.contains_key("tool_calls") {
+        return Err("it has neither `content` nor `tool_calls`".to_owned());
+    }
+    wire::assistant(reply.clone(), Finish::Complete, &[]).map(drop)
 }

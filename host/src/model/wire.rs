@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use serde_json::{Map, Value, json};
 
 use super::{Assistant, Call, Chat, Finish, Message, Reply};
-use crate::json::parse_untrusted;
+use crate::json::{MAX_VALUES, count_values, parse_untrusted};
 use crate::trace::Usage;
 
 type Object = Map<String, Value>;
@@ -16,6 +16,11 @@ pub const RESERVED: &[&str] = &["model", "messages", "tools", "stream"];
 const ONLY_WITH_TOOLS: &[&str] = &["tool_choice", "parallel_tool_calls"];
 
 pub fn request(model: &str, params: &Object, chat: &Chat) -> Result<Value, String> {
+    if chat.json_texts().map(count_values).sum::<usize>() > MAX_VALUES {
+        return Err(format!(
+            "the chat's schemas and extra fields have more than {MAX_VALUES} JSON values"
+        ));
+    }
     let mut body = params.clone();
     body.insert("model".into(), model.into());
     body.insert("messages".into(), chat.messages.iter().map(message).collect());
@@ -161,10 +166,7 @@ fn call(value: Value, finish: Finish) -> Result<Call, String> {
 }
 
 fn make_ids_unique(calls: &mut [Call], earlier: &[Message]) {
-    let earlier_calls = earlier.iter().flat_map(|message| match message {
-        Message::Assistant(assistant) => &assistant.calls[..],
-        _ => &[],
-    });
+    let earlier_calls = super::assistants(earlier).flat_map(|message| &message.calls);
     let mut taken: HashSet<String> = earlier_calls.map(|call| call.id.clone()).collect();
     let mut number = taken.len();
     for call in calls {

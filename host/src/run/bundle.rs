@@ -8,11 +8,13 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::Recording;
 use crate::error::{Error, Result, bad_input};
 use crate::files::{self, MIB};
+use crate::secret::is_masking_of;
 use crate::store::Record;
 use crate::vocabulary::{EventType, StopReason};
 
@@ -65,6 +67,41 @@ struct FileRecord {
     original: Option<Arc<RawValue>>,
 }
 
+impl File {
+    /// Also that it tells one story, since `trace` and `replay` read different parts of it.
+    fn check(&self) -> Result<(), String> {
+        let parse = |data: &RawValue| {
+            let is_fit = data.get().starts_with('{') && data.get().len() <= MAX_RECORD_MIB * MIB;
+            is_fit.then(|| serde_json::from_str::<Value>(data.get()).ok())?
+        };
+        let mut ending = Value::Null;
+        for (number, record) in (0..).zip(&self.records) {
+            let unfit =
+                || format!("record {number} is not an object of at most {MAX_RECORD_MIB} MiB");
+            let shown = parse(&record.data).ok_or_else(unfit)?;
+            let original =
+                record.original.as_deref().map(|data| parse(data).ok_or_else(unfit)).transpose()?;
+            if record.seq != number {
+                return Err(format!("record {number} is missing"));
+            }
+            if original.as_ref().is_some_and(|original| !is_masking_of(&shown, original)) {
+                return Err(format!(
+                    "record {number} differs from its original by more than masks"
+                ));
+            }
+            ending = match record.kind {
+                EventType::Stop => original.unwrap_or(shown)["stopReason"].take(),
+                _ => StopReason::Interrupted.as_str().into(),
+            };
+        }
+        let has_an_ending =
+            is_masking_of(&ending, &self.stop_reason.as_str().into()) || self.records.is_empty();
+        has_an_ending
+            .then_some(())
+            .ok_or_else(|| "its stopReason is not that of its last record".to_owned())
+    }
+}
+
 impl Bundle {
     /// The file appears whole or not at all, and only its owner can read it.
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -93,10 +130,21 @@ impl Bundle {
         };
         let bytes =
             serde_json::to_vec(&file).map_err(|cause| Error::host("make the bundle", cause))?;
-        let written = files::stage(path, &bytes).and_then(|file| Ok(file.persist(path)?));
-        written
-            .map(drop)
-            .map_err(|cause| bad_input!("can't write {}: {}", path.display(), cause.kind()))
+        let too_large =
+            (bytes.len() > MAX_FILE_MIB * MIB).then(|| format!("it is over {MAX_FILE_MIB} MiB"));
+        too_large
+            .map_or_else(|| file.check(), Err)
+            .map_err(|cause| bad_input!("run {} can't be a bundle: {cause}", file.run_id))?;
+        let holds_something_else =
+            |text: String| !text.is_empty() && serde_json::from_str::<Label>(&text).is_err();
+        if path.is_file() && files::read_text(path, MAX_FILE_MIB).map_or(true, holds_something_else)
+        {
+            return Err(bad_input!(
+                "{} exists, and is not a bundle. Name another file",
+                path.display()
+            ));
+        }
+        files::replace(path, &bytes, files::Readers::Owner)
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -124,19 +172,7 @@ impl Bundle {
         {
             return Err(damaged(&"its run id is not hex"));
         }
-        for (expected, record) in (0..).zip(&file.records) {
-            if record.seq != expected {
-                return Err(damaged(&format_args!("record {expected} is missing")));
-            }
-            let is_fit = |data: &Arc<RawValue>| {
-                data.get().starts_with('{') && data.get().len() <= MAX_RECORD_MIB * MIB
-            };
-            if !record.original.iter().chain([&record.data]).all(is_fit) {
-                return Err(damaged(&format_args!(
-                    "record {expected} is not an object of at most {MAX_RECORD_MIB} MiB"
-                )));
-            }
-        }
+        file.check().map_err(|cause| damaged(&cause))?;
 
         let recording = |data: fn(&FileRecord) -> &Arc<RawValue>| {
             let line = |record: &FileRecord| {

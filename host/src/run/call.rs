@@ -81,6 +81,11 @@ impl Ruled<'_> {
             };
             return self.settle(run, doubt);
         }
+        if find(&past, EventType::ModelCall).is_some() {
+            let why =
+                "the host stopped while it was running, and its model calls are not made twice";
+            return self.finish(run, None, &self.result(ToolStatus::Error, why.to_owned()));
+        }
         if self.ruling.verdict.is_none() {
             return self.finish(
                 run,

@@ -55,7 +55,7 @@ impl Decision {
         limits.check(Limit::DecisionBytes, bytes)?;
 
         let read_call = |(wit::Call { tool, arguments: text }, number)| {
-            let (arguments, unparsed) = match json::parse_untrusted(&text) {
+            let (arguments, unparsed) = match json::parse_arguments(&text) {
                 Ok(arguments) => (arguments, None),
                 Err(_) => (Value::Null, Some(text)),
             };

@@ -22,6 +22,9 @@ pub struct Ruling {
     /// The digest of the component that the verdict is about.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub component: Option<String>,
+    /// The digest of what that component was granted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reach: Option<String>,
     pub why: String,
 }
 
@@ -51,12 +54,13 @@ impl Tools {
             verdict,
             side_effect: None,
             component: None,
+            reach: None,
             why,
         };
         let Some(tool) = self.toolbox.get(&call.tool) else {
             return ruling(Some(Verdict::Deny), format!("there is no tool named `{}`", call.tool));
         };
-        if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_untrusted) {
+        if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_arguments) {
             return ruling(None, format!("the arguments are not valid JSON: {cause}"));
         }
         if let Err(cause) = tool.schema.check(&call.arguments) {
@@ -66,12 +70,13 @@ impl Tools {
         Ruling {
             side_effect: Some(tool.spec.side_effect),
             component: Some(tool.version.to_string()),
+            reach: Some(tool.reach.clone()),
             ..ruling(Some(verdict), why)
         }
     }
 
     /// What stands of a ruling that may be days old. The stricter verdict holds, and a ruling covers
-    /// only the component that it was about.
+    /// only the component that it was about, with the reach that it had.
     pub fn review(&self, ruling: &Ruling) -> (Verdict, String) {
         let (name, then) = (&ruling.tool, ruling.verdict.unwrap_or(Verdict::Deny));
         let now = match self.toolbox.get(name) {
@@ -79,6 +84,12 @@ impl Tools {
             Some(tool) if ruling.component.as_deref() != Some(&tool.version) => (
                 Verdict::Deny,
                 format!("the component behind {name} has changed since the call was made"),
+            ),
+            Some(tool) if ruling.reach.as_ref() != Some(&tool.reach) => (
+                Verdict::Deny,
+                format!(
+                    "the grants, folders or origins of {name} have changed since the call was made"
+                ),
             ),
             Some(tool) => {
                 let (verdict, why) = self.policy.judge(tool);

@@ -15,6 +15,8 @@ pub struct Start {
     pub goal: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_case: Option<String>,
+    /// The manifest's path, as it was given.
+    pub manifest: Option<String>,
     pub instructions: String,
     #[serde(flatten)]
     pub identity: Identity,

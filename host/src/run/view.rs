@@ -38,6 +38,8 @@ pub struct Run {
     /// The eval case that this is a run of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_case: Option<String>,
+    /// The path of the manifest that it was started with, as it was given.
+    pub manifest: Option<String>,
     pub agent: String,
     pub grants: Vec<String>,
     pub started_at: Timestamp,
@@ -100,13 +102,15 @@ impl Recording {
         Ok(Run {
             run_id: self.id.clone(),
             stop_reason: self.stop_reason,
-            answer: text(&decision["answer"])
-                .filter(|_| self.stop_reason == Some(StopReason::Success)),
+            answer: text(&decision["answer"]).filter(|_| {
+                self.stop_reason == Some(StopReason::Success) && decision["kind"] == "answer"
+            }),
             why: text(&stop["why"]).or(died.then(|| "its process ended before it did".to_owned())),
             limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
             waiting: items(&stop["waiting"]).filter_map(|wait| waiting(wait, &decision)).collect(),
             goal: text(&start["goal"]).unwrap_or_default(),
             eval_case: text(&start["evalCase"]),
+            manifest: text(&start["manifest"]),
             agent: text(&start["agent"]["name"]).unwrap_or_default(),
             grants: items(&start["agent"]["grants"]).filter_map(text).collect(),
             started_at: self.first()?.at,

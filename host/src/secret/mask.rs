@@ -80,7 +80,11 @@ impl Masker {
         });
         let mut findings: Vec<Finding> = own
             .chain(tokens.map(|it| Finding { kind: "token", span: it.range() }))
-            .chain(EMAIL.find_iter(text).map(|it| Finding { kind: "email", span: it.range() }))
+            .chain(
+                EMAIL
+                    .find_iter(text)
+                    .map(|it| Finding { kind: "email", span: after_escape(text, it.range()) }),
+            )
             .chain(cards.map(|span| Finding { kind: "card", span }))
             .collect();
         findings.sort_by_key(|finding| finding.span.start);
@@ -93,6 +97,13 @@ impl Masker {
         });
         findings
     }
+}
+
+/// In JSON that is held as text, the `n` of a `\n` before an address is no part of it.
+fn after_escape(text: &str, span: Range<usize>) -> Range<usize> {
+    let is_escape =
+        text[..span.start].ends_with('\\') && text[span.clone()].starts_with(['n', 'r', 't']);
+    span.start + usize::from(is_escape)..span.end
 }
 
 /// The card numbers in a run of digit groups. The run may hold more, such as a date after the card.
@@ -154,6 +165,7 @@ mod tests {
             ),
             ("请联系josé@münchen.example谢谢", "email=josé@münchen.example"),
             ("?to=ana%40example.com&x=1", "email=ana%40example.com"),
+            (r"To:\nana@example.com", "email=ana@example.com"),
             ("4111111111111111", "card=4111111111111111"),
             ("card 4111 1111 1111 1111 123 12/29", "card=4111 1111 1111 1111"),
             ("qty 2 3782-822463-10005.", "card=3782-822463-10005"),

@@ -4,12 +4,14 @@
 //! in the store, with the original *sealed* beside it so that a run can go on and be replayed.
 
 mod credentials;
+mod gaps;
 mod mask;
 mod redact;
 mod scrub;
 mod seal;
 
 pub use credentials::Credentials;
+pub use gaps::{is_masking_of, same_but_for_secrets};
 pub use mask::Masker;
 pub use redact::{Payload, Redacted, Redactor};
 pub use scrub::Scrubber;

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use crate::error::{Result, bad_input};
 
-const REPLACEMENT: &str = "[redacted]";
+pub(super) const REPLACEMENT: &str = "[redacted]";
 /// Anything shorter turns up in ordinary text all the time.
 const SHORTEST_SECRET: usize = 6;
 

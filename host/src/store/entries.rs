@@ -78,7 +78,7 @@ impl Store {
     pub async fn matching_entries(
         &self,
         selection: &Selection,
-        words: &[&str],
+        words: &[String],
         limit: usize,
     ) -> Result<Vec<Entry>> {
         if words.is_empty() {
@@ -145,7 +145,7 @@ impl Store {
         };
         let (scopes, tiers) =
             (json::to_value(&scopes).to_string(), json::to_value(&tiers).to_string());
-        self.submit(move |db| {
+        self.read(move |db| {
             let (now, limit) = (Timestamp::now().as_microsecond(), count(limit));
             let mut values: Vec<(&str, &dyn ToSql)> = vec![
                 (":tenant", &tenant),

@@ -85,6 +85,27 @@ impl Store {
         })))
     }
 
+    /// A job that writes nothing. It is broken off if the future is dropped, as when a run's time is
+    /// up, so that a slow search holds up no other run.
+    async fn read<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T> {
+        const OPERATIONS_BETWEEN_CHECKS: i32 = 100;
+        let wanted = Arc::new(());
+        let still_wanted = Arc::downgrade(&wanted);
+        self.submit(move |db| {
+            db.progress_handler(
+                OPERATIONS_BETWEEN_CHECKS,
+                Some(move || still_wanted.strong_count() == 0),
+            )?;
+            let read = job(db);
+            db.progress_handler(0, None::<fn() -> bool>)?;
+            read
+        })
+        .await
+    }
+
     /// Queues the job at once. It runs even if the future is dropped, so a write is never half done.
     fn submit<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
@@ -118,5 +139,20 @@ impl Drop for Shared {
             drop(jobs);
             let _ = thread.join();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_read_that_nobody_waits_for_is_broken_off() {
+        let store = Store::private().await.unwrap();
+        let endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n";
+        let reading =
+            store.read(move |db| Ok(db.query_row(endless, [], |row| row.get::<_, i64>(0))?));
+        tokio::time::timeout(std::time::Duration::from_millis(20), reading).await.unwrap_err();
+        assert_eq!(store.runs(1).await.unwrap().len(), 0);
     }
 }

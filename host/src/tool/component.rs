@@ -94,6 +94,7 @@ impl Loader<'_> {
                     .then(|| "it holds an HTTP method other than GET and HEAD".to_owned())
             });
 
+        let reach = json::digest_of(&(grants.names(), &section.dirs, &section.http));
         let runner = Arc::new(ComponentRunner { linked, folders, routes: Arc::new(routes) });
         let tools = specs.into_iter().zip(schemas).map(|(spec, schema)| {
             let (side_effect, classed_because) =
@@ -110,6 +111,7 @@ impl Loader<'_> {
                 classed_because,
                 can_write_memory: grants.can_write_memory(),
                 version: digest.clone(),
+                reach: reach.clone(),
                 schema,
                 runner: runner.clone(),
                 source: name.clone(),

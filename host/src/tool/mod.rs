@@ -55,6 +55,8 @@ pub struct Tool {
     pub can_write_memory: bool,
     /// Changes when the code behind the tool does.
     pub version: Arc<str>,
+    /// Changes when what it can reach does: its grants, folders, origins or credentials.
+    pub reach: String,
     pub schema: Schema,
     pub runner: Arc<dyn Runner>,
     /// Where it came from, for messages.

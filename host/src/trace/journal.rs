@@ -140,7 +140,10 @@ impl Journal {
         let data = self.scrubbed(data);
         if self.state().tape.ignores(kind, call) {
             self.state().pass(kind, &data);
-        } else if self.recorded(&[kind], &data)?.is_none() {
+        } else if let Some((_, recorded)) = self.recorded(&[kind], &data)? {
+            // What goes on from here is what a person was shown.
+            return Ok(self.scrubbed(&recorded));
+        } else {
             self.append(call, kind, None, data.clone(), Effects::default());
         }
         Ok(data)

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::{Halt, Line, parse};
 use crate::error::Result;
+use crate::secret::same_but_for_secrets;
 use crate::vocabulary::{EventType, Source};
 
 /// The first point where an agent did something other than what is recorded.
@@ -105,13 +106,11 @@ pub fn diverged(step: u32, recorded: Option<Happening>, kind: EventType, data: V
     Halt::Diverged(Box::new(Divergence { step, recorded, replayed: Happening { kind, data } }))
 }
 
-/// Whether the fields that both have are equal. A record also holds the reply to a request, and a
-/// later version may add a field.
+/// Whether the record has all that was replayed. It may have more, such as the reply to a request.
 fn agree(recorded: &Value, replayed: &Value) -> bool {
-    let (Some(recorded), Some(replayed)) = (recorded.as_object(), replayed.as_object()) else {
-        return false;
-    };
-    replayed.iter().all(|(key, value)| recorded.get(key).is_none_or(|recorded| recorded == value))
+    replayed.as_object().is_some_and(|fields| {
+        fields.iter().all(|(key, value)| same_but_for_secrets(&recorded[key], value))
+    })
 }
 
 fn is_from_a_person(kind: EventType) -> bool {
