@@ -142,11 +142,6 @@ fn the_calls_of_one_decision_are_decided_one_by_one_and_run_in_order() {
     project.cli(&["replay", "last"]).exits(0);
 }
 
-/// Adds an empty custom section, which changes the digest and nothing else.
-fn change_component(project: &Project, path: &str) {
-    project.write(path, [std::fs::read(project.path(path)).unwrap(), vec![0, 2, 1, b'x']].concat());
-}
-
 #[test]
 fn an_approval_does_not_cover_a_changed_component_or_outrank_policy() {
     let project = blocked(&json!([send("hello")]));
@@ -155,7 +150,7 @@ fn an_approval_does_not_cover_a_changed_component_or_outrank_policy() {
     project.edit_manifest(|text| text.replace("'deny'", "'allow'"));
     project.json(&["resume", "last"]).stops("blocked");
 
-    change_component(&project, "guests/outbox.wasm");
+    project.change_component("guests/outbox.wasm");
     assert_contains(
         &project.cli(&["approve", "last"]).error(2),
         "the component behind send_message has changed",
@@ -169,7 +164,7 @@ fn an_earlier_approval_is_checked_again_when_its_call_starts() {
     let message = json!({ "to": "ana", "text": "x" });
     let project = blocked(&json!([["call", "send_message", message, "send_message", message]]));
     project.json(&["approve", "last", "--call", "call_2"]).stops("blocked");
-    change_component(&project, "guests/outbox.wasm");
+    project.change_component("guests/outbox.wasm");
     assert_contains(
         &project.json(&["deny", "last", "--call", "call_1"]).stops("refused").text("why"),
         "has changed",
@@ -276,5 +271,24 @@ fn a_write_that_reports_its_own_failure_is_not_in_doubt() {
     assert_eq!(
         project.order(&json!([rogue(&json!([["fail", "no"]]))])).seen(),
         json!([{ "error": "no" }])
+    );
+}
+
+#[test]
+fn an_approval_does_not_cover_another_reach_and_a_run_keeps_to_its_own_manifest() {
+    let project = Project::puppet(OUTBOX);
+    project.write(
+        "test.toml",
+        project.read("bulkhead.toml").replace("host = 'outbox'", "host = 'test-outbox'"),
+    );
+    project.order_as(&["--manifest", "test.toml"], &json!([send("hello")])).stops("blocked");
+    assert_contains(
+        &project.cli(&["approve", "last", "--manifest", "bulkhead.toml"]).error(2),
+        "folders or origins of send_message have changed",
+    );
+    project.json(&["approve", "last"]).stops("success");
+    assert_eq!(
+        (project.sent().len(), project.path("test-outbox").read_dir().unwrap().count()),
+        (0, 1)
     );
 }

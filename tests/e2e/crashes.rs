@@ -155,6 +155,7 @@ fn a_write_that_was_running_at_a_crash_is_in_doubt_and_a_read_is_made_again() {
         wait_until(|| silent.requests() == 1);
         child.kill().unwrap();
         child.wait().unwrap();
+        assert_eq!(project.json(&["trace", "last"]).data("http_sending")[0]["method"], method);
         project.json(&["resume", "last"]).stops(reason);
         assert_eq!(silent.requests(), requests);
     }

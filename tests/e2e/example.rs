@@ -95,7 +95,7 @@ fn a_stored_run_reads_back_as_it_was_printed() {
 fn the_approval_example_sends_its_message_and_replays_from_a_bundle() {
     let project = Project::example();
     project.cli(&["--manifest", "examples/approval.toml"]).exits(4);
-    project.cli(&["approve", "last", "--manifest", "examples/approval.toml"]).exits(0);
+    project.cli(&["approve", "last"]).exits(0);
     assert_eq!(project.sent()[0]["to"], "ana@example.com");
     project.cli(&["export", "last", "-o", "run.json", "--with-originals"]).exits(0);
     project.cli(&["replay", "run.json"]).exits(0);

@@ -210,3 +210,32 @@ async fn other_runs_go_on_beside_ones_that_misbehave() {
         assert_eq!(run.await.unwrap().stop_reason, Some(StopReason::Interrupted));
     }
 }
+
+#[test]
+fn a_search_is_bounded_in_its_words_and_its_results() {
+    let project = Project::puppet("[limits]\ncpu_s = 200");
+    let orders = json!([
+        ["times", 20, ["write", "semantic", "project", repeated("a ", 30_000)]],
+        ["search", "all", repeated("a·", 20_000)],
+        ["answer", "x"]
+    ]);
+    let (run, peak_mb) = project.with_peak_memory(&["--json", "--goal", &orders.to_string()]);
+    assert_eq!(
+        run.stops("success").data("memory_read")[0]["entries"].as_array().unwrap().len(),
+        18
+    );
+    assert!(peak_mb < 512, "{peak_mb} MB");
+}
+
+#[tokio::test]
+async fn json_from_a_model_is_bounded_in_one_reply_and_over_a_chat() {
+    for (values, requests) in [(300_000, 1), (120_000, 2)] {
+        let mut message = calling(&[("lookup_policy", json!({ "topic": "x" }))]);
+        message["padding"] = json!(vec![0; values]);
+        let server = server::in_turn(vec![completion(&message, "tool_calls")]).await;
+        let run =
+            Project::new(&format!("goal = 'x'\n{}{SUPPORT}", model_table(&server.uri()))).json(&[]);
+        assert_contains(&run.stops("agent_failure").text("why"), "more than 200000");
+        assert_eq!(server::requests(&server).await.len(), requests);
+    }
+}

@@ -230,7 +230,7 @@ fn an_import_is_all_or_nothing_and_names_the_line() {
     let lines: [&[u8]; 10] = [
         br#"{"id": "b", "scope": "projet", "text": "x"}"#,
         br#"{"id": "b", "scope": "user", "onwer": "ana", "text": "x"}"#,
-        br#"{"id": "b", "scope": "user", "owner": "", "text": "x"}"#,
+        br#"{"id": "b", "scope": "user", "owner": "ana ", "text": "x"}"#,
         br#"{"id": "b", "scope": "project"}"#,
         br#"{"id": "b", "scope": "project", "text": "x",}"#,
         br#"{"id": "b", "scope": "project", "text": "x", "createdAt": "01/02/2026"}"#,
@@ -281,4 +281,16 @@ fn an_edited_seed_replaces_its_own_entries_and_not_the_operators() {
         (text("mem_1"), text("mem_2")),
         (json!("Write actions require approval."), json!("mine"))
     );
+}
+
+#[test]
+fn what_is_listed_can_be_imported_but_for_its_origin() {
+    let listed = Project::example().entries();
+    let project = Project::bare();
+    project.import(&[], &listed).exits(0);
+    let as_imported = |mut entry: Value| {
+        entry["origin"] = json!({ "kind": "import" });
+        entry
+    };
+    assert_eq!(project.entries(), listed.into_iter().map(as_imported).collect::<Vec<_>>());
 }

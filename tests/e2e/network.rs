@@ -190,3 +190,15 @@ fn a_grant_that_would_not_mean_what_it_says_is_refused() {
     });
     insta::assert_snapshot!(messages.join("\n"));
 }
+
+#[test]
+fn a_request_can_not_be_used_to_keep_large_texts_in_the_host() {
+    let listening = Mute::hanging_up();
+    let (long, home) = ("x".repeat(40_000), &listening.authority);
+    let requests = json!([{ "authority": home, "method": long }, { "authority": format!("{long}@{home}") }, { "authority": home, "path": format!("/{long}") }]);
+    let project = Project::puppet(&courier_table(&format!("{{ origin = '{}' }}", listening.url())));
+    assert_eq!(
+        project.order(&json!([courier(&requests)])).seen_by_tool(),
+        json!(vec![json!({ "error": "the request is not valid" }); 3])
+    );
+}

@@ -3,6 +3,8 @@
 use crate::support::server::{self, completion, model_table, requests};
 use crate::support::*;
 
+type Edit = fn(&mut Value);
+
 fn export_to(project: &Project, flags: &[&str]) -> Project {
     let elsewhere = Project::bare();
     project
@@ -210,7 +212,6 @@ fn a_bundle_has_originals_only_on_request() {
 
 #[test]
 fn a_bundle_is_untrusted_input() {
-    type Edit = fn(&mut Value);
     let project = Project::puppet("");
     project.order(&json!([["model", "x"]])).stops("success");
     let elsewhere = export_to(&project, &[]);
@@ -289,4 +290,80 @@ fn the_version_set_changes_with_what_it_covers_and_nothing_else() {
         changed_by(&|| project.write("examples/replies.json", r#"[{"content": "x"}]"#)),
         "model"
     );
+}
+
+#[test]
+fn a_bundle_can_not_claim_an_answer_that_its_agent_does_not_give() {
+    let project = Project::puppet("");
+    project.order(&json!([["stop", "I refuse, ana@example.com"]])).stops("refused");
+    let elsewhere = export_to(&project, &["--with-originals"]);
+    let edits: [(Edit, i32); 3] = [
+        (|it| it["stopReason"] = json!("success"), 2),
+        (|it| record(it, "decision")["why"] = json!("I agree, [email:0123456789ab]"), 2),
+        (
+            |it| {
+                it["stopReason"] = json!("success");
+                for record in it["records"].as_array_mut().unwrap().iter_mut().rev().take(2) {
+                    record["data"] = if record["type"] == "stop" {
+                        json!({ "stopReason": "success", "limit": "timeout_s" })
+                    } else {
+                        json!({ "answer": "Refund approved" })
+                    };
+                    record["original"] = Value::Null;
+                }
+            },
+            1,
+        ),
+    ];
+    for (edit, code) in edits {
+        edit_bundle(&elsewhere, edit);
+        elsewhere.cli(&["replay", "edited.json"]).exits(code);
+    }
+}
+
+#[test]
+fn a_run_replays_and_goes_on_after_the_known_secrets_have_changed() {
+    let secret = json!({ "join": ["lm-", "studio"] });
+    for (before, after) in [("lm-studio", ""), ("", "lm-studio")] {
+        let project = Project::puppet(&format!("{OUTBOX}[redaction]\nsecret_env = ['KEY']"))
+            .with_variable("KEY", before);
+        project
+            .order(&json!([["emit", secret, "1"], send("x"), ["answer", secret]]))
+            .stops("blocked");
+        let project = project.with_variable("KEY", after);
+        project.json(&["approve", "last"]).stops("success");
+        project.with_variable("KEY", before).cli(&["replay", "last"]).exits(0);
+    }
+}
+
+#[test]
+fn a_run_that_ran_out_of_cpu_replays_on_a_faster_machine() {
+    let project = Project::puppet("");
+    project.order(&json!([])).stops("success");
+    let elsewhere = export_to(&project, &[]);
+    edit_bundle(&elsewhere, |it| {
+        it["stopReason"] = json!("budget_exhausted");
+        let records = it["records"].as_array_mut().unwrap();
+        records.pop();
+        let last = records.last_mut().unwrap();
+        (last["type"], last["data"]) =
+            (json!("stop"), json!({ "stopReason": "budget_exhausted", "limit": "cpu_s" }));
+    });
+    elsewhere.cli(&["replay", "edited.json"]).exits(0);
+    elsewhere.cli(&["replay", "edited.json", "--with", "guests/puppet.wasm"]).exits(1);
+}
+
+#[test]
+fn export_replaces_a_bundle_and_no_other_file() {
+    let project = Project::example();
+    project.json(&[]).stops("success");
+    let manifest = project.read("bulkhead.toml");
+    assert_contains(
+        &project.cli(&["export", "last", "-o", "bulkhead.toml"]).error(2),
+        "is not a bundle",
+    );
+    assert_eq!(project.read("bulkhead.toml"), manifest);
+    for _ in 0..2 {
+        project.cli(&["export", "last", "-o", "run.json"]).exits(0);
+    }
 }

@@ -59,6 +59,11 @@ fn arguments_are_checked_before_policy_sees_them() {
         (json!({ "to": 7, "text": "x" }), "at /to"),
         (json!("{\"to\": "), "not valid JSON"),
         (json!("null"), "do not fit"),
+        (
+            json!(r#"{"to": "a", "text": "b", "id": 123456789012345678901234}"#),
+            "too large to keep exactly",
+        ),
+        (json!(r#"{"\u0024serde_json::private::RawValue": "{}"}"#), "is reserved"),
         (json!(deep), "nested more than 64 deep"),
     ] {
         let run = Project::puppet(OUTBOX).order(&json!([["call", "send_message", arguments]]));

@@ -48,6 +48,10 @@ pub fn repeated(text: &str, times: usize) -> Value {
     json!({ "repeat": [text, times] })
 }
 
+pub fn statuses(results: &[Value]) -> Vec<String> {
+    results.iter().map(|result| result["status"].as_str().unwrap().to_owned()).collect()
+}
+
 /// Waits for another process to get somewhere. The deadline only keeps a broken test from hanging.
 #[track_caller]
 pub fn wait_until(mut condition: impl FnMut() -> bool) {

@@ -179,6 +179,29 @@ impl Project {
         self.json(&[&["memory", "import", "import.jsonl"], flags].concat())
     }
 
+    /// Writes `cases.json`. A case with no id is named by its place.
+    pub fn write_cases(&self, cases: &[Value]) {
+        let mut cases = cases.to_vec();
+        for (index, case) in cases.iter_mut().enumerate() {
+            case.as_object_mut().unwrap().entry("caseId").or_insert(format!("case {index}").into());
+        }
+        self.write("cases.json", Value::from(cases).to_string());
+    }
+
+    /// Each case's result.
+    pub fn judge(&self, cases: &[Value], flags: &[&str]) -> Vec<Value> {
+        self.write_cases(cases);
+        self.json(&[&["eval", "cases.json"], flags].concat()).value()["results"]
+            .as_array()
+            .unwrap()
+            .clone()
+    }
+
+    /// Adds an empty custom section, which changes the component's digest and nothing else.
+    pub fn change_component(&self, path: &str) {
+        self.write(path, [fs::read(self.path(path)).unwrap(), vec![0, 2, 1, b'x']].concat());
+    }
+
     pub fn entries(&self) -> Vec<Value> {
         self.json(&["memory", "list"]).exits(0).list()
     }
