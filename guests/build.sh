@@ -21,6 +21,11 @@ export CARGO_TARGET_DIR="$PWD/target/guests"
 fresh="$(mktemp -d)"
 trap 'rm -rf "$fresh"' EXIT
 
+agent_build() {
+  cargo build --locked --release --target wasm32-wasip2 --manifest-path guests/Cargo.toml -p agent "${@:2}"
+  cp "$CARGO_TARGET_DIR/wasm32-wasip2/release/agent.wasm" "$1"
+}
+
 # Builds the workspace in $1 and handles what this build made, not what older ones left behind.
 build() {
   local folder="$1" out="$fresh/$1"
@@ -29,6 +34,11 @@ build() {
   cargo build --locked --release --target wasm32-wasip2 --manifest-path "$folder/Cargo.toml" \
     --message-format json-render-diagnostics "$@" |
     grep -o '"[^"]*\.wasm"' | tr -d '"' | while read -r wasm; do cp "$wasm" "$out/"; done
+
+  if [[ "$folder" == guests ]]; then
+    agent_build "$out/agent-bare.wasm" --no-default-features
+    agent_build "$out/agent-writing.wasm" --features remember
+  fi
 
   if [[ "$mode" == --check ]]; then
     diff <(cd "$folder" && cksum ./*.wasm) <(cd "$out" && cksum ./*.wasm) || {

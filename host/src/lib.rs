@@ -31,6 +31,7 @@ mod run;
 mod sandbox;
 mod secret;
 mod store;
+mod terms;
 mod tool;
 mod trace;
 mod vocabulary;
@@ -51,6 +52,9 @@ pub use memory::{Memory, MemoryFilter};
 pub use progress::Progress;
 pub use run::{Continuation, Run, WaitKind, Waiting};
 pub use sandbox::{Import, Inspection, Role};
-pub use store::{Entry, EntryOrigin, Imported, RunSummary};
+pub use store::{
+    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Provenance, Pruned, Rollback,
+    RunSummary,
+};
 pub use trace::{Divergence, Event, Happening, Usage};
 pub use vocabulary::{EventType, Scope, Source, StopReason, Tier};

@@ -15,9 +15,9 @@ pub enum Progress<'a> {
     Event(&'a Event),
     /// A wait has begun, such as "compiling agent.wasm". It lasts until the next report.
     Waiting(&'a str),
-    /// An eval has finished this many of its runs and transcripts.
+    /// This much of a long piece of work is done, such as "evaluating".
     #[non_exhaustive]
-    Evaluated { done: usize, total: usize },
+    Counted { what: &'a str, done: usize, total: usize },
     /// The operator should know this, though the work goes on.
     Warning(&'a str),
 }

@@ -73,6 +73,8 @@ fn manifests() {
         "[[tools]]\ncomponent = 'guests/support.wasm'\ngrants = ['readmemory']",
         "[[tools]]\ncomponent = 'guests/support.wasm'\nside_effect = { lookup = 'read' }",
         "[[tools]]\ncomponent = 'guests/outbox.wasm'\ndirs = [{ host = 'a', guest = '/a', writable = true }]",
+        "[retention]\ntraces = '30'",
+        "[memory.embeddings]\nbase_url = 'nowhere'\nname = 'x'",
         "[redaction.patterns]\nticket = '(unclosed'",
     ];
     let models = [

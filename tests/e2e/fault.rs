@@ -33,7 +33,7 @@ fn kill_and_resume(kills: usize) {
         // A line of the timeline picks the step, and a short delay picks a point inside it.
         let (line, delay) = (
             random.random_range(1..lines - 3),
-            Duration::from_micros(random.random_range(0..3000)),
+            Duration::from_micros(random.random_range(0..12_000)),
         );
         let mut child = project.spawn(&["--goal", &orders(round)]);
         let mut timeline = BufReader::new(child.stdout.take().unwrap()).lines();
@@ -101,10 +101,7 @@ fn kill_and_resume(kills: usize) {
             "ok"
         );
         database
-            .execute(
-                "INSERT INTO entry_words (entry_words, rank) VALUES ('integrity-check', 1)",
-                [],
-            )
+            .execute("INSERT INTO entry_words (entry_words) VALUES ('integrity-check')", [])
             .unwrap();
         project.cli(&["replay", "last"]).exits(0);
 

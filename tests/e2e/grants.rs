@@ -60,7 +60,9 @@ fn each_guest_runs_with_what_it_imports_and_with_no_less() {
         // The manifest grants `model` to its own agent, and a guest on the command line gets none of that.
         ("agent", "", Err("model")),
         ("agent", "--grant model", Ok(None)),
-        ("agent", "--grant model --revoke read-memory", Ok(None)),
+        ("agent", "--grant model --revoke read-memory", Err("read_memory")),
+        ("agent-bare", "--grant model --revoke read-memory", Ok(None)),
+        ("agent-writing", "--grant model", Err("write_memory")),
         ("agent", "--grant model --revoke event-sink", Err("event_sink")),
     ];
     for (guest, flags, expected) in table {
@@ -196,7 +198,9 @@ fn inspect_reads_the_binary() {
         ("readonly", json!(["event-sink", "read-memory"])),
         ("readwrite", json!(["event-sink", "read-memory", "write-memory"])),
         ("tiers", json!(["read-episodic", "read-semantic", "read-working", "write-working"])),
-        ("agent", json!(["event-sink", "model"])),
+        ("agent-bare", json!(["event-sink", "model"])),
+        ("agent", json!(["event-sink", "model", "read-memory"])),
+        ("agent-writing", json!(["event-sink", "model", "read-memory", "write-memory"])),
         ("support", json!([])),
         ("outbox", json!([])),
         ("fetch", json!(["wasi:http"])),

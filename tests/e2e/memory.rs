@@ -15,7 +15,7 @@ fn ids(entries: &[Value]) -> Vec<&str> {
 
 #[test]
 fn a_run_sees_exactly_what_the_rule_allows_on_every_path() {
-    let names = || select(vec!["a_1", "A_1", "a%", "a_10"]);
+    let names = || select(vec!["user_1", "User_1", "user%", "user_10"]);
     let entry = (
         0..2_usize,
         select(vec!["project", "task", "user"]),
@@ -157,8 +157,8 @@ fn a_packet_takes_the_relevant_and_then_the_recent_and_bounds_its_omissions() {
     let packet = run.data("context_built").remove(0);
     assert_eq!(run.seen(), json!([["about packets", "filler 39"]]));
     assert_eq!(
-        (packet["omittedRefs"].as_array().unwrap().len(), &packet["moreOmitted"]),
-        (20, &json!(true))
+        (packet["omittedRefs"].as_array().unwrap().len(), &packet["omittedCounts"]),
+        (20, &json!({ "over_budget": 39, "expired": 1 }))
     );
     assert_eq!(packet["omittedRefs"][0]["reason"], "over_budget");
 
@@ -182,9 +182,7 @@ fn the_operator_searches_the_whole_tenant_unless_narrowed() {
     project
         .import(&["--tenant", "other"], &[entry("p", "project", None, "refund elsewhere")])
         .exits(0);
-    let search = |args: &[&str]| {
-        ids(&project.json(&[&["memory", "search"], args].concat()).exits(0).list()).join(" ")
-    };
+    let search = |args: &[&str]| project.search(args);
     assert_eq!(search(&["refunded CAFE orders?", "--limit", "1"]), "a");
     assert_eq!(search(&["refund", "--scope", "Project"]), "p");
     assert_eq!(search(&["refund", "--user", "bo"]), "b p");
@@ -195,6 +193,7 @@ fn the_operator_searches_the_whole_tenant_unless_narrowed() {
         ("\"week", "p"),
         ("-week*", "p"),
         ("text:(week) NEAR", "p"),
+        ("week OR", "p"),
         ("% _ ^ —", ""),
         ("", ""),
     ] {
@@ -284,13 +283,45 @@ fn an_edited_seed_replaces_its_own_entries_and_not_the_operators() {
 }
 
 #[test]
-fn what_is_listed_can_be_imported_but_for_its_origin() {
-    let listed = Project::example().entries();
-    let project = Project::bare();
-    project.import(&[], &listed).exits(0);
-    let as_imported = |mut entry: Value| {
-        entry["origin"] = json!({ "kind": "import" });
-        entry
-    };
-    assert_eq!(project.entries(), listed.into_iter().map(as_imported).collect::<Vec<_>>());
+fn an_export_round_trips_every_field_as_lines_and_as_an_array() {
+    let project = Project::puppet(&format!("{ROGUE}trusted = false"));
+    let full = json!({ "id": "a", "scope": "user", "owner": "ana", "tier": "episodic", "thread": "t", "text": "line\n\"é\"", "createdAt": "2026-01-31T09:30:00.123456Z", "expiresAt": "2001-01-01" });
+    project.import(&[], &[full]).exits(0);
+    project.cli(&["memory", "correct", "a", "better"]).exits(0);
+    project
+        .order(&json!([rogue(&json!([])), ["write", "semantic", "project", "suspect"]]))
+        .stops("success");
+    let lines = project.cli(&["memory", "export"]).exits(0).stdout;
+    let array = project.json(&["memory", "export"]).exits(0);
+    assert_eq!(
+        array.list().iter().map(|it| &it["state"]).collect::<Vec<_>>(),
+        ["superseded", "live", "quarantined"]
+    );
+
+    for file in
+        [lines.clone(), format!("\u{feff}{:#}", array.value()).replace('\n', "\r\n"), array.stdout]
+    {
+        let elsewhere = Project::bare();
+        assert_eq!(elsewhere.json(&["memory", "export"]).value(), json!([]));
+        elsewhere.write("in.json", file);
+        elsewhere.cli(&["memory", "import", "in.json"]).exits(0);
+        assert_eq!(elsewhere.cli(&["memory", "export"]).stdout, lines);
+    }
+}
+
+#[test]
+fn an_error_in_an_array_names_its_line() {
+    let (project, good) =
+        (Project::bare(), "{\n\"id\": \"a\", \"scope\": \"project\", \"text\": \"x\"}");
+    for (rest, error) in [
+        (",\n\n{\"id\": \"b\"}]", "line 5: missing field `scope`"),
+        (",\n{\"id\":\n oops}]", "line 5: not JSON"),
+        ("\n{}]", "line 4: the array needs a comma"),
+        ("\n", "line 4: the array needs a comma or its closing bracket"),
+        ("]\n[]", "line 4: there is more"),
+    ] {
+        project.write("in.json", format!("[\n{good}{rest}"));
+        assert_contains(&project.cli(&["memory", "import", "in.json"]).error(2), error);
+    }
+    assert_eq!(project.entries().len(), 0);
 }

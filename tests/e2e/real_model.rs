@@ -10,6 +10,7 @@ fn calls_a_tool_answers_from_its_result_and_replays_with_the_server_stopped() {
         "goal = 'What is the refund policy?'
          [agent]
          instructions = 'You answer support questions.'
+         grants = ['model', 'event-sink']
          [model]
          base_url = '{}'
          name = 'smollm2'

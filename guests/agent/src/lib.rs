@@ -2,8 +2,9 @@
 //! decision.
 
 mod chat;
+mod memory;
 
-use bulkhead_guest::model::{self, AssistantMessage, Finish, ModelError};
+use bulkhead_guest::model::{self, Finish, ModelError};
 use bulkhead_guest::{Agent, Call, Context, Decision, StopReason, events, export_agent};
 
 use chat::Chat;
@@ -18,45 +19,66 @@ struct ModelAgent {
 
 impl Agent for ModelAgent {
     fn decide(&mut self, context: Context) -> Decision {
-        match model::complete(self.chat.catch_up(&context), &context.tools) {
-            Ok(reply) => {
-                let decision = decision(&reply.message, reply.finish);
-                self.chat.push_reply(reply.message);
-                decision
+        let own_tools = memory::tools(&context.tools);
+        let tools = [&context.tools[..], &own_tools].concat();
+        self.chat.catch_up(&context);
+        // Memory calls are the agent's own, so it goes round until the model wants the host.
+        loop {
+            let reply = match model::complete(self.chat.messages(), &tools) {
+                Ok(reply) => reply,
+                Err(
+                    ModelError::Unavailable(why)
+                    | ModelError::Rejected(why)
+                    | ModelError::Malformed(why),
+                ) => {
+                    return Decision::stop(StopReason::AgentFailure, why);
+                }
+            };
+            let content = reply.message.content.as_deref().unwrap_or_default().trim();
+            // The calls decide, not the finish reason: servers report `stop` with calls and `tool_calls` without.
+            if reply.message.calls.is_empty() || reply.finish == Finish::Filtered {
+                return ending(content, reply.finish);
             }
-            Err(
-                ModelError::Unavailable(why)
-                | ModelError::Rejected(why)
-                | ModelError::Malformed(why),
-            ) => Decision::stop(StopReason::AgentFailure, why),
+
+            let (mut for_the_host, mut results) = (Vec::new(), Vec::new());
+            for call in &reply.message.calls {
+                events::tool_selected(&call.name, why(content));
+                let is_own = own_tools.iter().any(|tool| tool.name == call.name);
+                results.push(is_own.then(|| memory::call(&call.name, &call.arguments)));
+                for_the_host.extend(
+                    (!is_own).then(|| Call {
+                        tool: call.name.clone(),
+                        arguments: call.arguments.clone(),
+                    }),
+                );
+            }
+            self.chat.push_reply(reply.message, results);
+            if !for_the_host.is_empty() {
+                return Decision::Call(for_the_host);
+            }
+            self.chat.push_results(&[]);
         }
     }
 }
 
-/// The calls decide, not the finish reason: servers report `stop` with calls and `tool_calls` without.
-fn decision(message: &AssistantMessage, finish: Finish) -> Decision {
-    let content = message.content.as_deref().unwrap_or_default().trim();
+fn why(content: &str) -> &str {
+    match content.len() {
+        0 => "the model chose it and gave no reason",
+        1..=LONGEST_WHY => content,
+        _ => "the model chose it; its reasons are in the model call",
+    }
+}
+
+fn ending(content: &str, finish: Finish) -> Decision {
     match finish {
+        Finish::Complete => Decision::Answer(content.to_owned()),
         Finish::Filtered => {
             Decision::stop(StopReason::AgentFailure, "the model's provider withheld the reply")
-        }
-        _ if !message.calls.is_empty() => {
-            let why = match content.len() {
-                0 => "the model chose it and gave no reason",
-                1..=LONGEST_WHY => content,
-                _ => "the model chose it; its reasons are in the model call",
-            };
-            let calls = message.calls.iter().map(|call| {
-                events::tool_selected(&call.name, why);
-                Call { tool: call.name.clone(), arguments: call.arguments.clone() }
-            });
-            Decision::Call(calls.collect())
         }
         Finish::Length => Decision::stop(
             StopReason::BudgetExhausted,
             "the model's reply was cut off (finish_reason: length). Raise max_tokens in [model] params, or the server's context size",
         ),
-        Finish::Complete => Decision::Answer(content.to_owned()),
     }
 }
 

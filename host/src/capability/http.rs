@@ -190,11 +190,12 @@ impl Traffic {
             // After a crash, this tells a person what may have been sent.
             let sending =
                 ["method", "origin", "path", "requestBytes"].map(|key| (key, event[key].clone()));
+            let sending = sending.into_iter().chain([("untrusted", (!self.routes.trusted).into())]);
             self.journal().record(
                 self.caller.call,
                 EventType::HttpSending,
                 None,
-                &Value::from_iter(sending),
+                &sending.collect::<Value>(),
             );
             ledger.unanswered += 1;
         }

@@ -6,8 +6,8 @@ use serde_json::json;
 use super::bindings::imports::{self as wit, types};
 use super::{Caller, GuestState};
 use crate::manifest::Limit;
-use crate::memory::{Note, Reader, WriteRefusal};
-use crate::store::EntryOrigin;
+use crate::memory::WriteRefusal;
+use crate::store::{EntryOrigin, EntryState};
 use crate::trace::{Effects, Halt};
 use crate::vocabulary::{EventType, Scope, Tier};
 
@@ -19,13 +19,10 @@ enum Lookup {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Found {
-    entries: Vec<Note>,
-}
-
-#[derive(Serialize, Deserialize)]
 struct Write {
     id: Option<String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    quarantined: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     refused: Option<WriteRefusal>,
 }
@@ -44,13 +41,13 @@ async fn read(
     };
     run.journal.limits.check(Limit::EventBytes, text.len())?;
     let live = async {
-        let reader = Reader::new(&run.outside()?.store, &run.identity, tiers);
-        let entries = match &lookup {
+        let reader = run.reader(tiers).await?;
+        let found = match &lookup {
             Lookup::Search { query, limit } => reader.search(query, *limit as usize).await?,
-            Lookup::Get { id } => reader.get(id).await?.into_iter().collect(),
+            Lookup::Get { id } => reader.get(id).await?,
         };
-        let effects = Effects::reading(&entries);
-        Ok((Found { entries }, effects))
+        let effects = Effects::reading(&found.entries);
+        Ok((found, effects))
     };
     let found = run.journal.exchange(call, EventType::MemoryRead, request, live).await?;
     Ok(found.entries.into_iter().map(Into::into).collect())
@@ -67,15 +64,24 @@ async fn write(
     journal.limits.check(Limit::Writes, journal.tally().writes + 1)?;
     let request = json!({ "tier": tier, "scope": scope, "text": text });
     let live = async {
-        let origin =
-            EntryOrigin::Run { run_id: journal.run_id.clone(), component: component.to_string() };
+        let origin = EntryOrigin::Run {
+            run_id: journal.run_id.clone(),
+            component: component.to_string(),
+            untrusted: journal.tally().untrusted,
+        };
         let text = journal.redactor.scrubber().text(&text).into_owned();
         Ok(match run.identity.new_entry(tier, scope, text, origin) {
             Ok(entry) => (
-                Write { id: Some(entry.id.clone()), refused: None },
+                Write {
+                    id: Some(entry.id.clone()),
+                    quarantined: entry.state == EntryState::Quarantined,
+                    refused: None,
+                },
                 Effects { written: Some(entry), ..Effects::default() },
             ),
-            Err(refusal) => (Write { id: None, refused: Some(refusal) }, Effects::default()),
+            Err(refusal) => {
+                (Write { id: None, quarantined: false, refused: Some(refusal) }, Effects::default())
+            }
         })
     };
     let written = journal.exchange(call, EventType::MemoryWrite, request, live).await?;

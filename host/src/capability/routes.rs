@@ -8,7 +8,7 @@ use toml::Spanned;
 use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
 use crate::error::Result;
-use crate::manifest::{HttpGrant, Manifest};
+use crate::manifest::{HttpGrant, Manifest, ToolSection};
 use crate::names;
 use crate::net::{Network, Origin};
 use crate::secret::Credentials;
@@ -17,8 +17,10 @@ use crate::secret::Credentials;
 const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
 pub struct Routes {
-    routes: Vec<Route>,
+    granted: Vec<Route>,
     pub(super) network: Arc<Network>,
+    /// Whether the manifest vouches for what comes back.
+    pub(super) trusted: bool,
 }
 
 pub struct Route {
@@ -30,7 +32,7 @@ pub struct Route {
 impl Routes {
     pub fn new(
         manifest: &Manifest,
-        grants: &[Spanned<HttpGrant>],
+        section: &ToolSection,
         credentials: &Credentials,
         network: Arc<Network>,
     ) -> Result<Self> {
@@ -38,15 +40,19 @@ impl Routes {
             Route::new(grant.get_ref(), credentials)
                 .map_err(|cause| manifest.error_at(grant.span(), cause))
         };
-        Ok(Self { routes: grants.iter().map(route).collect::<Result<_>>()?, network })
+        Ok(Self {
+            trusted: section.trusted == Some(true),
+            granted: section.http.iter().map(route).collect::<Result<_>>()?,
+            network,
+        })
     }
 
     pub fn is_empty(&self) -> bool {
-        self.routes.is_empty()
+        self.granted.is_empty()
     }
 
     pub fn can_write(&self) -> bool {
-        self.routes
+        self.granted
             .iter()
             .flat_map(|route| &route.methods)
             .any(|method| !matches!(*method, Method::GET | Method::HEAD))
@@ -54,7 +60,7 @@ impl Routes {
 
     /// The route for this request, or why there is none.
     pub(super) fn find(&self, origin: &Origin, method: &Method) -> Result<&Route, String> {
-        let mut to_origin = self.routes.iter().filter(|route| route.origin == *origin).peekable();
+        let mut to_origin = self.granted.iter().filter(|route| route.origin == *origin).peekable();
         if to_origin.peek().is_none() {
             return Err("this origin is not granted".to_owned());
         }

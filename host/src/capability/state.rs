@@ -12,11 +12,12 @@ use super::output::Output;
 use super::{Folder, Routes, wasi};
 use crate::error::{Error, Result};
 use crate::manifest::Limits;
-use crate::memory::Identity;
+use crate::memory::{Embedder, Identity, Reader};
 use crate::model::Model;
 use crate::sandbox::Limiter;
 use crate::store::Store;
 use crate::trace::{Halt, Journal};
+use crate::vocabulary::Tier;
 
 /// The most that one set of HTTP headers may hold. A guest can have as many sets as handles.
 const MAX_HEADER_BYTES: usize = 64 << 10;
@@ -32,9 +33,19 @@ pub struct RunContext {
 pub struct Outside {
     pub store: Store,
     pub model: Option<Arc<Model>>,
+    pub embedder: Option<Arc<Embedder>>,
 }
 
 impl RunContext {
+    pub async fn reader(&self, tiers: &[Tier]) -> Result<Reader<'_>> {
+        let Outside { store, embedder, .. } = self.outside()?;
+        // A search will wait on the outside.
+        if embedder.is_some() {
+            self.journal.commit().await?;
+        }
+        Ok(Reader::new(store, embedder.as_deref(), &self.identity, tiers))
+    }
+
     pub fn outside(&self) -> Result<&Outside> {
         self.outside
             .as_ref()

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::eval::EvalArgs;
+use super::memory::MemoryCommand;
 use super::text;
-use crate::{AgentOptions, DEFAULT_TENANT, Scope, Tier};
+use crate::{AgentOptions, DEFAULT_TENANT};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -107,6 +108,8 @@ pub enum Command {
     },
     /// List runs, the newest first
     Runs {
+        #[command(subcommand)]
+        command: Option<RunsCommand>,
         /// [default: 50, or all with --json]
         #[arg(long, value_name = "N")]
         limit: Option<usize>,
@@ -166,7 +169,13 @@ pub enum Command {
     },
     /// Run and judge eval cases
     Eval(Box<EvalArgs>),
-    /// Import, list and search memory
+    /// Delete expired entries, and what is past its age under [retention]
+    Prune {
+        /// Only say what would go
+        #[arg(long)]
+        dry_run: bool,
+    },
+    /// Import, search, review, correct and forget memory
     Memory {
         #[command(subcommand)]
         command: MemoryCommand,
@@ -212,43 +221,10 @@ pub struct Decide {
 }
 
 #[derive(Subcommand)]
-pub enum MemoryCommand {
-    /// Import entries from JSON Lines, all or nothing
-    Import {
-        file: PathBuf,
-        /// Let an entry replace the one that has its id
-        #[arg(long)]
-        replace: bool,
+pub enum RunsCommand {
+    /// Delete a run for good. The entries that it wrote stay
+    Delete {
+        /// A run's id, the start of one, or `last`
+        run: String,
     },
-    /// List entries
-    List(Narrow),
-    /// Search entries, the best match first
-    Search {
-        /// Plain text, with no operators
-        #[arg(allow_hyphen_values = true)]
-        query: String,
-        #[command(flatten)]
-        narrow: Narrow,
-    },
-    /// Delete a task's working memory
-    EndTask { task: String },
-}
-
-#[derive(Args)]
-pub struct Narrow {
-    /// project, task or user
-    #[arg(long)]
-    pub scope: Option<Scope>,
-    /// working, episodic or semantic
-    #[arg(long)]
-    pub tier: Option<Tier>,
-    /// Only what this task could see
-    #[arg(long, value_name = "NAME")]
-    pub task: Option<String>,
-    /// Only what this user could see
-    #[arg(long, value_name = "NAME")]
-    pub user: Option<String>,
-    /// [default: 10 for a search, all for a list]
-    #[arg(long, value_name = "N")]
-    pub limit: Option<usize>,
 }

@@ -18,7 +18,7 @@ use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef};
-use args::{Cli, Command, Common, RunArgs};
+use args::{Cli, Command, Common, RunArgs, RunsCommand};
 use screen::Screen;
 
 #[derive(Clone, Copy)]
@@ -161,7 +161,18 @@ impl App {
             Command::Inspect { guest } => {
                 self.show(&host.inspect(guest).await?, report::inspection)?;
             }
-            Command::Runs { limit } => {
+            Command::Runs { command: Some(RunsCommand::Delete { run }), .. } => {
+                let id = host.delete_run(&run).await?;
+                self.show(&serde_json::json!({ "deleted": id }), |_| format!("deleted run {id}"))?;
+            }
+            Command::Prune { dry_run } => {
+                self.screen.waiting("pruning");
+                self.show(
+                    &if dry_run { host.prune_dry_run().await? } else { host.prune().await? },
+                    report::pruned,
+                )?;
+            }
+            Command::Runs { command: None, limit } => {
                 let limit = limit.unwrap_or(if self.common.json {
                     usize::MAX
                 } else {

@@ -7,7 +7,16 @@ use crate::{Continuation, WaitKind, Waiting};
 
 /// The call is printed on stdout, so that must be in view too.
 pub fn is_possible() -> bool {
-    stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal()
+    can_ask() && stdout().is_terminal()
+}
+
+pub fn can_ask() -> bool {
+    stdin().is_terminal() && stderr().is_terminal()
+}
+
+pub fn confirm(question: &str) -> bool {
+    read(&format!("{question} [y/N] "))
+        .is_some_and(|word| ["y", "yes"].contains(&&*word.to_lowercase()))
 }
 
 pub async fn ask(waiting: Waiting) -> Option<Continuation> {

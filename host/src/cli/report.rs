@@ -5,7 +5,7 @@ use console::{Alignment, pad_str, style};
 use super::args::Common;
 use super::text::{self, counted, line, lines};
 use crate::{
-    Exported, Happening, Inspection, Replay, Run, RunSummary, StopReason, WaitKind, Waiting,
+    Exported, Happening, Inspection, Pruned, Replay, Run, RunSummary, StopReason, WaitKind, Waiting,
 };
 
 pub const RUNS_LISTED: usize = 50;
@@ -142,6 +142,15 @@ pub fn inspection(it: &Inspection) -> String {
     out.push(format!("\n{}", style("whatever it is granted, it can't").bold()));
     out.extend(it.cannot.iter().map(|ability| format!("  {}", line(ability))));
     out.join("\n")
+}
+
+pub fn pruned(it: &Pruned) -> String {
+    let (runs, entries) =
+        (counted(it.runs, "run", "runs"), counted(it.entries, "entry", "entries"));
+    let kept = counted(it.kept_waiting, "older run that waits", "older runs that wait");
+    let kept =
+        if it.kept_waiting == 0 { String::new() } else { format!(", and not {kept} for a person") };
+    format!("{} {runs} and {entries}{kept}", if it.dry_run { "would delete" } else { "deleted" })
 }
 
 pub fn exported(it: &Exported) -> String {

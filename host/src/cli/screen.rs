@@ -48,7 +48,7 @@ impl Screen {
     pub fn observe(&self, progress: Progress<'_>) {
         let lines = match (progress, &self.timeline) {
             (Progress::Waiting(what), _) => return self.waiting(what),
-            (Progress::Evaluated { done, total }, _) => return self.count(done, total),
+            (Progress::Counted { what, done, total }, _) => return self.count(what, done, total),
             (Progress::Warning(warning), _) => return self.warn(warning),
             (Progress::Run { run_id }, Some(timeline)) => lock(timeline).begin(run_id),
             (Progress::Event(event), Some(timeline)) => lock(timeline).event(event),
@@ -89,9 +89,9 @@ impl Screen {
         });
     }
 
-    fn count(&self, done: usize, total: usize) {
-        if done == 0 {
-            self.waiting("evaluating");
+    fn count(&self, what: &str, done: usize, total: usize) {
+        if lock(&self.wait).as_ref().is_none_or(|wait| wait.what != what) {
+            self.waiting(what);
         }
         if let Some(wait) = &mut *lock(&self.wait) {
             wait.count = Some((done, total));

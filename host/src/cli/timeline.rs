@@ -53,7 +53,7 @@ impl Timeline {
         }
 
         let mut lines = Vec::new();
-        if event.kind == EventType::ContextBuilt && event.step == 1 {
+        if event.kind == EventType::ContextBuilt && event.step == 1 && data["goal"].is_string() {
             lines.push(row("goal", &field(&data["goal"])));
         }
         if std::mem::replace(&mut self.step, event.step) != event.step {
@@ -120,6 +120,12 @@ fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)
     let fields = Fields(data);
     let (label, template) = match kind {
         E::Stop | E::RunStarted | E::MemoryRecalled => return None,
+        _ if data["erased"] == true => {
+            return Some((
+                "erased",
+                vec![format!("{kind}{}", fields.fill("[ {kind}][ {tool}][ {verdict}][ {status}]"))],
+            ));
+        }
         E::ContextBuilt => return Some(("context", packet(data))),
         E::Decision => return Some(("decision", decision(data))),
         E::MemoryRead => {
@@ -137,6 +143,9 @@ fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)
             ("result", "{status} in place of {tool}: {content}")
         }
         E::ToolResult => ("result", "{status} from {tool}: {content}"),
+        E::MemoryWrite if data["quarantined"] == true => {
+            ("memory", "quarantined {id} ({scope}, {tier}): {text}")
+        }
         E::MemoryWrite => ("memory", "[wrote {id} ({scope}, {tier}): {text}][refused: {refused}]"),
         E::ModelCall if data["reply"].is_null() => ("model", "failed: {error/message}"),
         E::ModelCall if data["usage"]["estimated"] == true => {
@@ -173,20 +182,18 @@ fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)
 }
 
 fn packet(data: &Value) -> Vec<String> {
+    let because = |it: &Value| Fields(it).fill("{ref} ({reason})");
     let mut lines = vec![
         format!("tools: {}", listed(&data["toolsDisclosed"], field)),
-        format!("memory: {}", listed(&data["memoryRefs"], field)),
+        format!("memory: {}", listed(&data["memoryReasons"], because)),
     ];
-    let omitted = each(&data["omittedRefs"], |it| {
-        format!("{} ({})", field(&it["ref"]), field(&it["reason"]))
-    });
-    if !omitted.is_empty() {
-        lines.push(format!(
-            "left out: {}{}",
-            omitted.join(", "),
-            if data["moreOmitted"] == true { ", and more" } else { "" }
-        ));
-    }
+    let omitted = each(&data["omittedRefs"], because);
+    lines.extend((!omitted.is_empty()).then(|| format!("left out: {}", omitted.join(", "))));
+    let notes = [
+        Fields(data).fill("[left out in all: {omittedCounts}]"),
+        Fields(data).fill("[by words alone: {lexicalOnly}]"),
+    ];
+    lines.extend(notes.into_iter().filter(|note| !note.is_empty()));
     lines.extend(each(&data["observations"], |it| format!("observed: {}", field(&it["summary"]))));
     lines
 }

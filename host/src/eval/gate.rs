@@ -104,7 +104,7 @@ impl Host {
         let (mut running, mut traces) = (JoinSet::new(), Vec::new());
         let mut results: Vec<Option<CaseResult>> = vec![None; plans.len()];
         for done in 0..total {
-            (self.observer())(Progress::Evaluated { done, total });
+            (self.observer())(Progress::Counted { what: "evaluating", done, total });
             while running.len() < options.jobs.get()
                 && let Some(index) = queue.next()
             {

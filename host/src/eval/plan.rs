@@ -178,7 +178,10 @@ impl Project {
         if let Some(seed) = &host.manifest().memory.seed {
             memory.load_seed(&host.manifest().resolve(seed)).await?;
         }
-        Ok(Self { agent, seed: memory.list(&MemoryFilter::default()).await?.into() })
+        Ok(Self {
+            agent,
+            seed: memory.list(&MemoryFilter { all: true, ..MemoryFilter::default() }).await?.into(),
+        })
     }
 
     async fn plan(&self, host: &Host, filed: &Filed, live: bool) -> Result<RunPlan> {

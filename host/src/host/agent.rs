@@ -10,7 +10,12 @@ use crate::capability::{Folder, Grants};
 use crate::error::Result;
 use crate::sandbox::{LinkedAgent, Wasm};
 
-const BUILT_IN: &[u8] = include_bytes!("../../builtin/agent.wasm");
+/// Imports are static, so the built-in agent has a build for each of these grants, and one for neither.
+const BUILT_IN: &[(&str, &[u8])] = &[
+    ("write-memory", include_bytes!("../../builtin/agent-writing.wasm")),
+    ("read-memory", include_bytes!("../../builtin/agent.wasm")),
+];
+const BUILT_IN_BARE: &[u8] = include_bytes!("../../builtin/agent-bare.wasm");
 const BUILT_IN_GRANTS: &[&str] = &["read-memory", "event-sink", "model"];
 const STRANGER_GRANTS: &[&str] = &["read-memory", "event-sink"];
 
@@ -68,9 +73,11 @@ impl Host {
         if let Some(path) = &options.component {
             Folder::check_none_can_replace(manifest, path)?;
         }
-        let wasm = match path {
-            Some(path) => Wasm::read(path).await?,
-            None => Wasm::new("the built-in agent", BUILT_IN),
+        let wasm = if let Some(path) = path {
+            Wasm::read(path).await?
+        } else {
+            let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
+            Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
         };
         let remedy = |missing: &[&str]| {
             let (revoked, never_granted): (Vec<&str>, Vec<&str>) =

@@ -9,6 +9,8 @@ use super::{Host, Parts};
 use crate::capability::{Capabilities, Capability, Grants};
 use crate::error::Result;
 use crate::manifest::Manifest;
+use crate::memory::Embedder;
+use crate::net::Network;
 use crate::progress::{Observer, Progress};
 use crate::run::Interrupt;
 use crate::sandbox::Cache;
@@ -84,8 +86,20 @@ impl HostBuilder {
                 "the value of {variable} is too short to tell from ordinary text, so it is not scrubbed"
             )));
         }
+        let (scrubber, network) = (Arc::new(credentials.scrubber()?), Arc::<Network>::default());
+        let embedder = manifest.memory.embeddings.as_ref().map(|section| {
+            Embedder::new(
+                &manifest,
+                section,
+                &credentials,
+                network.clone(),
+                scrubber.clone(),
+                observer.clone(),
+            )
+        });
         Ok(Host(Arc::new(Parts {
-            scrubber: Arc::new(credentials.scrubber()?),
+            embedder: embedder.transpose()?.map(Arc::new),
+            scrubber,
             masker: Arc::new(Masker::new(&manifest)?),
             manifest,
             store_folder: store,
@@ -93,7 +107,7 @@ impl HostBuilder {
             capabilities,
             observer,
             credentials,
-            network: Arc::default(),
+            network,
             interrupt: Interrupt::default(),
             seeded_tenants: Mutex::default(),
             store: OnceCell::new(),

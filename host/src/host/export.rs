@@ -118,6 +118,7 @@ impl Host {
     }
 
     pub(super) async fn recorded_agent(&self, stored: &StoredRun) -> Result<Vec<u8>> {
+        check_is_whole(stored)?;
         let Some(digest) = &stored.agent_digest else {
             let id = &stored.summary.run_id;
             return Err(bad_input!(
@@ -128,6 +129,7 @@ impl Host {
     }
 
     pub(crate) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
+        check_is_whole(stored)?;
         let lines =
             trace::originals(&stored.summary.run_id, &stored.records, self.redactor().await?)?;
         Ok(Recording { lines, ..masked(stored) })
@@ -145,6 +147,16 @@ impl Host {
         }
         Ok(recording)
     }
+}
+
+fn check_is_whole(stored: &StoredRun) -> Result<()> {
+    if stored.summary.erased {
+        let id = &stored.summary.run_id;
+        return Err(bad_input!(
+            "run {id} had read an entry that was forgotten, so only its outline is left. It can only be traced"
+        ));
+    }
+    Ok(())
 }
 
 fn masked(stored: &StoredRun) -> Recording {

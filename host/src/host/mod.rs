@@ -4,6 +4,7 @@ mod agent;
 mod builder;
 mod export;
 mod replay;
+mod retention;
 mod run;
 
 use std::collections::HashSet;
@@ -22,7 +23,7 @@ use crate::capability::{Capabilities, Protected};
 use crate::error::{Result, bad_input};
 use crate::files;
 use crate::manifest::Manifest;
-use crate::memory::Memory;
+use crate::memory::{Embedder, Memory};
 use crate::model::Model;
 use crate::net::Network;
 use crate::progress::Observer;
@@ -52,6 +53,7 @@ struct Parts {
     scrubber: Arc<Scrubber>,
     masker: Arc<Masker>,
     network: Arc<Network>,
+    embedder: Option<Arc<Embedder>>,
     interrupt: Interrupt,
     seeded_tenants: Mutex<HashSet<String>>,
     store: OnceCell<Store>,
@@ -122,6 +124,8 @@ impl Host {
             tenant,
             scrubber: scrubber.clone(),
             limits: manifest.limits.clone(),
+            embedder: self.0.embedder.clone(),
+            observer: self.0.observer.clone(),
         }
     }
 

@@ -75,7 +75,7 @@ impl Host {
         );
         let context =
             Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
-        let stop = self.0.interrupt.or(run::drive(&start, &agent, &context, None)).await;
+        let stop = self.0.interrupt.or(Box::pin(run::drive(&start, &agent, &context, None))).await;
 
         let divergence = compare(&recording, stop, &context.journal, is_same_agent)?
             .map(|it| masked(it, &redactor));

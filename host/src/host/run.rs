@@ -6,7 +6,7 @@ use super::{Agent, DEFAULT_TENANT, Host, check_name};
 use crate::capability::Grants;
 use crate::error::{Result, bad_input};
 use crate::files::MIB;
-use crate::memory::Identity;
+use crate::memory::{Budget, Identity};
 use crate::model::Model;
 use crate::run::{self, AgentVersion, Continuation, Run, Stage, Start, Versions};
 use crate::sandbox::{LinkedAgent, Wasm};
@@ -104,7 +104,11 @@ impl Host {
         if model.is_none() && (agent.uses_model || tools.toolbox.uses_model) {
             model = Some(self.model().await?.clone());
         }
+        if let Some(Err(unset_key)) = self.0.embedder.as_ref().map(|it| &it.headers) {
+            return Err(unset_key.clone());
+        }
         Ok(Stage {
+            embedder: self.0.embedder.clone(),
             store: self.store().await?.clone(),
             redactor: self.redactor().await?.clone(),
             tools,
@@ -162,7 +166,10 @@ impl Host {
             },
             agent: AgentVersion { name: agent.wasm.name.clone(), grants: agent.grants.names() },
             tools: allowed.map(|tool| tool.spec.clone()).collect(),
-            packet_entries: manifest.memory.packet_entries,
+            packet: Budget {
+                entries: manifest.memory.packet_entries,
+                tokens: manifest.memory.packet_tokens,
+            },
             limits: manifest.limits.clone(),
             seed: format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()),
             versions: Versions {

@@ -12,8 +12,8 @@ use toml::Spanned;
 
 pub use limits::{Breach, Limit, Limits};
 pub use sections::{
-    AgentSection, Amount, DirGrant, EnvName, HttpGrant, MemorySection, ModelSection, PolicySection,
-    Price, RedactionSection, ToolSection,
+    Age, AgentSection, Amount, DirGrant, EmbeddingsSection, EnvName, HttpGrant, MemorySection,
+    ModelSection, PolicySection, Price, RedactionSection, RetentionSection, ToolSection,
 };
 
 use crate::error::{Error, Result, bad_input};
@@ -32,6 +32,7 @@ pub struct Manifest {
     pub(crate) tools: Vec<ToolSection>,
     pub(crate) policy: PolicySection,
     pub(crate) limits: Limits,
+    pub(crate) retention: RetentionSection,
     pub(crate) redaction: RedactionSection,
     #[serde(skip)]
     path: Option<PathBuf>,
@@ -84,7 +85,8 @@ impl Manifest {
         let of_tools =
             grants.flat_map(|grant| grant.bearer_env.iter().chain(grant.headers_env.values()));
         let of_model = self.model().and_then(|model| model.api_key_env.as_ref());
-        of_tools.chain(of_model).chain(&self.redaction.secret_env)
+        let of_embeddings = self.memory.embeddings.iter().flat_map(|it| &it.api_key_env);
+        of_tools.chain(of_model).chain(of_embeddings).chain(&self.redaction.secret_env)
     }
 
     /// The files that decide what a run does, which no guest may be able to change.

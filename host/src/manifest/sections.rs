@@ -76,11 +76,63 @@ pub struct MemorySection {
     pub seed: Option<PathBuf>,
     pub scopes: Vec<Scope>,
     pub packet_entries: u16,
+    pub packet_tokens: usize,
+    pub embeddings: Option<EmbeddingsSection>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EmbeddingsSection {
+    pub base_url: Spanned<String>,
+    pub name: String,
+    pub api_key_env: Option<EnvName>,
+    pub timeout_s: Option<Seconds>,
+}
+
+/// How long each kind of thing is kept. Absent: for ever.
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RetentionSection {
+    pub traces: Option<Age>,
+    pub working: Option<Age>,
+    pub episodic: Option<Age>,
+    pub semantic: Option<Age>,
+}
+
+/// Such as "30 days" or "12h".
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Age(jiff::Span);
+
+impl Age {
+    pub fn ago(self) -> jiff::Timestamp {
+        let utc = jiff::tz::TimeZone::UTC;
+        let then = utc.to_datetime(jiff::Timestamp::now()).checked_sub(self.0);
+        then.and_then(|then| utc.to_timestamp(then)).unwrap_or(jiff::Timestamp::MIN)
+    }
+}
+
+impl TryFrom<String> for Age {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let span =
+            text.trim().to_lowercase().parse::<jiff::Span>().ok().filter(jiff::Span::is_positive);
+        span.map(Self).ok_or_else(|| {
+            format!(r#"`{text}` is not an age. Write one such as "30 days" or "12 hours""#)
+        })
+    }
 }
 
 impl Default for MemorySection {
     fn default() -> Self {
-        Self { seed: None, scopes: vec![Scope::Project, Scope::Task], packet_entries: 20 }
+        Self {
+            seed: None,
+            scopes: vec![Scope::Project, Scope::Task],
+            packet_entries: 20,
+            packet_tokens: 2000,
+            embeddings: None,
+        }
     }
 }
 
@@ -96,6 +148,8 @@ pub struct ToolSection {
     pub http: Vec<Spanned<HttpGrant>>,
     #[serde(default)]
     pub side_effect: SideEffects,
+    /// Whether what it returns is trusted. Absent: unless it comes from the network.
+    pub trusted: Option<bool>,
 }
 
 /// The operator's word on a component's tools: one class for all, or one for each by name.

@@ -1,20 +1,22 @@
-//! Reading entries from JSON Lines.
+//! Reading entries from JSON Lines or a JSON array, one at a time.
 
-use std::io::{BufRead, Read};
+use std::io::{self, BufRead, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
-use super::timestamp;
+use super::{Memory, timestamp};
 use crate::error::{Error, Result, bad_input};
 use crate::files::{self, MIB};
 use crate::manifest::{Limit, Limits};
 use crate::names;
+use crate::progress::{Observer, Progress};
 use crate::secret::Scrubber;
-use crate::store::{Entry, EntryOrigin, Incoming};
+use crate::store::{Entry, EntryOrigin, EntryState, Incoming};
 use crate::vocabulary::{Scope, Tier};
 
 const MAX_LINE_MIB: usize = 16;
@@ -32,52 +34,53 @@ pub struct WrittenEntry {
     thread: Option<String>,
     created_at: Option<Value>,
     expires_at: Option<Value>,
-    /// What `memory list` prints may be imported, but the host sets the origin.
-    #[serde(rename = "origin")]
-    _origin: Option<Value>,
+    origin: Option<EntryOrigin>,
+    state: Option<EntryState>,
+    superseded_by: Option<String>,
 }
 
 pub struct EntryFile {
     reader: Box<dyn BufRead + Send>,
     path: PathBuf,
+    /// The line that the reader is on, and the one where the current entry starts.
+    next_line: usize,
     line: usize,
+    /// Known once the first character is.
+    form: Option<Form>,
     origin: EntryOrigin,
     opened_at: Timestamp,
     scrubber: Arc<Scrubber>,
     limits: Limits,
+    observer: Observer,
+    bytes: (usize, usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Lines,
+    Array,
 }
 
 impl EntryFile {
-    pub fn open(
-        path: &Path,
-        origin: EntryOrigin,
-        scrubber: Arc<Scrubber>,
-        limits: Limits,
-    ) -> Result<Self> {
-        let reader = Box::new(files::open_text(path)?);
+    pub fn open(path: &Path, origin: EntryOrigin, memory: &Memory) -> Result<Self> {
         Ok(Self {
-            reader,
+            reader: Box::new(files::open_text(path)?),
             path: path.to_owned(),
-            line: 0,
+            next_line: 1,
+            line: 1,
+            form: None,
             origin,
             opened_at: timestamp::now(),
-            scrubber,
-            limits,
+            scrubber: memory.scrubber.clone(),
+            limits: memory.limits.clone(),
+            observer: memory.observer.clone(),
+            bytes: (0, path.metadata().map_or(0, |it| it.len().try_into().unwrap_or(0))),
         })
     }
 
     fn read(&mut self) -> Result<Option<Incoming>> {
-        let mut bytes = Vec::new();
-        while bytes.trim_ascii().is_empty() {
-            bytes.clear();
-            self.line += 1;
-            let read =
-                (&mut self.reader).take((MAX_LINE_MIB * MIB) as u64).read_until(b'\n', &mut bytes);
-            if read.map_err(|cause| Error::unreadable(&self.path, &cause))? == 0 {
-                return Ok(None);
-            }
-        }
-        self.parse(&bytes).map(Some).map_err(|cause| {
+        let entry = self.next_text().map_err(|cause| Error::unreadable(&self.path, &cause))?;
+        entry.and_then(|bytes| bytes.map(|bytes| self.parse(&bytes)).transpose()).map_err(|cause| {
             let cause = self.scrubber.text(cause.trim_end_matches('.'));
             let stop = if cause.ends_with('?') { "" } else { "." };
             bad_input!(
@@ -86,6 +89,65 @@ impl EntryFile {
                 self.line
             )
         })
+    }
+
+    /// The next entry's bytes, or what is wrong with the file around it.
+    fn next_text(&mut self) -> io::Result<Result<Option<Vec<u8>>, String>> {
+        let (next, is_first) = (self.skip_space()?, self.form.is_none());
+        let form =
+            *self.form.get_or_insert(if next == Some(b'[') { Form::Array } else { Form::Lines });
+        if form == Form::Array {
+            if is_first || next == Some(b',') {
+                self.reader.consume(1);
+            } else if next != Some(b']') {
+                return Ok(Err("the array needs a comma or its closing bracket here".to_owned()));
+            }
+            if self.skip_space()? == Some(b']') {
+                self.reader.consume(1);
+                return Ok(self
+                    .skip_space()?
+                    .map_or(Ok(None), |_| Err("there is more after the array's end".to_owned())));
+            }
+        }
+
+        let (mut bounded, mut bytes) =
+            ((&mut self.reader).take((MAX_LINE_MIB * MIB) as u64), Vec::new());
+        if form == Form::Lines {
+            bounded.read_until(b'\n', &mut bytes)?;
+        } else {
+            match Box::<RawValue>::deserialize(&mut serde_json::Deserializer::from_reader(bounded))
+            {
+                Ok(raw) => bytes = raw.get().into(),
+                Err(error) => {
+                    self.line += error.line().saturating_sub(1);
+                    return Ok(Err(names::explain_json(&error)));
+                }
+            }
+        }
+        self.next_line += bytes.split(|byte| *byte == b'\n').count() - 1;
+        let (before, total) = self.bytes;
+        self.bytes.0 += bytes.len();
+        if before / MIB != self.bytes.0 / MIB {
+            (self.observer)(Progress::Counted {
+                what: "importing, in MiB:",
+                done: self.bytes.0 / MIB,
+                total: total / MIB,
+            });
+        }
+        Ok(Ok((!bytes.is_empty()).then_some(bytes)))
+    }
+
+    /// Returns the byte after the white space, and leaves it unread.
+    fn skip_space(&mut self) -> io::Result<Option<u8>> {
+        loop {
+            let next = self.reader.fill_buf()?.first().copied();
+            if !next.is_some_and(|byte| byte.is_ascii_whitespace()) {
+                self.line = self.next_line;
+                return Ok(next);
+            }
+            self.next_line += usize::from(next == Some(b'\n'));
+            self.reader.consume(1);
+        }
     }
 
     fn parse(&self, bytes: &[u8]) -> Result<Incoming, String> {
@@ -158,7 +220,9 @@ impl WrittenEntry {
             owner: self.owner.map(scrub),
             thread: self.thread.map(scrub),
             created_at: created_at.unwrap_or(now),
-            origin,
+            origin: self.origin.unwrap_or(origin),
+            state: self.state.unwrap_or_default(),
+            superseded_by: self.superseded_by,
         })
     }
 }

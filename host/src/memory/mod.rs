@@ -1,30 +1,28 @@
 //! Memory as a run sees it, and as the operator does.
 
+mod embed;
 mod file;
 mod operator;
+mod rank;
 mod recall;
 mod timestamp;
-
-use std::collections::HashSet;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+pub use embed::Embedder;
 pub use file::WrittenEntry;
 pub use operator::{Memory, MemoryFilter};
-pub use recall::{Omission, Recall};
+pub use recall::{Because, Budget, Reason, Recall};
 pub use timestamp::now;
 
 use crate::error::Result;
-use crate::store::{Entry, EntryOrigin, Selection, Store, Viewer};
+use crate::store::{Entry, EntryOrigin, EntryState, Expiry, Selection, Store, Viewer};
 use crate::vocabulary::{Scope, Tier};
 
 /// The most that one search gives a guest.
 const MAX_RESULTS: usize = 100;
 const MAX_RESULT_BYTES: usize = 1 << 20;
-/// Words of a query past this many are ignored.
-const MAX_QUERY_WORDS: usize = 64;
-const MAX_WORD_BYTES: usize = 128;
 
 /// Who a run acts for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -60,46 +58,88 @@ pub enum WriteRefusal {
     OutOfScope(String),
 }
 
-/// Some tiers of what one run may see. It has no way to write.
+/// What a read gives a guest.
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Found {
+    pub entries: Vec<Note>,
+    /// Whether any is of untrusted origin.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub untrusted: bool,
+    /// Why embeddings had no part in the ranking, though the project has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lexical_only: Option<String>,
+}
+
+impl Found {
+    fn new(entries: Vec<Entry>, lexical_only: Option<String>) -> Self {
+        let untrusted = entries.iter().any(Entry::is_untrusted);
+        Self { entries: entries.into_iter().map(Note::from).collect(), untrusted, lexical_only }
+    }
+}
+
+/// Some tiers of what one run may see. It has no way to write an entry.
 pub struct Reader<'a> {
     store: &'a Store,
+    embedder: Option<&'a Embedder>,
     selection: Selection,
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(store: &'a Store, identity: &Identity, tiers: &[Tier]) -> Self {
+    pub fn new(
+        store: &'a Store,
+        embedder: Option<&'a Embedder>,
+        identity: &Identity,
+        tiers: &[Tier],
+    ) -> Self {
         let Identity { tenant, task, user, scopes } = identity.clone();
+        let (viewer, states) = (Viewer::Run { task, user }, vec![EntryState::Live]);
         Self {
             store,
+            embedder,
             selection: Selection {
                 tenant,
-                viewer: Viewer::Run { task, user },
+                viewer,
                 scopes,
                 tiers: tiers.to_vec(),
+                states,
+                expiry: Expiry::Unexpired,
             },
         }
     }
 
-    pub async fn search(&self, query: &str, limit: usize) -> Result<Vec<Note>> {
-        let entries = self
-            .store
-            .matching_entries(&self.selection, &words(query), limit.min(MAX_RESULTS))
-            .await?;
+    pub async fn search(&self, query: &str, limit: usize) -> Result<Found> {
+        let (entries, lexical_only) = self.rank(query, limit.min(MAX_RESULTS)).await?;
         let mut bytes = 0;
         let has_room = |entry: &Entry| {
             bytes += entry.text.len();
             bytes - entry.text.len() < MAX_RESULT_BYTES
         };
-        Ok(entries.into_iter().take_while(has_room).map(Note::from).collect())
+        Ok(Found::new(entries.into_iter().take_while(has_room).collect(), lexical_only))
     }
 
-    pub async fn get(&self, id: &str) -> Result<Option<Note>> {
-        Ok(self.store.entry(&self.selection, id).await?.map(Note::from))
+    pub async fn get(&self, id: &str) -> Result<Found> {
+        Ok(Found::new(Vec::from_iter(self.store.entry(&self.selection, id).await?), None))
+    }
+
+    /// The best first, and why embeddings had no part, if they should have had.
+    async fn rank(&self, query: &str, limit: usize) -> Result<(Vec<Entry>, Option<String>)> {
+        let similarities = match self.embedder.filter(|_| !query.trim().is_empty()) {
+            Some(embedder) => embedder.similarities(self.store, &self.selection, query).await,
+            None => Ok(Vec::new()),
+        };
+        let lexical_only = similarities.as_ref().err().cloned();
+        Ok((
+            rank::rank(self.store, &self.selection, query, similarities.unwrap_or_default(), limit)
+                .await?,
+            lexical_only,
+        ))
     }
 }
 
 impl Identity {
-    /// The entry that a guest's write becomes. The guest chooses neither its id nor its owner.
+    /// The entry that a guest's write becomes. The guest chooses neither its id nor its owner, and a
+    /// lasting one is quarantined if its run has read untrusted content.
     pub fn new_entry(
         &self,
         tier: Tier,
@@ -125,9 +165,12 @@ impl Identity {
                 "`{scope}` is not among this run's scopes"
             )));
         }
-        let id = format!("mem_{:016x}", rand::random::<u64>());
+        let is_suspect =
+            tier != Tier::Working && matches!(origin, EntryOrigin::Run { untrusted: true, .. });
         Ok(Entry {
-            id,
+            id: new_id(),
+            state: if is_suspect { EntryState::Quarantined } else { EntryState::Live },
+            superseded_by: None,
             scope,
             text,
             tier,
@@ -140,16 +183,6 @@ impl Identity {
     }
 }
 
-/// The query's first distinct words. The index makes a phrase of any word that it splits further, at
-/// a cost for each part, so a word's length is bounded too.
-fn words(query: &str) -> Vec<String> {
-    let is_in_word = |c: char| c.is_alphanumeric() || ('\u{300}'..='\u{36f}').contains(&c);
-    let mut seen = HashSet::new();
-    let words =
-        query.split(|c| !is_in_word(c)).filter(|word| (1..=MAX_WORD_BYTES).contains(&word.len()));
-    words
-        .filter(|word| seen.insert(word.to_lowercase()))
-        .take(MAX_QUERY_WORDS)
-        .map(str::to_owned)
-        .collect()
+fn new_id() -> String {
+    format!("mem_{:016x}", rand::random::<u64>())
 }

@@ -1,85 +1,120 @@
 //! Choosing the entries that a context packet carries.
 
+use std::collections::{BTreeMap, HashSet};
+
 use serde::{Deserialize, Serialize};
 
-use super::{Note, Reader, words};
+use super::{Found, Reader};
 use crate::error::Result;
-use crate::store::{Entry, Selection};
+use crate::names::named_enum;
+use crate::store::{Entry, EntryState, Expiry, Selection};
+use crate::trace::Usage;
 use crate::vocabulary::Scope;
 
-const MAX_PACKET_BYTES: usize = 64 << 10;
 const MAX_OMISSIONS: usize = 20;
+/// What an entry costs in a prompt besides its text.
+const TOKENS_PER_ENTRY: usize = 4;
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct Budget {
+    pub entries: u16,
+    pub tokens: usize,
+}
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Recall {
     /// The most relevant first, then the newest.
-    pub entries: Vec<Note>,
-    pub omitted: Vec<Omission>,
-    /// Whether more was left out than `omitted` lists.
-    pub more_omitted: bool,
+    #[serde(flatten)]
+    pub found: Found,
+    pub included: Vec<Because>,
+    pub omitted: Vec<Because>,
+    /// How many were left out for each reason, where that is more than `omitted` lists.
+    pub omitted_counts: Option<BTreeMap<Reason, usize>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Omission {
+pub struct Because {
     #[serde(rename = "ref")]
     pub id: String,
-    pub reason: OmissionReason,
+    pub reason: Reason,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum OmissionReason {
-    OutOfScope,
-    OverBudget,
+named_enum! {
+    pub enum Reason as "reason" {
+        Relevant = "relevant",
+        Recent = "recent",
+        OverBudget = "over_budget",
+        OutOfScope = "out_of_scope",
+        Expired = "expired",
+        Quarantined = "quarantined",
+        Superseded = "superseded",
+    }
 }
 
 impl Reader<'_> {
-    /// Another owner's or tenant's entry is no candidate, so it is not among the omissions either.
-    pub async fn recall(&self, goal: &str, max_entries: usize) -> Result<Recall> {
-        let mut recall = Recall::default();
-        let mut omit = Vec::new();
+    /// Another owner's or tenant's entry is no candidate, so it is neither listed nor counted.
+    pub async fn recall(&self, goal: &str, budget: Budget) -> Result<Recall> {
+        let own = || self.selection.clone();
+        let other_scopes = Scope::ALL
+            .iter()
+            .copied()
+            .filter(|scope| !self.selection.scopes.contains(scope))
+            .collect();
+        let in_state = |state| Selection { states: vec![state], expiry: Expiry::Either, ..own() };
+        let (reasons, selections): (Vec<Reason>, Vec<Selection>) = [
+            (Reason::OverBudget, own()),
+            (Reason::OutOfScope, Selection { scopes: other_scopes, ..own() }),
+            (Reason::Expired, Selection { expiry: Expiry::Expired, ..own() }),
+            (Reason::Quarantined, in_state(EntryState::Quarantined)),
+            (Reason::Superseded, in_state(EntryState::Superseded)),
+        ]
+        .into_iter()
+        .unzip();
+        let candidates = usize::from(budget.entries) + MAX_OMISSIONS;
+        let mut groups = self.store.newest(selections, candidates).await?;
+        let (relevant, lexical_only) = self.rank(goal, candidates).await?;
 
-        let other_scopes =
-            Scope::ALL.iter().copied().filter(|scope| !self.selection.scopes.contains(scope));
-        let out_of_scope = Selection { scopes: other_scopes.collect(), ..self.selection.clone() };
-        for entry in self.candidates(&out_of_scope, goal, MAX_OMISSIONS + 1).await? {
-            omit.push(Omission { id: entry.id, reason: OmissionReason::OutOfScope });
-        }
-
-        let mut room = MAX_PACKET_BYTES;
-        for entry in self.candidates(&self.selection, goal, max_entries + MAX_OMISSIONS + 1).await?
+        let (mut recall, mut taken, mut seen, mut room) =
+            (Recall::default(), Vec::new(), HashSet::new(), budget.tokens);
+        let newest =
+            std::mem::take(&mut groups[0].0).into_iter().map(|entry| (entry, Reason::Recent));
+        for (entry, reason) in relevant
+            .into_iter()
+            .map(|entry| (entry, Reason::Relevant))
+            .chain(newest)
+            .filter(|(entry, _)| seen.insert(entry.id.clone()))
         {
-            if recall.entries.len() < max_entries && entry.text.len() <= room {
-                room -= entry.text.len();
-                recall.entries.push(entry.into());
+            let tokens = Usage::estimate(entry.text.len(), 0).total() + TOKENS_PER_ENTRY;
+            if taken.len() < budget.entries.into() && tokens <= room {
+                room -= tokens;
+                recall.included.push(Because { id: entry.id.clone(), reason });
+                taken.push(entry);
             } else {
-                omit.push(Omission { id: entry.id, reason: OmissionReason::OverBudget });
+                groups[0].0.push(entry);
             }
         }
+        groups[0].1 = groups[0].1.saturating_sub(taken.len());
 
-        recall.more_omitted = omit.len() > MAX_OMISSIONS;
-        omit.truncate(MAX_OMISSIONS);
-        omit.sort_by(|a, b| a.id.cmp(&b.id));
-        Ok(Recall { omitted: omit, ..recall })
-    }
-
-    async fn candidates(
-        &self,
-        selection: &Selection,
-        goal: &str,
-        limit: usize,
-    ) -> Result<Vec<Entry>> {
-        if selection.scopes.is_empty() || selection.tiers.is_empty() {
-            return Ok(Vec::new());
-        }
-        let mut entries = self.store.matching_entries(selection, &words(goal), limit).await?;
-        if entries.len() < limit {
-            let mut newest = self.store.newest_entries(selection, limit).await?;
-            newest.retain(|entry| entries.iter().all(|relevant| relevant.id != entry.id));
-            entries.append(&mut newest);
-            entries.truncate(limit);
-        }
-        Ok(entries)
+        // In turns, so that no one reason crowds the others out of the list.
+        let in_turn = (0..MAX_OMISSIONS).flat_map(|turn| {
+            reasons
+                .iter()
+                .zip(&groups)
+                .filter_map(move |(reason, (entries, _))| Some((entries.get(turn)?, *reason)))
+        });
+        recall.omitted = in_turn
+            .take(MAX_OMISSIONS)
+            .map(|(entry, reason): (&Entry, _)| Because { id: entry.id.clone(), reason })
+            .collect();
+        recall.omitted.sort_by(|a, b| a.id.cmp(&b.id));
+        let counts: BTreeMap<Reason, usize> = reasons
+            .into_iter()
+            .zip(groups.iter().map(|(_, count)| *count))
+            .filter(|(_, count)| *count > 0)
+            .collect();
+        recall.omitted_counts =
+            (counts.values().sum::<usize>() > recall.omitted.len()).then_some(counts);
+        Ok(Recall { found: Found::new(taken, lexical_only), ..recall })
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use http::header::{AUTHORIZATION, CONTENT_TYPE, RETRY_AFTER};
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, Method, StatusCode};
 use serde_json::{Map, Value};
 use toml::Spanned;
 use url::Url;
@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::files::MIB;
 use crate::json;
 use crate::manifest::{Manifest, ModelSection};
-use crate::net::{NetError, Network, Origin, Request, Response};
+use crate::net::{self, NetError, Network, Origin, Request, Response};
 use crate::secret::{Credentials, Redactor};
 use crate::trace::{Journal, Usage};
 
@@ -50,18 +50,7 @@ impl Endpoint {
         network: Arc<Network>,
     ) -> Result<Self> {
         let wrong = |cause: &str| manifest.error_at(base_url.span(), cause);
-        let url = Url::parse(base_url.get_ref()).ok();
-        let (Some(origin), Some(mut url)) = (url.as_ref().and_then(Origin::of), url) else {
-            return Err(wrong("`base_url` must look like https://api.example.com/v1"));
-        };
-        if !url.username().is_empty() || url.password().is_some() {
-            return Err(wrong(
-                "`base_url` must not hold a credential. Name a variable in `api_key_env`",
-            ));
-        }
-        let base_path =
-            url.path().trim_end_matches('/').trim_end_matches("/chat/completions").to_owned();
-        url.set_path(&format!("{base_path}/chat/completions"));
+        let (origin, url) = net::api_url(base_url.get_ref(), "chat/completions").map_err(wrong)?;
 
         let name = section
             .name
@@ -72,14 +61,11 @@ impl Endpoint {
                 "the host sets `{key}` itself. Take it out of this model's `params`"
             )));
         }
-        let mut headers =
-            HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
-        if let Some(variable) = &section.api_key_env {
-            headers.insert(
-                AUTHORIZATION,
-                credentials.header(variable, "Bearer ", &format!("the model at {origin}"))?,
-            );
-        }
+        let headers = net::api_headers(
+            credentials,
+            section.api_key_env.as_ref(),
+            &format!("the model at {origin}"),
+        )?;
         let key_variable =
             section.api_key_env.as_ref().map(|variable| variable.as_str().to_owned());
         Ok(Self {
@@ -169,11 +155,7 @@ impl Endpoint {
             headers: self.headers.clone(),
             body,
         };
-        let mut received = 0;
-        let sending = self.network.send(request, redactor.scrubber(), |bytes| {
-            received += bytes;
-            received <= MAX_REPLY_BYTES
-        });
+        let sending = self.network.send(request, redactor.scrubber(), net::up_to(MAX_REPLY_BYTES));
         let origin = &self.origin;
         match tokio::time::timeout(self.timeout, sending).await {
             Ok(Ok(response)) => Ok(response),

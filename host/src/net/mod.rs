@@ -5,14 +5,15 @@ mod origin;
 use std::error::Error as _;
 use std::sync::OnceLock;
 
-use http::header::{ACCEPT_ENCODING, CONTENT_ENCODING};
+use http::header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use reqwest::Client;
 use url::Url;
 
 pub use origin::Origin;
 
-use crate::secret::Scrubber;
+use crate::manifest::EnvName;
+use crate::secret::{Credentials, Scrubber};
 
 pub struct Request {
     pub method: Method,
@@ -131,4 +132,37 @@ fn root_cause(error: reqwest::Error) -> String {
     std::iter::successors(error.source(), |cause| (*cause).source())
         .last()
         .map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+/// An `admit` for [`Network::send`] that takes this many bytes.
+pub fn up_to(mut room: usize) -> impl FnMut(usize) -> bool {
+    move |bytes| room.checked_sub(bytes).inspect(|left| room = *left).is_some()
+}
+
+/// One route of an OpenAI-compatible API, from a manifest's `base_url`.
+pub fn api_url(base_url: &str, route: &str) -> Result<(Origin, Url), &'static str> {
+    let url = Url::parse(base_url).ok();
+    let (Some(origin), Some(mut url)) = (url.as_ref().and_then(Origin::of), url) else {
+        return Err("`base_url` must look like https://api.example.com/v1");
+    };
+    if !url.username().is_empty() || url.password().is_some() {
+        return Err("`base_url` must not hold a credential. Name a variable in `api_key_env`");
+    }
+    let base =
+        url.path().trim_end_matches('/').trim_end_matches(route).trim_end_matches('/').to_owned();
+    url.set_path(&format!("{base}/{route}"));
+    Ok((origin, url))
+}
+
+pub fn api_headers(
+    credentials: &Credentials,
+    key: Option<&EnvName>,
+    needed_for: &str,
+) -> crate::Result<HeaderMap> {
+    let mut headers =
+        HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+    if let Some(variable) = key {
+        headers.insert(AUTHORIZATION, credentials.header(variable, "Bearer ", needed_for)?);
+    }
+    Ok(headers)
 }

@@ -32,6 +32,8 @@ pub struct ToolResult {
     /// The tool did not run: an eval case gave this result in its place.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub stand_in: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    untrusted: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
 }
@@ -147,7 +149,12 @@ impl Ruled<'_> {
         let carried = self.finish(
             run,
             Some(started.elapsed()),
-            &ToolResult { limit: outcome.limit, stand_in: outcome.stand_in, ..result },
+            &ToolResult {
+                limit: outcome.limit,
+                stand_in: outcome.stand_in,
+                untrusted: tool.untrusted,
+                ..result
+            },
         );
         journal.commit().await?;
         carried
@@ -187,6 +194,7 @@ impl Ruled<'_> {
             content,
             denied_by_person: false,
             stand_in: false,
+            untrusted: false,
             limit: None,
         }
     }

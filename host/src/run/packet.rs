@@ -1,12 +1,14 @@
 //! The context packet: what an agent is given at each step, and what was left out.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Start;
 use crate::capability::RunContext;
 use crate::capability::bindings::agent as wit;
-use crate::memory::{Omission, Reader, Recall};
+use crate::memory::{Because, Reason, Recall};
 use crate::trace::{Effects, Halt};
 use crate::vocabulary::{EventType, Tier, ToolStatus};
 
@@ -28,9 +30,12 @@ struct Outline<'a> {
     observations: Vec<Value>,
     tools_disclosed: Vec<&'a str>,
     memory_refs: Vec<&'a str>,
-    omitted_refs: &'a [Omission],
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    more_omitted: bool,
+    memory_reasons: &'a [Because],
+    omitted_refs: &'a [Because],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    omitted_counts: Option<&'a BTreeMap<Reason, usize>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lexical_only: Option<&'a str>,
 }
 
 pub struct Packets<'a> {
@@ -70,11 +75,12 @@ impl<'a> Packets<'a> {
         if self.recalled_at != writes && !self.readable.is_empty() {
             self.recall = self.recall().await?;
             self.recalled_at = writes;
-            self.context.memory = self.recall.entries.iter().cloned().map(Into::into).collect();
+            self.context.memory =
+                self.recall.found.entries.iter().cloned().map(Into::into).collect();
         }
 
         let mut memory_refs: Vec<&str> =
-            self.recall.entries.iter().map(|entry| entry.id.as_str()).collect();
+            self.recall.found.entries.iter().map(|entry| entry.id.as_str()).collect();
         memory_refs.sort_unstable();
         let outline = Outline {
             run_id: &journal.run_id,
@@ -84,7 +90,9 @@ impl<'a> Packets<'a> {
             tools_disclosed: self.start.tools.iter().map(|tool| tool.name.as_str()).collect(),
             memory_refs,
             omitted_refs: &self.recall.omitted,
-            more_omitted: self.recall.more_omitted,
+            memory_reasons: &self.recall.included,
+            omitted_counts: self.recall.omitted_counts.as_ref(),
+            lexical_only: self.recall.found.lexical_only.as_deref(),
         };
         journal.witness(0, EventType::ContextBuilt, &outline)?;
 
@@ -100,9 +108,9 @@ impl<'a> Packets<'a> {
 
     async fn recall(&self) -> Result<Recall, Halt> {
         let live = async {
-            let reader = Reader::new(&self.run.outside()?.store, &self.run.identity, self.readable);
-            let recall = reader.recall(&self.start.goal, self.start.packet_entries.into()).await?;
-            let effects = Effects::reading(&recall.entries);
+            let reader = self.run.reader(self.readable).await?;
+            let recall = reader.recall(&self.start.goal, self.start.packet).await?;
+            let effects = Effects::reading(&recall.found.entries);
             Ok((recall, effects))
         };
         self.run.journal.exchange(0, EventType::MemoryRecalled, json!({}), live).await

@@ -1,5 +1,6 @@
 //! Where a run takes place: taking its claim, driving it, and storing its stop.
 
+use std::pin::Pin;
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -10,7 +11,7 @@ use super::{Recording, Run, Start, Stop, Tools, drive};
 use crate::capability::{Outside, RunContext};
 use crate::error::Result;
 use crate::json;
-use crate::memory::Identity;
+use crate::memory::{Embedder, Identity};
 use crate::model::Model;
 use crate::progress::{Observer, Progress};
 use crate::sandbox::LinkedAgent;
@@ -28,6 +29,7 @@ pub struct Stage {
     pub redactor: Arc<Redactor>,
     pub tools: Arc<Tools>,
     pub model: Option<Arc<Model>>,
+    pub embedder: Option<Arc<Embedder>>,
     pub observer: Observer,
     pub interrupt: Interrupt,
 }
@@ -144,10 +146,15 @@ impl Stage {
     }
 
     async fn drive(&self, start: &Start, agent: &LinkedAgent, journal: Journal) -> Result<Stopped> {
-        let outside = Some(Outside { store: self.store.clone(), model: self.model.clone() });
+        let outside = Some(Outside {
+            store: self.store.clone(),
+            model: self.model.clone(),
+            embedder: self.embedder.clone(),
+        });
         let run = Arc::new(RunContext { journal, identity: start.identity.clone(), outside });
         let journal = &run.journal;
-        let mut stop = self.interrupt.or(drive(start, agent, &run, Some(&self.tools))).await;
+        let mut stop =
+            self.interrupt.or(Box::pin(drive(start, agent, &run, Some(&self.tools)))).await;
         // A run that did not get as far as before has not ended, and must stay open to `resume`.
         if !journal.is_live() && stop.reason != StopReason::Interrupted {
             let why = stop.why.unwrap_or_default();
@@ -181,13 +188,13 @@ impl Interrupt {
     }
 
     /// The run's own stop, unless this is raised first.
-    pub async fn or(&self, driving: impl Future<Output = Stop>) -> Stop {
+    pub async fn or(&self, driving: Pin<Box<impl Future<Output = Stop>>>) -> Stop {
         let mut raised = self.0.subscribe();
         let told = || Stop::new(StopReason::Interrupted, "the host was told to stop");
         tokio::select! {
             biased;
             _ = raised.wait_for(|yes| *yes) => told(),
-            stop = Box::pin(driving) => stop,
+            stop = driving => stop,
         }
     }
 }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::manifest::Limits;
-use crate::memory::Identity;
+use crate::memory::{Budget, Identity};
 use crate::vocabulary::ToolSpec;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -23,7 +23,7 @@ pub struct Start {
     pub agent: AgentVersion,
     /// Those that the agent is told of.
     pub tools: Vec<ToolSpec>,
-    pub packet_entries: u16,
+    pub packet: Budget,
     pub limits: Limits,
     /// The agent's random numbers follow from this.
     pub seed: String,

@@ -46,6 +46,9 @@ pub struct Run {
     pub usage: Usage,
     /// Digests of the components, instructions, tool schemas and policy, and the model's name and parameters.
     pub versions: Value,
+    /// Whether only its outline is left, since it had read an entry that was forgotten.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub erased: bool,
     pub events: Vec<Event>,
 }
 
@@ -99,13 +102,20 @@ impl Recording {
         self.of_kind(EventType::ModelCall).for_each(|line| tally.count(line.kind, &line.data));
 
         let died = self.stop_reason.is_some() && self.last_stop().is_none();
+        let erased = start["erased"] == true;
+        let why_erased = erased.then(|| {
+            "it had read an entry that was forgotten, so only its outline is left".to_owned()
+        });
         Ok(Run {
+            erased,
             run_id: self.id.clone(),
             stop_reason: self.stop_reason,
             answer: text(&decision["answer"]).filter(|_| {
                 self.stop_reason == Some(StopReason::Success) && decision["kind"] == "answer"
             }),
-            why: text(&stop["why"]).or(died.then(|| "its process ended before it did".to_owned())),
+            why: why_erased
+                .or(text(&stop["why"]))
+                .or(died.then(|| "its process ended before it did".to_owned())),
             limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
             waiting: items(&stop["waiting"]).filter_map(|wait| waiting(wait, &decision)).collect(),
             goal: text(&start["goal"]).unwrap_or_default(),

@@ -189,7 +189,7 @@ mod tests {
     async fn the_linker_alone_lacks_what_was_not_granted() {
         let sandbox = Sandbox::new(Capabilities::default(), None, Arc::new(|_| ())).unwrap();
         let agent = sandbox
-            .compile(Wasm::new("agent", &include_bytes!("../../builtin/agent.wasm")[..]))
+            .compile(Wasm::new("agent", &include_bytes!("../../builtin/agent-bare.wasm")[..]))
             .await
             .unwrap();
         let links = |names: &[&str]| {

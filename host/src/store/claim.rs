@@ -8,7 +8,7 @@ use rusqlite::{Connection, Transaction, params};
 
 use super::columns::micros;
 use super::holder::Holder;
-use super::{Entry, Failure, Record, Spent, Store, StoredRun, entries};
+use super::{Entry, Failure, Record, Spent, Store, StoredRun, entries, erase};
 use crate::error::{Error, Result, bad_input};
 use crate::secret::{Payload, Redacted};
 use crate::vocabulary::StopReason;
@@ -136,7 +136,7 @@ impl Drop for Claim {
     }
 }
 
-fn transact<T>(
+pub(super) fn transact<T>(
     db: &mut Connection,
     sync: bool,
     work: impl FnOnce(&Transaction) -> Result<T, Failure>,
@@ -202,8 +202,15 @@ fn write(tx: &Transaction, run: i64, holder: &str, batch: &Batch) -> Result<(), 
         entries::insert(tx, &batch.tenant, entry)?;
     }
     for id in &batch.read_ids {
-        tx.prepare_cached("INSERT OR IGNORE INTO entry_reads SELECT key, ?3 FROM entries WHERE tenant = ?1 AND id = ?2")?
-            .execute((&batch.tenant, id, run))?;
+        let read = "INSERT OR REPLACE INTO entry_reads SELECT key, ?3 FROM entries WHERE tenant = ?1 AND id = ?2";
+        let is_gone = tx.prepare_cached(read)?.execute((&batch.tenant, id, run))? == 0;
+        // Storing the read now would bring the text back.
+        if is_gone && erase::was_forgotten(tx, &batch.tenant, id)? {
+            return Err(Error::Host(
+                "an entry was forgotten just after the run read it".to_owned(),
+            )
+            .into());
+        }
     }
     if let Some(task) = &batch.ended_task {
         entries::end_task(tx, &batch.tenant, task)?;

@@ -1,121 +1,39 @@
-//! Memory entries, and the one rule for who sees which.
+//! Writing entries. Each change keeps the shelves and the index in step.
 
+use std::fmt::Write;
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, Row, ToSql, params};
-use serde::{Deserialize, Serialize};
+use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 
-use super::Store;
 use super::columns::{Json, Micros, Named, count};
+use super::{Entry, Store};
 use crate::error::Result;
-use crate::json;
-use crate::vocabulary::{Scope, Tier};
+use crate::{json, terms};
 
-/// One thing remembered.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-#[non_exhaustive]
-pub struct Entry {
-    /// Unique within its tenant.
-    pub id: String,
-    pub scope: Scope,
-    pub text: String,
-    pub tier: Tier,
-    /// The task or user that it belongs to. With none, the whole tenant can see it.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub owner: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub thread: Option<String>,
-    pub created_at: Timestamp,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub expires_at: Option<Timestamp>,
-    pub origin: EntryOrigin,
+/// An index rowid is a shelf's key above an entry's, so that each shelf is one range of rowids.
+pub const KEY_BITS: u32 = 32;
+
+/// An entry, and where it is kept.
+#[derive(Clone)]
+pub struct Kept {
+    pub key: i64,
+    pub(super) shelf: i64,
+    pub(super) tenant: String,
+    pub entry: Entry,
 }
-
-/// Where an entry came from. The host sets it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase")]
-#[non_exhaustive]
-pub enum EntryOrigin {
-    Seed,
-    Import,
-    #[non_exhaustive]
-    Run {
-        run_id: String,
-        /// The digest of the component that wrote it.
-        component: String,
-    },
-}
-
-/// Whose eyes a query looks through.
-#[derive(Debug, Clone)]
-pub enum Viewer {
-    /// Sees the whole tenant, expired entries too.
-    Operator,
-    /// Sees entries that have not expired, and have no owner or are this task's or user's.
-    Run { task: String, user: Option<String> },
-}
-
-/// The entries that a query may return.
-#[derive(Debug, Clone)]
-pub struct Selection {
-    pub tenant: String,
-    pub viewer: Viewer,
-    pub scopes: Vec<Scope>,
-    pub tiers: Vec<Tier>,
-}
-
-/// An owner is matched by the entry's scope, so a task that is named like a user sees nothing of theirs.
-const VISIBLE: &str = "tenant = :tenant
-    AND instr(:scopes, scope) AND instr(:tiers, tier)
-    AND (:task IS NULL OR (
-        (expires_us IS NULL OR expires_us > :now)
-        AND (owner IS NULL OR (scope != 'user' AND owner = :task) OR (scope != 'task' AND owner = :user))))";
 
 impl Store {
-    /// Entries that have any of the words, the best match first.
-    pub async fn matching_entries(
-        &self,
-        selection: &Selection,
-        words: &[String],
-        limit: usize,
-    ) -> Result<Vec<Entry>> {
-        if words.is_empty() {
-            return Ok(Vec::new());
-        }
-        // Quoted, a word is never an operator.
-        let quoted: Vec<String> =
-            words.iter().map(|word| format!("\"{}\"", word.replace('"', "\"\""))).collect();
-        let sql = format!(
-            "SELECT entries.* FROM entry_words CROSS JOIN entries ON key = entry_words.rowid
-             WHERE entry_words MATCH :subject AND {VISIBLE} ORDER BY rank, created_us DESC, id LIMIT :limit"
-        );
-        self.select(sql, selection, Some(quoted.join(" OR ")), limit).await
-    }
-
-    pub async fn newest_entries(&self, selection: &Selection, limit: usize) -> Result<Vec<Entry>> {
-        let sql = format!(
-            "SELECT * FROM entries WHERE {VISIBLE} ORDER BY created_us DESC, key DESC LIMIT :limit"
-        );
-        self.select(sql, selection, None, limit).await
-    }
-
-    pub async fn entry(&self, selection: &Selection, id: &str) -> Result<Option<Entry>> {
-        let sql = format!("SELECT * FROM entries WHERE id = :subject AND {VISIBLE} LIMIT :limit");
-        Ok(self.select(sql, selection, Some(id.to_owned()), 1).await?.pop())
-    }
-
     /// Deletes a task's working memory, and returns the number of entries that it had.
     pub async fn end_task(&self, tenant: &str, task: &str) -> Result<usize> {
         let (tenant, task) = (tenant.to_owned(), task.to_owned());
-        self.submit(move |db| Ok(end_task(db, &tenant, &task)?)).await
+        self.transact(move |tx| Ok(end_task(tx, &tenant, &task)?)).await
     }
 
     pub async fn delete_tenant(&self, tenant: &str) -> Result<()> {
         let tenant = tenant.to_owned();
-        self.submit(move |db| {
-            Ok(db.execute("DELETE FROM entries WHERE tenant = ?1", [tenant]).map(drop)?)
+        self.transact(move |tx| {
+            Ok(find(tx, "tenant = ?1", [tenant])?.iter().try_for_each(|it| remove(tx, it))?)
         })
         .await
     }
@@ -123,93 +41,173 @@ impl Store {
     /// Adds entries whose ids are known to be new.
     pub async fn add_entries(&self, tenant: &str, entries: Arc<[Entry]>) -> Result<()> {
         let tenant = tenant.to_owned();
-        self.submit(move |db| {
-            let tx = db.transaction()?;
-            entries.iter().try_for_each(|entry| insert(&tx, &tenant, entry))?;
-            Ok(tx.commit()?)
-        })
-        .await
-    }
-
-    async fn select(
-        &self,
-        sql: String,
-        selection: &Selection,
-        subject: Option<String>,
-        limit: usize,
-    ) -> Result<Vec<Entry>> {
-        let Selection { tenant, viewer, scopes, tiers } = selection.clone();
-        let (task, user) = match viewer {
-            Viewer::Operator => (None, None),
-            Viewer::Run { task, user } => (Some(task), user),
-        };
-        let (scopes, tiers) =
-            (json::to_value(&scopes).to_string(), json::to_value(&tiers).to_string());
-        self.read(move |db| {
-            let (now, limit) = (Timestamp::now().as_microsecond(), count(limit));
-            let mut values: Vec<(&str, &dyn ToSql)> = vec![
-                (":tenant", &tenant),
-                (":scopes", &scopes),
-                (":tiers", &tiers),
-                (":task", &task),
-                (":user", &user),
-                (":now", &now),
-                (":limit", &limit),
-            ];
-            if subject.is_some() {
-                values.push((":subject", &subject));
-            }
-            Ok(db.prepare_cached(&sql)?.query_map(&*values, entry)?.collect::<Result<_, _>>()?)
+        self.transact(move |tx| {
+            Ok(entries.iter().try_for_each(|entry| insert(tx, &tenant, entry))?)
         })
         .await
     }
 }
 
-pub(super) fn entry(row: &Row) -> rusqlite::Result<Entry> {
-    Ok(Entry {
-        id: row.get("id")?,
-        scope: row.get::<_, Named<_>>("scope")?.0,
-        text: row.get("text")?,
-        tier: row.get::<_, Named<_>>("tier")?.0,
-        owner: row.get("owner")?,
-        thread: row.get("thread")?,
-        created_at: row.get::<_, Micros<_>>("created_us")?.0,
-        expires_at: row.get::<_, Option<Micros<_>>>("expires_us")?.map(|it| it.0),
-        origin: row.get::<_, Json<_>>("origin")?.0,
-    })
+pub(super) fn kept(row: &Row) -> rusqlite::Result<Kept> {
+    let entry = Entry {
+        id: row.get(2)?,
+        scope: row.get::<_, Named<_>>(3)?.0,
+        tier: row.get::<_, Named<_>>(4)?.0,
+        owner: row.get(5)?,
+        thread: row.get(6)?,
+        state: row.get::<_, Named<_>>(7)?.0,
+        created_at: row.get::<_, Micros<_>>(9)?.0,
+        expires_at: row.get::<_, Option<Micros<_>>>(10)?.map(|it| it.0),
+        superseded_by: row.get(11)?,
+        origin: row.get::<_, Json<_>>(12)?.0,
+        text: row.get(13)?,
+    };
+    Ok(Kept { key: row.get(0)?, tenant: row.get(1)?, shelf: row.get(8)?, entry })
+}
+
+pub(super) fn find(
+    db: &Connection,
+    condition: &str,
+    values: impl Params,
+) -> rusqlite::Result<Vec<Kept>> {
+    db.prepare_cached(&format!("SELECT * FROM entries WHERE {condition} ORDER BY +key"))?
+        .query_map(values, kept)?
+        .collect()
+}
+
+pub(super) fn by_id(db: &Connection, tenant: &str, id: &str) -> rusqlite::Result<Option<Kept>> {
+    db.prepare_cached("SELECT * FROM entries WHERE tenant = ?1 AND id = ?2")?
+        .query_row((tenant, id), kept)
+        .optional()
 }
 
 pub(super) fn insert(db: &Connection, tenant: &str, entry: &Entry) -> rusqlite::Result<()> {
-    let sql = "INSERT INTO entries (tenant, id, scope, tier, owner, thread, text, created_us, expires_us, origin)
-               VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10)";
-    execute_with(db, sql, tenant, entry)
+    let (key, shelf) = put(db, None, tenant, entry)?;
+    let words = index(db, tenant, shelf, key, &entry.text)?;
+    restock(db, shelf, 1, words)
 }
 
 /// Keeps the row, and with it the record of which runs read it.
-pub(super) fn replace(db: &Connection, tenant: &str, entry: &Entry) -> rusqlite::Result<()> {
-    let sql =
-        "UPDATE entries SET (scope, tier, owner, thread, text, created_us, expires_us, origin)
-               = (?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10) WHERE tenant = ?1 AND id = ?2";
-    execute_with(db, sql, tenant, entry)
+pub(super) fn replace(db: &Connection, old: &Kept, entry: &Entry) -> rusqlite::Result<()> {
+    unindex(db, old)?;
+    let (key, shelf) = put(db, Some(old.key), &old.tenant, entry)?;
+    if old.entry.text != entry.text {
+        db.prepare_cached("DELETE FROM vectors WHERE entry = ?1")?.execute([key])?;
+    }
+    let words = index(db, &old.tenant, shelf, key, &entry.text)?;
+    restock(db, shelf, 1, words)
 }
 
-fn execute_with(db: &Connection, sql: &str, tenant: &str, entry: &Entry) -> rusqlite::Result<()> {
-    let values = params![
-        tenant,
-        entry.id,
-        entry.scope.as_str(),
-        entry.tier.as_str(),
-        entry.owner,
-        entry.thread,
-        entry.text,
-        entry.created_at.as_microsecond(),
-        entry.expires_at.map(Timestamp::as_microsecond),
-        json::to_value(&entry.origin).to_string(),
-    ];
-    db.prepare_cached(sql)?.execute(values).map(drop)
+pub(super) fn remove(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
+    unindex(db, old)?;
+    db.prepare_cached("DELETE FROM entries WHERE key = ?1")?.execute([old.key]).map(drop)
 }
 
 pub(super) fn end_task(db: &Connection, tenant: &str, task: &str) -> rusqlite::Result<usize> {
-    db.prepare_cached("DELETE FROM entries WHERE tier = 'working' AND tenant = ?1 AND owner = ?2 AND scope = 'task'")?
-        .execute((tenant, task))
+    let shelves = "SELECT key FROM shelves WHERE tenant = ?1 AND owner = ?2 AND scope = 'task' AND tier = 'working'";
+    let working = find(db, &format!("shelf IN ({shelves})"), (tenant, task))?;
+    working.iter().try_for_each(|it| remove(db, it)).map(|()| working.len())
+}
+
+/// Writes the row alone, and returns its key and its shelf's. The caller indexes it.
+pub(super) fn put(
+    db: &Connection,
+    key: Option<i64>,
+    tenant: &str,
+    entry: &Entry,
+) -> rusqlite::Result<(i64, i64)> {
+    let (scope, tier, state) = (entry.scope.as_str(), entry.tier.as_str(), entry.state.as_str());
+    let place = (tenant, &entry.owner, scope, tier, state);
+    let mut known = db.prepare_cached("SELECT key FROM shelves WHERE tenant = ?1 AND owner IS ?2 AND scope = ?3 AND tier = ?4 AND state = ?5")?;
+    let shelf = match known.query_row(place, |row| row.get(0)).optional()? {
+        Some(shelf) => shelf,
+        None => db.prepare_cached("INSERT INTO shelves (tenant, owner, scope, tier, state) VALUES (?1, ?2, ?3, ?4, ?5)")?.insert(place)?,
+    };
+    let sql = match key {
+        None => "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+        Some(_) => {
+            "UPDATE entries SET (scope, tier, owner, thread, state, shelf, created_us, expires_us, superseded_by, origin, text)
+             = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14) WHERE key = ?1"
+        }
+    };
+    let (created, expires) =
+        (entry.created_at.as_microsecond(), entry.expires_at.map(Timestamp::as_microsecond));
+    let origin = json::to_value(&entry.origin).to_string();
+    let Entry { id, owner, thread, superseded_by, text, .. } = entry;
+    let values = params![
+        key,
+        tenant,
+        id,
+        scope,
+        tier,
+        owner,
+        thread,
+        state,
+        shelf,
+        created,
+        expires,
+        superseded_by,
+        origin,
+        text
+    ];
+    db.prepare_cached(sql)?.execute(values)?;
+    Ok((key.unwrap_or(db.last_insert_rowid()), shelf))
+}
+
+/// Returns the text's number of terms.
+pub(super) fn index(
+    db: &Connection,
+    tenant: &str,
+    shelf: i64,
+    key: i64,
+    text: &str,
+) -> rusqlite::Result<i64> {
+    let (tokens, words) = tokens(tenant, text);
+    db.prepare_cached("INSERT INTO entry_words (rowid, terms) VALUES (?1, ?2)")?
+        .execute((shelf << KEY_BITS | key, tokens))?;
+    Ok(words)
+}
+
+fn unindex(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
+    let (tokens, words) = tokens(&old.tenant, &old.entry.text);
+    db.prepare_cached(
+        "INSERT INTO entry_words (entry_words, rowid, terms) VALUES ('delete', ?1, ?2)",
+    )?
+    .execute((old.shelf << KEY_BITS | old.key, tokens))?;
+    restock(db, old.shelf, -1, -words)?;
+    // It has its owner's name.
+    let still_used = "SELECT 1 FROM entries WHERE shelf = ?1 AND key != ?2";
+    db.prepare_cached(&format!("DELETE FROM shelves WHERE key = ?1 AND NOT EXISTS ({still_used})"))?
+        .execute((old.shelf, old.key))
+        .map(drop)
+}
+
+pub(super) fn restock(
+    db: &Connection,
+    shelf: i64,
+    entries: i64,
+    words: i64,
+) -> rusqlite::Result<()> {
+    let sql = "UPDATE shelves SET entries = entries + ?2, words = words + ?3 WHERE key = ?1";
+    db.prepare_cached(sql)?.execute((shelf, entries, words)).map(drop)
+}
+
+fn tokens(tenant: &str, text: &str) -> (String, i64) {
+    let terms = terms::of_text(text);
+    let tokens = terms.iter().fold(String::new(), |mut tokens, term| {
+        let _ = write!(tokens, "{} ", token(tenant, term));
+        tokens
+    });
+    (tokens, count(terms.len()))
+}
+
+/// With the tenant in it, a term's list in the index is one tenant's alone. Two terms that collide
+/// only add a candidate, since ranking reads the text.
+pub(super) fn token(tenant: &str, term: &str) -> String {
+    let hash = blake3::Hasher::new()
+        .update(tenant.as_bytes())
+        .update(&[0])
+        .update(term.as_bytes())
+        .finalize();
+    hash.to_hex()[..10].to_owned()
 }

@@ -1,12 +1,13 @@
 //! Storing a file of entries, all or nothing.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rusqlite::OptionalExtension;
+use rusqlite::Connection;
 use serde::Serialize;
 
 use super::columns::count;
-use super::{Entry, EntryOrigin, Store, entries};
+use super::{Entry, EntryOrigin, EntryState, Store, entries, erase};
 use crate::error::{Result, bad_input};
 use crate::vocabulary::Scope;
 
@@ -64,29 +65,34 @@ impl Store {
         self.submit(move |db| {
             let tx = db.transaction()?;
             tx.execute_batch("CREATE TEMP TABLE lines (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")?;
-            let mut report = Imported::default();
+            let (mut report, mut first_added) = (Imported::default(), None);
             for item in incoming {
                 let Incoming { line, entry, dated } = item?;
                 let first_line: i64 = tx
                     .prepare_cached("INSERT INTO lines VALUES (?1, ?2) ON CONFLICT DO UPDATE SET line = line RETURNING line")?
                     .query_row((&entry.id, count(line)), |row| row.get(0))?;
-                let stored = tx
-                    .prepare_cached("SELECT * FROM entries WHERE tenant = ?1 AND id = ?2")?
-                    .query_row((&tenant, &entry.id), entries::entry)
-                    .optional()?;
+                if matches!(on_conflict, OnConflict::ReplaceSeeded(_)) && erase::was_forgotten(&tx, &tenant, &entry.id)? {
+                    continue;
+                }
+                let stored = entries::by_id(&tx, &tenant, &entry.id)?;
                 let clash = |with: String| bad_input!("{}, line {line}: the id `{}` is taken by {with}. Nothing was imported", file.display(), entry.id);
 
                 match (stored, &on_conflict) {
                     (None, _) => {
-                        entries::insert(&tx, &tenant, &entry)?;
+                        let (key, _) = entries::put(&tx, None, &tenant, &entry)?;
+                        first_added.get_or_insert(key);
                         report.added += 1;
                     }
-                    (Some(stored), _) if is_same(&stored, &entry, dated) => report.unchanged += 1,
+                    (Some(stored), _) if is_same(&stored.entry, &entry, dated) => report.unchanged += 1,
                     _ if first_line != count(line) => {
                         return Err(clash(format!("a different entry on line {first_line}. Give each its own id")).into());
                     }
-                    (Some(_), OnConflict::Replace) | (Some(Entry { origin: EntryOrigin::Seed, .. }), OnConflict::ReplaceSeeded(_)) => {
-                        entries::replace(&tx, &tenant, &entry)?;
+                    (Some(old), OnConflict::Replace) => {
+                        entries::replace(&tx, &old, &entry)?;
+                        report.replaced += 1;
+                    }
+                    (Some(old), OnConflict::ReplaceSeeded(_)) if old.entry.origin == EntryOrigin::Seed && old.entry.state == EntryState::Live => {
+                        entries::replace(&tx, &old, &entry)?;
                         report.replaced += 1;
                     }
                     // The operator has put something else in the seed's place, and that stands.
@@ -100,6 +106,7 @@ impl Store {
                     report.first_ownerless.get_or_insert(entry.id);
                 }
             }
+            first_added.map_or(Ok(()), |key| index_from(&tx, &tenant, key))?;
             if let OnConflict::ReplaceSeeded(digest) = &on_conflict {
                 tx.execute("INSERT OR REPLACE INTO seeds VALUES (?1, ?2)", (&tenant, digest))?;
             }
@@ -111,7 +118,28 @@ impl Store {
     }
 }
 
+/// Indexes new entries in one pass and in rowid order. The index writes out all that it holds at any
+/// other write, and at any rowid that is out of order.
+fn index_from(db: &Connection, tenant: &str, first_key: i64) -> rusqlite::Result<()> {
+    let mut added = BTreeMap::<i64, (i64, i64)>::new();
+    let mut query = db.prepare(
+        "SELECT shelf, key, text FROM entries NOT INDEXED WHERE key >= ?1 ORDER BY shelf, key",
+    )?;
+    let mut rows = query.query([first_key])?;
+    while let Some(row) = rows.next()? {
+        let words =
+            entries::index(db, tenant, row.get(0)?, row.get(1)?, row.get_ref(2)?.as_str()?)?;
+        let totals = added.entry(row.get(0)?).or_default();
+        *totals = (totals.0 + 1, totals.1 + words);
+    }
+    added
+        .into_iter()
+        .try_for_each(|(shelf, (count, words))| entries::restock(db, shelf, count, words))
+}
+
+/// What has become of an entry since it was imported is no difference from its line.
 fn is_same(stored: &Entry, incoming: &Entry, dated: bool) -> bool {
     let created_at = if dated { incoming.created_at } else { stored.created_at };
-    *stored == Entry { created_at, origin: stored.origin.clone(), ..incoming.clone() }
+    let Entry { origin, state, superseded_by, .. } = stored.clone();
+    *stored == Entry { created_at, origin, state, superseded_by, ..incoming.clone() }
 }

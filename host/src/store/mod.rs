@@ -5,10 +5,16 @@ mod columns;
 mod components;
 mod copy;
 mod entries;
+mod entry;
+mod erase;
+mod history;
 mod holder;
 mod import;
 mod open;
 mod runs;
+mod search;
+mod selection;
+mod vectors;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, mpsc};
@@ -19,9 +25,14 @@ use tokio::sync::oneshot;
 
 pub use claim::{Batch, Claim, NewRun};
 pub use copy::Finished;
-pub use entries::{Entry, EntryOrigin, Selection, Viewer};
+pub use entries::Kept;
+pub use entry::{Entry, EntryOrigin, EntryState};
+pub use erase::{Forget, Forgotten, Pruned};
+pub use history::{Provenance, Rollback};
 pub use import::{Imported, Incoming, OnConflict};
 pub use runs::{Record, RunSummary, Spent, StoredRun};
+pub use search::Postings;
+pub use selection::{Expiry, Selection, Viewer};
 
 use crate::error::{Error, Result};
 use crate::files;
@@ -83,6 +94,14 @@ impl Store {
             worker: Some((jobs, thread)),
             holder: Arc::new(holder),
         })))
+    }
+
+    /// An operator's change: all or nothing, and on disk before it is acknowledged.
+    async fn transact<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T> {
+        self.submit(|db| claim::transact(db, true, |tx| work(tx))).await
     }
 
     /// A job that writes nothing. It is broken off if the future is dropped, as when a run's time is

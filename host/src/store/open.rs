@@ -53,7 +53,7 @@ pub fn connect(folder: &Path) -> Result<Connection> {
         ));
     }
     connection
-        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON")
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
         .map_err(failed)?;
     Migrations::from_slice(MIGRATIONS)
         .to_latest(&mut connection)

@@ -61,6 +61,8 @@ pub struct RunSummary {
     pub user: Option<String>,
     pub started_at: Timestamp,
     pub steps: u32,
+    /// Whether only its outline is left, since it had read an entry that was forgotten.
+    pub erased: bool,
 }
 
 pub struct StoredRun {
@@ -115,7 +117,7 @@ impl Store {
 
 /// Asked before the runs are read. The other way round, a process that finished its run and left
 /// in between would seem to have died in it.
-fn dead_holders(db: &Connection, folder: &Path) -> rusqlite::Result<Vec<String>> {
+pub(super) fn dead_holders(db: &Connection, folder: &Path) -> rusqlite::Result<Vec<String>> {
     let mut query =
         db.prepare_cached("SELECT DISTINCT holder FROM runs WHERE holder IS NOT NULL")?;
     let holders: Vec<String> = query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
@@ -158,6 +160,7 @@ fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
         task: row.get("task")?,
         user: row.get("user")?,
         started_at: row.get::<_, Micros<_>>("started_us")?.0,
+        erased: row.get("erased")?,
         steps: row.get("steps")?,
     })
 }

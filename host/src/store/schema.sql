@@ -18,7 +18,9 @@ CREATE TABLE runs (
     records INTEGER NOT NULL DEFAULT 0,
     steps INTEGER NOT NULL DEFAULT 0,
     active_us INTEGER NOT NULL DEFAULT 0,
-    cpu_us INTEGER NOT NULL DEFAULT 0
+    cpu_us INTEGER NOT NULL DEFAULT 0,
+    -- Whether its payloads are gone, and only its outline is left.
+    erased INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 CREATE INDEX held_runs ON runs (holder) WHERE holder IS NOT NULL;
 
@@ -38,6 +40,20 @@ CREATE TABLE records (
 
 CREATE TABLE components (digest TEXT PRIMARY KEY, wasm BLOB NOT NULL) STRICT;
 
+-- The entries that are seen or unseen together. Search and its statistics go shelf by shelf, so
+-- what a run may not see neither slows it down nor sways its ranking.
+CREATE TABLE shelves (
+    key INTEGER PRIMARY KEY,
+    tenant TEXT NOT NULL,
+    owner TEXT,
+    scope TEXT NOT NULL,
+    tier TEXT NOT NULL,
+    state TEXT NOT NULL,
+    entries INTEGER NOT NULL DEFAULT 0,
+    words INTEGER NOT NULL DEFAULT 0
+) STRICT;
+CREATE INDEX shelves_by_owner ON shelves (tenant, owner);
+
 CREATE TABLE entries (
     key INTEGER PRIMARY KEY AUTOINCREMENT,
     tenant TEXT NOT NULL,
@@ -46,34 +62,41 @@ CREATE TABLE entries (
     tier TEXT NOT NULL,
     owner TEXT,
     thread TEXT,
-    text TEXT NOT NULL,
+    state TEXT NOT NULL,
+    shelf INTEGER NOT NULL,
     created_us INTEGER NOT NULL,
     expires_us INTEGER,
+    superseded_by TEXT,
     origin TEXT NOT NULL,
+    text TEXT NOT NULL,
     UNIQUE (tenant, id)
 ) STRICT;
-CREATE INDEX entries_by_age ON entries (tenant, created_us);
-CREATE INDEX working_entries ON entries (tenant, owner) WHERE tier = 'working';
+CREATE INDEX entries_by_age ON entries (shelf, created_us);
+CREATE INDEX entries_by_thread ON entries (shelf, thread, created_us) WHERE thread IS NOT NULL;
+CREATE INDEX entries_by_expiry ON entries (shelf, expires_us) WHERE expires_us IS NOT NULL;
 
+-- Hashes of each entry's terms, under a rowid of its shelf and then its key.
 CREATE VIRTUAL TABLE entry_words USING fts5 (
-    text, content = entries, content_rowid = key, tokenize = 'porter unicode61 remove_diacritics 2'
+    terms, content = '', columnsize = 0, detail = none, tokenize = ascii
 );
-CREATE TRIGGER entry_added AFTER INSERT ON entries BEGIN
-    INSERT INTO entry_words (rowid, text) VALUES (new.key, new.text);
-END;
-CREATE TRIGGER entry_changed AFTER UPDATE OF text ON entries BEGIN
-    INSERT INTO entry_words (entry_words, rowid, text) VALUES ('delete', old.key, old.text);
-    INSERT INTO entry_words (rowid, text) VALUES (new.key, new.text);
-END;
-CREATE TRIGGER entry_removed AFTER DELETE ON entries BEGIN
-    INSERT INTO entry_words (entry_words, rowid, text) VALUES ('delete', old.key, old.text);
-END;
+INSERT INTO entry_words (entry_words, rank) VALUES ('secure-delete', 1);
+
+CREATE TABLE vectors (
+    entry INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
+    vector BLOB NOT NULL
+) STRICT;
+-- What the model behind the vectors makes of one fixed sentence. A name would not tell two apart.
+CREATE TABLE embedding_model (probe BLOB NOT NULL) STRICT;
 
 CREATE TABLE entry_reads (
     entry INTEGER NOT NULL REFERENCES entries ON DELETE CASCADE,
     run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
     PRIMARY KEY (entry, run)
 ) STRICT, WITHOUT ROWID;
+CREATE INDEX reads_by_run ON entry_reads (run);
+
+-- Digests of the tenants and ids of forgotten entries, which a seed must not bring back.
+CREATE TABLE forgotten (digest TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
 
 -- The seed file that each tenant last loaded, so that an unchanged one is not parsed again.
 CREATE TABLE seeds (tenant TEXT PRIMARY KEY, digest TEXT NOT NULL) STRICT;

@@ -48,7 +48,7 @@ impl Loader<'_> {
             .iter()
             .map(|grant| Folder::new(manifest, grant, &self.protected))
             .collect::<Result<Vec<_>>>()?;
-        let routes = Routes::new(manifest, &section.http, self.credentials, self.network.clone())?;
+        let routes = Routes::new(manifest, section, self.credentials, self.network.clone())?;
         let grants = Grants::from_manifest(&self.sandbox.capabilities, manifest, &section.grants)?;
         let grants = if routes.is_empty() { grants } else { grants.with_http() };
 
@@ -94,6 +94,7 @@ impl Loader<'_> {
                     .then(|| "it holds an HTTP method other than GET and HEAD".to_owned())
             });
 
+        let untrusted = !section.trusted.unwrap_or(routes.is_empty());
         let reach = json::digest_of(&(grants.names(), &section.dirs, &section.http));
         let runner = Arc::new(ComponentRunner { linked, folders, routes: Arc::new(routes) });
         let tools = specs.into_iter().zip(schemas).map(|(spec, schema)| {
@@ -112,6 +113,7 @@ impl Loader<'_> {
                 can_write_memory: grants.can_write_memory(),
                 version: digest.clone(),
                 reach: reach.clone(),
+                untrusted,
                 schema,
                 runner: runner.clone(),
                 source: name.clone(),

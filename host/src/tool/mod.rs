@@ -52,6 +52,8 @@ pub struct Tool {
     pub spec: ToolSpec,
     /// Why that side effect is not the tool's own word, if it is not.
     pub classed_because: Option<String>,
+    /// Whether what it returns is untrusted content.
+    pub untrusted: bool,
     pub can_write_memory: bool,
     /// Changes when the code behind the tool does.
     pub version: Arc<str>,

@@ -40,6 +40,8 @@ pub struct Tally {
     pub writes: usize,
     pub model_calls: usize,
     pub usage: Usage,
+    /// Whether any guest of the run has read untrusted content.
+    pub untrusted: bool,
 }
 
 impl Tally {
@@ -49,12 +51,24 @@ impl Tally {
             usage: Usage,
         }
 
+        #[derive(Deserialize)]
+        struct Read {
+            untrusted: bool,
+        }
+
         use EventType::{HttpRequest, MemoryRead, MemoryWrite};
         self.bytes += data.get().len();
         if kind.source() == Source::Guest
             || matches!(kind, MemoryRead | MemoryWrite | HttpRequest | EventType::ModelCall)
         {
             self.events += 1;
+        }
+        if matches!(
+            kind,
+            MemoryRead | EventType::MemoryRecalled | EventType::HttpSending | EventType::ToolResult
+        ) {
+            self.untrusted |=
+                serde_json::from_str(data.get()).is_ok_and(|Read { untrusted }| untrusted);
         }
         if kind == MemoryWrite {
             self.writes += 1;

@@ -51,7 +51,10 @@ impl Project {
         let examples = fs::read_dir(repository().join("examples")).unwrap();
         let examples =
             examples.map(|file| format!("examples/{}", file.unwrap().file_name().display()));
-        for file in examples.chain(["bulkhead.toml".to_owned()]) {
+        for file in examples
+            .filter(|file| repository().join(file).is_file())
+            .chain(["bulkhead.toml".to_owned()])
+        {
             project.write(&file, fs::read(repository().join(&file)).unwrap());
         }
         project
@@ -204,6 +207,12 @@ impl Project {
 
     pub fn entries(&self) -> Vec<Value> {
         self.json(&["memory", "list"]).exits(0).list()
+    }
+
+    /// The ids that `memory search` finds, with a space between them.
+    pub fn search(&self, args: &[&str]) -> String {
+        let found = self.json(&[&["memory", "search"], args].concat()).exits(0).list();
+        found.iter().map(|entry| entry["id"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
     }
 
     pub fn runs(&self) -> Vec<Value> {
