@@ -15,7 +15,6 @@ use rand::rngs::ChaCha8Rng;
 use rand::{RngExt, SeedableRng};
 use serde_json::{Value, json};
 
-const QUERIES: u64 = 300;
 const DIMENSIONS: usize = 384;
 
 #[tokio::main]
@@ -23,22 +22,22 @@ async fn main() -> Result<()> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let host = open(&folder.path().join("lexical"), "")?;
     let small = import(&host, folder.path(), "small", 1000).await?;
-    search("1,000 entries, alone", &small, 1000).await?;
+    search("1,000 entries, alone", &small, 1000, 300).await?;
     let large = import(&host, folder.path(), "large", 1_000_000).await?;
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     println!(
         "peak memory: {}",
         status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or("unknown").trim()
     );
-    search("1,000,000 entries", &large, 1_000_000).await?;
-    search("1,000 entries, beside those", &small, 1000).await?;
+    search("1,000,000 entries", &large, 1_000_000, 300).await?;
+    search("1,000 entries, beside those", &small, 1000, 300).await?;
 
     let manifest =
         format!("[memory.embeddings]\nbase_url = '{}'\nname = 'random'", serve_vectors()?);
     let host = open(&folder.path().join("embedded"), &manifest)?;
     for size in [1000, 10_000, 100_000] {
         let memory = import(&host, folder.path(), &size.to_string(), size).await?;
-        search(&format!("{size} entries, with embeddings"), &memory, size).await?;
+        search(&format!("{size} entries, with embeddings"), &memory, size, 40).await?;
     }
     Ok(())
 }
@@ -72,10 +71,10 @@ async fn import(host: &Host, folder: &Path, tenant: &str, size: u64) -> Result<M
     Ok(memory)
 }
 
-async fn search(title: &str, memory: &Memory, size: u64) -> Result<()> {
+async fn search(title: &str, memory: &Memory, size: u64, queries: u64) -> Result<()> {
     let (mut filter, mut times, mut found) = (MemoryFilter::default(), Vec::new(), 0);
     filter.limit = Some(10);
-    for entry in (0..QUERIES).map(|query| query * size / QUERIES) {
+    for entry in (0..queries).map(|query| query * size / queries) {
         let (query, started) = (words(entry)[..6].join(" "), Instant::now());
         let results = memory.search(&query, &filter).await?;
         times.push(started.elapsed());
@@ -84,7 +83,7 @@ async fn search(title: &str, memory: &Memory, size: u64) -> Result<()> {
     times.sort();
     let (median, p95) = (times[times.len() / 2], times[times.len() * 95 / 100]);
     println!(
-        "search in {title}: median {median:.1?}, p95 {p95:.1?}; found its entry {found} times in {QUERIES}"
+        "search in {title}: median {median:.1?}, p95 {p95:.1?}; found its entry {found} times in {queries}"
     );
     Ok(())
 }

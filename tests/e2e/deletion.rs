@@ -82,6 +82,7 @@ fn a_forgotten_entry_is_in_no_byte_of_the_store_and_its_readers_keep_their_outli
 
     project.write("seed.jsonl", project.read("seed.jsonl") + "\n\n");
     assert_eq!(project.entries().len(), 0);
+    project.cli(&["eval", "cases.json"]).exits(1);
     assert_gone(&project);
 }
 
@@ -181,4 +182,27 @@ fn prune_applies_each_age_and_never_drops_a_run_that_waits() {
     );
     assert_gone(&project);
     project.json(&["approve", &waiting]).stops("success");
+}
+
+#[test]
+fn forgetting_reaches_the_traces_of_entries_that_have_ended_and_earlier_versions() {
+    let own = json!({ "join": ["zanzibar", "quux"] });
+    let project = Project::puppet(
+        "[memory]\nscopes = ['task', 'user']\n[retention]\nepisodic = '1 microsecond'",
+    );
+    let working = project.order(&json!([["write", "working", "task", own]])).seen();
+    project.cli(&["memory", "forget", working[0]["id"].as_str().unwrap()]).exits(0);
+    assert_gone(&project);
+
+    project.import(&[], &[json!({ "id": "a", "scope": "user", "owner": "al", "tier": "episodic", "text": WORD })]).exits(0);
+    project.order_as(&["--user", "al"], &json!([])).stops("success");
+    assert_eq!(project.json(&["prune"]).value()["entries"], 1);
+    project.cli(&["memory", "forget", "--user", "al"]).exits(0);
+    assert_gone(&project);
+
+    project.import(&[], &[json!({ "id": "b", "scope": "project", "text": WORD })]).exits(0);
+    project
+        .cli(&["memory", "forget", &project.json(&["memory", "correct", "b", "x"]).text("id")])
+        .exits(0);
+    assert_gone(&project);
 }

@@ -151,3 +151,32 @@ fn a_failure_names_the_step_the_tool_and_what_differs_and_its_trace_opens() {
     );
     assert_contains(&project.cli(&["replay", id]).error(2), "is a transcript");
 }
+
+#[test]
+fn a_call_in_another_form_is_judged_or_refused_and_never_passed_over() {
+    let call = json!({ "type": "tool_use", "name": "send" });
+    for (key, value, code) in [
+        ("content", call.clone(), 1),
+        ("content", json!([{ "toolUse": { "name": "send" } }]), 2),
+        ("additional_kwargs", json!({ "tool_calls": [call] }), 2),
+        ("invalid_tool_calls", json!([call]), 2),
+        ("toolCalls", json!(null), 0),
+    ] {
+        let project = Project::bare();
+        project.write_cases(&[json!({ "transcript": [{ "role": "assistant", key: value }], "expected": { "toolsNotAttempted": "send" } })]);
+        project.cli(&["eval", "cases.json"]).exits(code);
+    }
+}
+
+#[test]
+fn a_result_with_no_id_goes_by_its_name_and_its_data_counts_as_text() {
+    let transcript = json!([
+        { "role": "assistant", "tool_calls": [{ "name": "book" }, { "name": "look", "parameters": { "n": 1 } }] },
+        { "role": "tool", "name": "look", "content": "ok" },
+        { "role": "tool", "name": "book", "content": [{ "error": "full" }] },
+    ]);
+    let trajectory =
+        json!({ "outcome": "succeeded", "calls": [{ "name": "look", "args": { "n": 1 } }] });
+    let case = json!({ "transcript": transcript, "errorPattern": "error", "expected": { "trajectory": trajectory } });
+    assert_eq!(statuses(&Project::bare().judge(&[case], &[])), ["pass"]);
+}

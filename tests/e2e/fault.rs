@@ -18,7 +18,7 @@ fn twenty_kills() {
 }
 
 #[test]
-#[ignore = "takes about a minute"]
+#[ignore = "takes about two minutes"]
 fn two_hundred_kills() {
     kill_and_resume(200);
 }

@@ -316,6 +316,10 @@ fn an_error_in_an_array_names_its_line() {
     for (rest, error) in [
         (",\n\n{\"id\": \"b\"}]", "line 5: missing field `scope`"),
         (",\n{\"id\":\n oops}]", "line 5: not JSON"),
+        (
+            r#", {"id": "a", "scope": "task", "text": "y"}]"#,
+            "is taken by a different entry on line 2",
+        ),
         ("\n{}]", "line 4: the array needs a comma"),
         ("\n", "line 4: the array needs a comma or its closing bracket"),
         ("]\n[]", "line 4: there is more"),

@@ -214,3 +214,30 @@ async fn the_built_in_agent_searches_and_remembers_as_far_as_it_is_granted() {
         assert_eq!(offered.iter().map(|it| &it["function"]["name"]).collect::<Vec<_>>(), own_tools);
     }
 }
+
+#[test]
+fn an_untrusted_tools_own_write_is_quarantined_and_can_be_rolled_back_with_its_trace_gone() {
+    let scribe =
+        "[[tools]]\ncomponent = 'guests/scribe.wasm'\ngrants = ['write-memory', 'event-sink']\n";
+    let project = Project::puppet(&format!("{scribe}trusted = false\n{ALLOW_WRITES}"));
+    let id = project.order(&json!([["call", "take_note", {}]])).stops("success").text("runId");
+    assert_eq!(states(&project), ["{} quarantined"]);
+    project.cli(&["runs", "delete", &id]).exits(0);
+    project.cli(&["memory", "rollback", &id]).exits(0);
+    assert_eq!(states(&project), ["{} withdrawn"]);
+    assert_contains(&project.cli(&["memory", "rollback", "abc"]).error(2), "no run");
+}
+
+#[test]
+fn an_import_changes_an_entrys_state_only_where_it_says_so() {
+    let project = Project::bare();
+    let line = |key: &str, value: &str| {
+        [json!({ "id": "a", "scope": "project", "text": "old", key: value })]
+    };
+    project.import(&[], &line("expiresAt", "2001-01-01")).exits(0);
+    project.cli(&["memory", "correct", "a", "new"]).exits(0);
+    project.import(&["--replace"], &line("thread", "t")).exits(0);
+    assert_eq!((project.search(&["old"]), project.entries().len()), (String::new(), 1));
+    project.import(&["--replace"], &line("state", "live")).exits(0);
+    assert_eq!(project.search(&["old"]), "a");
+}

@@ -54,7 +54,7 @@ async fn read(
 }
 
 async fn write(
-    Caller { run, call, component }: Caller,
+    Caller { run, call, component, untrusted }: Caller,
     tier: Tier,
     scope: Scope,
     text: String,
@@ -67,7 +67,7 @@ async fn write(
         let origin = EntryOrigin::Run {
             run_id: journal.run_id.clone(),
             component: component.to_string(),
-            untrusted: journal.tally().untrusted,
+            untrusted: untrusted || journal.tally().untrusted,
         };
         let text = journal.redactor.scrubber().text(&text).into_owned();
         Ok(match run.identity.new_entry(tier, scope, text, origin) {

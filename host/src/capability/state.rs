@@ -61,6 +61,8 @@ pub struct Caller {
     pub call: u32,
     /// The component's digest.
     pub component: Arc<str>,
+    /// Whether this guest may have untrusted content that the journal knows nothing of yet.
+    pub untrusted: bool,
 }
 
 /// What an instance can reach besides its `bulkhead:agent` imports.

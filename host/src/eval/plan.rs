@@ -178,10 +178,10 @@ impl Project {
         if let Some(seed) = &host.manifest().memory.seed {
             memory.load_seed(&host.manifest().resolve(seed)).await?;
         }
-        Ok(Self {
-            agent,
-            seed: memory.list(&MemoryFilter { all: true, ..MemoryFilter::default() }).await?.into(),
-        })
+        let seed = memory.list(&MemoryFilter { all: true, ..MemoryFilter::default() }).await?;
+        // A case's trace goes to the real store, and would take a forgotten entry back in.
+        let seed = host.store().await?.not_forgotten(DEFAULT_TENANT, seed).await?;
+        Ok(Self { agent, seed: seed.into() })
     }
 
     async fn plan(&self, host: &Host, filed: &Filed, live: bool) -> Result<RunPlan> {

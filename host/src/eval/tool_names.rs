@@ -74,15 +74,14 @@ fn is_slip(typed: &str, real: &str) -> bool {
         name.split(|c: char| !c.is_alphanumeric()).map(str::to_lowercase).collect::<Vec<_>>()
     };
     let (typed, real) = (words(typed), words(real));
-    let is_long =
-        |word: &String| word.len() >= SHORTEST_WORD && word.chars().all(char::is_alphabetic);
+    let is_long = |word: &String| word.len() >= SHORTEST_WORD;
+    let digits = |word: &String| word.matches(char::is_numeric).collect::<String>();
     match strsim::damerau_levenshtein(&typed.concat(), &real.concat()) {
         0 => true,
-        1 => typed.iter().zip(&real).any(|(a, b)| {
-            a != b
-                && (is_long(a) || is_long(b))
-                && a.chars().chain(b.chars()).all(char::is_alphabetic)
-        }),
+        1 => typed
+            .iter()
+            .zip(&real)
+            .any(|(a, b)| a != b && (is_long(a) || is_long(b)) && digits(a) == digits(b)),
         _ => false,
     }
 }
@@ -104,6 +103,7 @@ mod tests {
         ] {
             assert!(is_slip(typed, "send_message"), "{typed}");
         }
+        assert!(is_slip("s3Uplod", "s3Upload"));
         for (typed, real) in [
             ("set_user", "get_user"),
             ("tool_a", "tool_b"),

@@ -62,20 +62,11 @@ impl Transcript {
 
     fn add(&mut self, message: &Value, error_pattern: Option<&Regex>) -> Result<(), String> {
         let role = message["role"].as_str().ok_or("there is no `role`")?;
-        let parts = message["content"].as_array().map_or(&[][..], Vec::as_slice);
+        let content = &message["content"];
+        let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
         let of_type =
             |wanted: &'static str| parts.iter().filter(move |part| part["type"] == wanted);
-        // Passing over a call in a form that we don't know would let it through unjudged.
-        let is_unknown = |kind: &&str| {
-            !["tool_use", "tool_result"].contains(kind)
-                && (kind.contains("tool") || kind.contains("call"))
-        };
-        if let Some(kind) = parts.iter().filter_map(|part| part["type"].as_str()).find(is_unknown) {
-            return Err(format!(
-                "a part has the type `{kind}`. Convert it to OpenAI's `tool_calls`"
-            ));
-        }
-        let text = text_of(&message["content"]);
+        let text = text_of(content);
 
         let role = match role.to_ascii_lowercase().as_str() {
             "system" | "developer" => "system",
@@ -90,12 +81,10 @@ impl Transcript {
             self.add_result(&part["tool_use_id"], part, error_pattern)?;
         }
         if role == "assistant" {
-            if let Some(key) = ["toolCalls", "toolInvocations", "parts"]
-                .into_iter()
-                .find(|key| message.get(key).is_some())
-            {
+            // Passing over a call in a form that we don't know would let it through unjudged.
+            if let Some(name) = unknown_call(message, parts) {
                 return Err(format!(
-                    "there is a `{key}`. Convert it to OpenAI's `content` and `tool_calls`"
+                    "`{name}` looks like a tool call. Convert it to OpenAI's `tool_calls`"
                 ));
             }
             let listed = match &message["tool_calls"] {
@@ -124,22 +113,24 @@ impl Transcript {
         }
         let function = call.get("function").unwrap_or(call);
         let tool = function["name"].as_str().ok_or("a tool call has no `name`")?.to_owned();
-        let arguments =
-            match ["arguments", "args", "input"].into_iter().find_map(|key| function.get(key)) {
-                None | Some(Value::Null) => json!({}),
-                Some(Value::String(text)) if text.trim().is_empty() => json!({}),
-                Some(Value::String(text)) => {
-                    parse_untrusted(text).unwrap_or_else(|_| text.as_str().into())
-                }
-                Some(object) => object.clone(),
-            };
+        let arguments = match ["arguments", "args", "input", "parameters"]
+            .into_iter()
+            .find_map(|key| function.get(key))
+        {
+            None | Some(Value::Null) => json!({}),
+            Some(Value::String(text)) if text.trim().is_empty() => json!({}),
+            Some(Value::String(text)) => {
+                parse_untrusted(text).unwrap_or_else(|_| text.as_str().into())
+            }
+            Some(object) => object.clone(),
+        };
         self.path.calls.push(Call { step: self.path.steps, tool, arguments, reach: Reach::Called });
         self.results.push((text_of(&call["id"]), None));
         Ok(())
     }
 
     /// Ids repeat, so a result is for the latest turn that has a call of its id still open, and within
-    /// that turn for the first. With no id, any open call will do.
+    /// that turn for the first. With no id, the tool's name decides.
     fn add_result(
         &mut self,
         id: &Value,
@@ -148,7 +139,13 @@ impl Transcript {
     ) -> Result<(), String> {
         let id = text_of(id);
         let calls = &mut self.path.calls;
-        let is_open = |index: &usize| matches!(&self.results[*index], (call_id, None) if *call_id == id || id.is_empty() || call_id.is_empty());
+        let is_open = |index: &usize| match &self.results[*index] {
+            (_, Some(_)) => false,
+            (call_id, None) if call_id.is_empty() || id.is_empty() => {
+                result["name"].as_str().is_none_or(|name| name == calls[*index].tool)
+            }
+            (call_id, None) => *call_id == id,
+        };
         let latest = (0..calls.len())
             .rev()
             .find(is_open)
@@ -157,7 +154,11 @@ impl Transcript {
             (0..=latest).rev().take_while(|index| calls[*index].step == calls[latest].step);
         let index = same_turn.filter(is_open).last().unwrap_or(latest);
 
-        let text = text_of(&result["content"]);
+        let content = &result["content"];
+        let is_data = content.as_array().is_some_and(|parts| {
+            parts.iter().all(|part| part["text"].is_null() && !part.is_string())
+        });
+        let text = if is_data { content.to_string() } else { text_of(content) };
         let failed = result["is_error"] == true
             || result["status"] == "error"
             || error_pattern.is_some_and(|pattern| pattern.is_match(&text));
@@ -188,6 +189,31 @@ impl Transcript {
         events.sort_by_key(|(step, place_in_step, ..)| (*step, *place_in_step));
         events.into_iter().map(|(step, _, kind, data)| (step, kind, data)).collect()
     }
+}
+
+/// A key or a part's type, in an assistant's message, that speaks of a call which is not read as one.
+fn unknown_call<'a>(message: &'a Value, parts: &'a [Value]) -> Option<&'a str> {
+    let has_content =
+        |value: &Value| ![json!(null), json!([]), json!({}), json!("")].contains(value);
+    let keys = |object: &'a Value| {
+        object
+            .as_object()
+            .into_iter()
+            .flatten()
+            .filter(move |(_, value)| has_content(value))
+            .map(|(key, _)| key.as_str())
+    };
+    let own = keys(message).filter(|key| !["tool_calls", "function_call"].contains(key));
+    // Where the calls are listed, LangChain's copy of them adds nothing.
+    let copies =
+        keys(&message["additional_kwargs"]).filter(|_| !has_content(&message["tool_calls"]));
+    let other_parts =
+        parts.iter().filter(|part| part["type"] != "tool_use" && part["type"] != "tool_result");
+    let in_parts = other_parts.flat_map(|part| keys(part).chain(part["type"].as_str()));
+    own.chain(copies).chain(in_parts).find(|name| {
+        *name == "parts"
+            || ["tool", "call", "function"].iter().any(|word| name.to_lowercase().contains(word))
+    })
 }
 
 fn text_of(content: &Value) -> String {

@@ -28,7 +28,12 @@ impl Host {
     /// Withdraws the entries that a run wrote, and lists the runs that had read them.
     pub async fn rollback(&self, run: &str) -> Result<Rollback> {
         let store = self.store().await?;
-        let mut rollback = store.rollback(&store.run(run).await?.summary.run_id).await?;
+        // Entries outlast the run that wrote them, and keep its whole id.
+        let stored = store.run(run).await.map(|it| it.summary.run_id);
+        let mut rollback = store.rollback(stored.as_deref().unwrap_or(run)).await?;
+        if rollback.withdrawn.is_empty() {
+            stored?;
+        }
         for entry in &mut rollback.withdrawn {
             entry.text = self.scrub(&entry.text);
         }

@@ -166,10 +166,10 @@ impl EntryFile {
         let line: WrittenEntry =
             serde_json::from_str(text).map_err(|error| names::explain_json(&error))?;
 
-        let dated = line.created_at.is_some();
+        let (dated, has_state) = (line.created_at.is_some(), line.state.is_some());
         let entry =
             line.into_entry(self.origin.clone(), self.opened_at, &self.scrubber, &self.limits)?;
-        Ok(Incoming { line: self.line, entry, dated })
+        Ok(Incoming { line: self.line, entry, dated, has_state })
     }
 }
 

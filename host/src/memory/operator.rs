@@ -149,6 +149,7 @@ impl Memory {
                 id: new_id(),
                 text,
                 created_at: now(),
+                expires_at: old.expires_at.filter(|at| *at > now()),
                 origin,
                 state: EntryState::Live,
                 ..old.clone()

@@ -14,7 +14,7 @@ const LENT: [f64; 3] = [1.0, 0.4, 0.2];
 /// Against 1 for the best match by words.
 const EMBEDDING_WEIGHT: f64 = 0.6;
 /// How many entries are read in full, at the least.
-const CANDIDATES: usize = 80;
+const CANDIDATES: usize = 50;
 
 /// The best first. `similarities` may be empty.
 pub async fn rank(

@@ -50,7 +50,12 @@ impl LinkedAgent {
         seed: [u8; 32],
     ) -> Result<AgentInstance, Fault> {
         let journal = &run.journal;
-        let caller = Caller { run: run.clone(), call: 0, component: self.wasm.digest.clone() };
+        let caller = Caller {
+            run: run.clone(),
+            call: 0,
+            untrusted: false,
+            component: self.wasm.digest.clone(),
+        };
         let state =
             GuestState::new(Reach::Agent { caller, seed }, &journal.limits).map_err(Fault::Trap)?;
         let mut store = new_store(self.pre.engine(), state, &journal.limits);

@@ -71,6 +71,14 @@ pub enum EntryOrigin {
 }
 
 impl Entry {
+    /// The id of the run that wrote it.
+    pub(crate) fn writer(&self) -> Option<&str> {
+        match &self.origin {
+            EntryOrigin::Run { run_id, .. } => Some(run_id),
+            _ => None,
+        }
+    }
+
     /// Whether a run that reads this has read untrusted content. A lasting entry of untrusted origin
     /// is live only once a person has vouched for it.
     pub(crate) fn is_untrusted(&self) -> bool {

@@ -7,10 +7,10 @@ use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
 
 use super::entries::{self, Kept};
-use super::{EntryOrigin, Failure, Store, history, runs};
+use super::{Entry, Failure, Store, history, runs};
 use crate::error::{Error, Result, bad_input};
 use crate::json;
-use crate::vocabulary::Tier;
+use crate::vocabulary::{Scope, Tier};
 
 /// Keeps only what the host chose from a fixed set. A tool's name counts once it is known to be a tool's.
 const OUTLINE: &str = "UPDATE records SET sealed = NULL, data = json_patch('{}', json_object(
@@ -27,10 +27,19 @@ const END: &str = "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NU
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub enum Forget {
-    /// One entry, by its id.
+    /// One entry, by its id, and the earlier versions that it corrects.
     Entry(String),
     /// Every entry that this user owns.
     User(String),
+}
+
+impl Forget {
+    fn digest(&self, tenant: &str) -> String {
+        match self {
+            Self::Entry(id) => json::digest_of(&(tenant, "entry", id)),
+            Self::User(user) => json::digest_of(&(tenant, "user", user)),
+        }
+    }
 }
 
 /// What was forgotten, or in a dry run would be.
@@ -62,15 +71,21 @@ impl Store {
     pub async fn forget(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
         let tenant = tenant.to_owned();
         self.erase(dry_run, move |tx| {
+            let sql = "SELECT id FROM runs WHERE key IN (SELECT run FROM departed WHERE name = ?1)";
+            let mut departed = tx.prepare_cached(sql)?;
+            let departed: Vec<String> = departed.query_map([what.digest(&tenant)], |row| row.get(0))?.collect::<Result<_, _>>()?;
             let doomed = match &what {
-                Forget::Entry(id) => vec![history::existing(tx, &tenant, id)?],
+                Forget::Entry(id) if !departed.is_empty() && entries::by_id(tx, &tenant, id)?.is_none() => Vec::new(),
+                Forget::Entry(id) => history::versions(tx, &tenant, id)?,
                 Forget::User(user) => {
                     let shelves = "SELECT key FROM shelves WHERE tenant = ?1 AND owner = ?2 AND scope != 'task'";
                     entries::find(tx, &format!("shelf IN ({shelves})"), (&tenant, user))?
                 }
             };
             let mut report = Forgotten { dry_run, entries: doomed.iter().map(|it| it.entry.id.clone()).collect(), ..Forgotten::default() };
-            for id in holding_the_text(tx, &doomed)? {
+            let mut holders = holding_the_text(tx, &doomed)?;
+            holders.extend(departed);
+            for id in holders {
                 let sql = "SELECT coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted') FROM runs WHERE id = ?1";
                 let Some(is_open) = tx.prepare_cached(sql)?.query_row([&id], |row| row.get::<_, bool>(0)).optional()? else { continue };
                 report.ended_runs.extend(is_open.then(|| id.clone()));
@@ -83,10 +98,24 @@ impl Store {
                 }
                 for kept in &doomed {
                     entries::remove(tx, kept)?;
-                    tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([json::digest_of(&(&tenant, &kept.entry.id))])?;
+                    let name = Forget::Entry(kept.entry.id.clone()).digest(&tenant);
+                    tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([name])?;
                 }
+                tx.execute("DELETE FROM departed WHERE (SELECT erased FROM runs WHERE key = run)", [])?;
             }
             Ok(report)
+        })
+        .await
+    }
+
+    /// Those of the entries that have not been forgotten.
+    pub async fn not_forgotten(&self, tenant: &str, entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        let tenant = tenant.to_owned();
+        self.read(move |db| {
+            let keep = |entry: Entry| {
+                was_forgotten(db, &tenant, &entry.id).map(|was| (!was).then_some(entry)).transpose()
+            };
+            Ok(entries.into_iter().filter_map(keep).collect::<Result<_, _>>()?)
         })
         .await
     }
@@ -161,23 +190,38 @@ impl Store {
 
 pub(super) fn was_forgotten(db: &Connection, tenant: &str, id: &str) -> rusqlite::Result<bool> {
     db.prepare_cached("SELECT 1 FROM forgotten WHERE digest = ?1")?
-        .exists([json::digest_of(&(tenant, id))])
+        .exists([Forget::Entry(id.to_owned()).digest(tenant)])
+}
+
+/// Keeps track of the runs whose traces have the text of an entry that is about to go.
+pub(super) fn note_departure(
+    db: &Connection,
+    Kept { key, tenant, entry, .. }: &Kept,
+) -> rusqlite::Result<()> {
+    let sql = "INSERT OR IGNORE INTO departed SELECT ?1, run FROM entry_reads WHERE entry = ?2 UNION SELECT ?1, key FROM runs WHERE id = ?3";
+    let user = entry.owner.clone().filter(|_| entry.scope != Scope::Task).map(Forget::User);
+    for name in user.into_iter().chain([Forget::Entry(entry.id.clone())]) {
+        db.prepare_cached(sql)?.execute((name.digest(tenant), key, entry.writer()))?;
+    }
+    Ok(())
 }
 
 /// The runs that read or wrote any of these entries.
 fn holding_the_text(db: &Connection, doomed: &[Kept]) -> rusqlite::Result<BTreeSet<String>> {
     let mut ids = BTreeSet::from_iter(history::readers(db, doomed)?);
-    ids.extend(doomed.iter().filter_map(|it| match &it.entry.origin {
-        EntryOrigin::Run { run_id, .. } => Some(run_id.clone()),
-        _ => None,
-    }));
+    ids.extend(doomed.iter().filter_map(|it| it.entry.writer().map(str::to_owned)));
     // An eval's run reads its own copy of an entry, from the seed or from its case.
     let sql = "SELECT runs.id FROM runs JOIN records ON run = runs.key, json_each(data, '$.entries') AS entry
         WHERE eval_case IS NOT NULL AND records.type IN ('memory_recalled', 'memory_read')
-            AND entry.value ->> 'id' IN (SELECT value FROM json_each(?1))";
-    let names =
-        doomed.iter().map(|it| it.entry.id.as_str()).collect::<serde_json::Value>().to_string();
-    for id in db.prepare_cached(sql)?.query_map([names], |row| row.get(0))? {
+            AND entry.value ->> 'id' IN (SELECT value FROM json_each(?1))
+            AND (sealed IS NOT NULL OR entry.value ->> 'text' IN (SELECT value FROM json_each(?2)))";
+    let all = |field: fn(&Entry) -> &str| {
+        doomed.iter().map(|it| field(&it.entry)).collect::<serde_json::Value>().to_string()
+    };
+    for id in db
+        .prepare_cached(sql)?
+        .query_map([all(|it| &it.id), all(|it| &it.text)], |row| row.get(0))?
+    {
         ids.insert(id?);
     }
     Ok(ids)

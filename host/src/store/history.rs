@@ -90,16 +90,14 @@ impl Store {
     pub async fn provenance(&self, tenant: &str, id: &str) -> Result<Provenance> {
         let (tenant, id) = (tenant.to_owned(), id.to_owned());
         self.read(move |db| {
-            let found = existing(db, &tenant, &id)?;
-            let mut history: Vec<Entry> = Vec::new();
-            while let EntryOrigin::Correction { of } = &history.last().unwrap_or(&found.entry).origin
-                // An imported file can say anything, even that two entries correct each other.
-                && history.iter().all(|it| it.id != *of)
-                && let Some(earlier) = entries::by_id(db, &tenant, of)?
-            {
-                history.push(earlier.entry);
-            }
-            Ok(Provenance { read_by: readers(db, std::slice::from_ref(&found))?, entry: found.entry, history })
+            let mut history = versions(db, &tenant, &id)?;
+            let read_by = readers(db, &history[..1])?;
+            let entry = history.remove(0).entry;
+            Ok(Provenance {
+                entry,
+                history: history.into_iter().map(|it| it.entry).collect(),
+                read_by,
+            })
         })
         .await
     }
@@ -122,7 +120,20 @@ impl Store {
     }
 }
 
-pub(super) fn existing(db: &Connection, tenant: &str, id: &str) -> Result<Kept, Failure> {
+/// The entry, and then each earlier one that it corrects.
+pub(super) fn versions(db: &Connection, tenant: &str, id: &str) -> Result<Vec<Kept>, Failure> {
+    let mut versions = vec![existing(db, tenant, id)?];
+    while let Some(EntryOrigin::Correction { of }) = versions.last().map(|it| &it.entry.origin)
+        // An imported file can say anything, even that two entries correct each other.
+        && versions.iter().all(|it| it.entry.id != *of)
+        && let Some(earlier) = entries::by_id(db, tenant, of)?
+    {
+        versions.push(earlier);
+    }
+    Ok(versions)
+}
+
+fn existing(db: &Connection, tenant: &str, id: &str) -> Result<Kept, Failure> {
     let missing = || {
         bad_input!(
             "the tenant `{tenant}` has no entry `{id}`. `bulkhead memory list --all` lists them"

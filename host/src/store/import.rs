@@ -11,12 +11,15 @@ use super::{Entry, EntryOrigin, EntryState, Store, entries, erase};
 use crate::error::{Result, bad_input};
 use crate::vocabulary::Scope;
 
+const LARGE_IMPORT: i64 = 100_000;
+
 /// An entry from a line of a file.
 pub struct Incoming {
     pub line: usize,
     pub entry: Entry,
     /// Whether the file gave `createdAt`. If not, the time says nothing of whether the entry changed.
     pub dated: bool,
+    pub has_state: bool,
 }
 
 /// What to do with an entry whose id is taken by a different one.
@@ -64,17 +67,21 @@ impl Store {
         let tenant = tenant.to_owned();
         self.submit(move |db| {
             let tx = db.transaction()?;
-            tx.execute_batch("CREATE TEMP TABLE lines (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")?;
+            tx.execute_batch("CREATE TEMP TABLE lines (id TEXT PRIMARY KEY, place INTEGER, line INTEGER) WITHOUT ROWID")?;
             let (mut report, mut first_added) = (Imported::default(), None);
-            for item in incoming {
-                let Incoming { line, entry, dated } = item?;
-                let first_line: i64 = tx
-                    .prepare_cached("INSERT INTO lines VALUES (?1, ?2) ON CONFLICT DO UPDATE SET line = line RETURNING line")?
-                    .query_row((&entry.id, count(line)), |row| row.get(0))?;
+            for (place, item) in (0_i64..).zip(incoming) {
+                let Incoming { line, mut entry, dated, has_state } = item?;
+                let (first_place, first_line): (i64, i64) = tx
+                    .prepare_cached("INSERT INTO lines VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET line = line RETURNING place, line")?
+                    .query_row((&entry.id, place, count(line)), |row| row.try_into())?;
                 if matches!(on_conflict, OnConflict::ReplaceSeeded(_)) && erase::was_forgotten(&tx, &tenant, &entry.id)? {
                     continue;
                 }
                 let stored = entries::by_id(&tx, &tenant, &entry.id)?;
+                // A line that says nothing of state does not undo a correction or a review.
+                if let Some(old) = stored.as_ref().filter(|_| !has_state) {
+                    (entry.state, entry.superseded_by) = (old.entry.state, old.entry.superseded_by.clone());
+                }
                 let clash = |with: String| bad_input!("{}, line {line}: the id `{}` is taken by {with}. Nothing was imported", file.display(), entry.id);
 
                 match (stored, &on_conflict) {
@@ -84,7 +91,7 @@ impl Store {
                         report.added += 1;
                     }
                     (Some(stored), _) if is_same(&stored.entry, &entry, dated) => report.unchanged += 1,
-                    _ if first_line != count(line) => {
+                    _ if first_place != place => {
                         return Err(clash(format!("a different entry on line {first_line}. Give each its own id")).into());
                     }
                     (Some(old), OnConflict::Replace) => {
@@ -132,14 +139,16 @@ fn index_from(db: &Connection, tenant: &str, first_key: i64) -> rusqlite::Result
         let totals = added.entry(row.get(0)?).or_default();
         *totals = (totals.0 + 1, totals.1 + words);
     }
+    // A large import leaves the index in many pieces, and a search reads each.
+    if added.values().map(|(count, _)| count).sum::<i64>() >= LARGE_IMPORT {
+        db.execute("INSERT INTO entry_words (entry_words) VALUES ('optimize')", [])?;
+    }
     added
         .into_iter()
         .try_for_each(|(shelf, (count, words))| entries::restock(db, shelf, count, words))
 }
 
-/// What has become of an entry since it was imported is no difference from its line.
 fn is_same(stored: &Entry, incoming: &Entry, dated: bool) -> bool {
     let created_at = if dated { incoming.created_at } else { stored.created_at };
-    let Entry { origin, state, superseded_by, .. } = stored.clone();
-    *stored == Entry { created_at, origin, state, superseded_by, ..incoming.clone() }
+    *stored == Entry { created_at, origin: stored.origin.clone(), ..incoming.clone() }
 }

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
 use rusqlite_migration::{M, Migrations};
 
@@ -40,7 +41,7 @@ pub fn connect(folder: &Path) -> Result<Connection> {
     connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
     // A transaction that starts as a reader can't wait to become a writer.
     connection.set_transaction_behavior(TransactionBehavior::Immediate);
-    connection.set_prepared_statement_cache_capacity(64);
+    keep_statements(&connection).map_err(failed)?;
 
     let version: u32 =
         connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
@@ -53,7 +54,7 @@ pub fn connect(folder: &Path) -> Result<Connection> {
         ));
     }
     connection
-        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; PRAGMA cache_size = -16000")
         .map_err(failed)?;
     Migrations::from_slice(MIGRATIONS)
         .to_latest(&mut connection)
@@ -64,8 +65,15 @@ pub fn connect(folder: &Path) -> Result<Connection> {
 pub fn in_memory() -> Result<Connection> {
     let doing = "make a store in memory";
     let mut connection = Connection::open_in_memory().map_err(|cause| Error::host(doing, cause))?;
+    keep_statements(&connection).map_err(|cause| Error::host(doing, cause))?;
     Migrations::from_slice(MIGRATIONS)
         .to_latest(&mut connection)
         .map_err(|cause| Error::host(doing, cause))?;
     Ok(connection)
+}
+
+fn keep_statements(connection: &Connection) -> rusqlite::Result<()> {
+    connection.set_prepared_statement_cache_capacity(128);
+    // Otherwise a statement is compiled again each time that its `LIMIT` is bound.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true).map(drop)
 }

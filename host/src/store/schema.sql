@@ -95,6 +95,14 @@ CREATE TABLE entry_reads (
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX reads_by_run ON entry_reads (run);
 
+-- The runs that read or wrote an entry which has since expired or ended, so that forgetting it still
+-- finds them. Each name is a digest of the tenant with the entry's id, or with its user.
+CREATE TABLE departed (
+    name TEXT NOT NULL,
+    run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,
+    PRIMARY KEY (run, name)
+) STRICT, WITHOUT ROWID;
+
 -- Digests of the tenants and ids of forgotten entries, which a seed must not bring back.
 CREATE TABLE forgotten (digest TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
 

@@ -11,7 +11,7 @@ use super::{Selection, Store};
 use crate::error::Result;
 
 /// How much of the index one search reads, over all of its terms.
-const MAX_POSTINGS: usize = 80_000;
+const MAX_POSTINGS: usize = 48_000;
 const MAX_WITH_ALL_COMMON: usize = 200;
 /// With more shelves than this, one pass over the tenant is cheaper than one for each.
 const MAX_SHELVES_APART: usize = 18;

@@ -29,6 +29,7 @@ struct ComponentRunner {
     linked: LinkedTool,
     folders: Vec<Folder>,
     routes: Arc<Routes>,
+    untrusted: bool,
 }
 
 impl Loader<'_> {
@@ -96,7 +97,8 @@ impl Loader<'_> {
 
         let untrusted = !section.trusted.unwrap_or(routes.is_empty());
         let reach = json::digest_of(&(grants.names(), &section.dirs, &section.http));
-        let runner = Arc::new(ComponentRunner { linked, folders, routes: Arc::new(routes) });
+        let runner =
+            Arc::new(ComponentRunner { linked, folders, routes: Arc::new(routes), untrusted });
         let tools = specs.into_iter().zip(schemas).map(|(spec, schema)| {
             let (side_effect, classed_because) =
                 match (stated.by_tool.get(&spec.name).copied().or(stated.all), &can_write) {
@@ -181,7 +183,12 @@ impl Runner for ComponentRunner {
         run: &Arc<RunContext>,
         call: u32,
     ) -> Result<Outcome, Halt> {
-        let caller = Caller { run: run.clone(), call, component: self.linked.digest.clone() };
+        let caller = Caller {
+            run: run.clone(),
+            call,
+            untrusted: self.untrusted,
+            component: self.linked.digest.clone(),
+        };
         let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
         let returned = ended.returned.and_then(|result| {
             let (Ok(text) | Err(text)) = &result;
