@@ -22,7 +22,9 @@ pub fn whole(run: &Run) -> String {
     let grants = if run.grants.is_empty() { "nothing".to_owned() } else { run.grants.join(", ") };
     let mut lines: Vec<String> = timeline.begin(&run.run_id).into_iter().collect();
     lines.push(row("started", &run.started_at.strftime("%F %T UTC").to_string()));
-    lines.push(row("agent", &text::line(&format!("{}, granted {grants}", run.agent))));
+    if !run.erased {
+        lines.push(row("agent", &text::line(&format!("{}, granted {grants}", run.agent))));
+    }
     lines.extend(run.eval_case.iter().map(|case| row("eval case", &text::line(case))));
     for (index, event) in run.events.iter().enumerate() {
         if event.kind == EventType::Stop && index + 1 < run.events.len() {

@@ -15,6 +15,9 @@ const DATES: &[&str] = &[
     "%B %d, %Y",
     "%b %d, %Y",
     "%d-%b-%Y",
+    "%d.%m.%Y",
+    "%d/%m/%Y",
+    "%m/%d/%Y",
 ];
 const TIMES: &[&str] = &["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"];
 
@@ -50,14 +53,23 @@ fn from_text(text: &str) -> Option<Timestamp> {
     let exact = text.parse().ok().or_else(|| Some(rfc2822::parse(text).ok()?.timestamp()));
     exact.or_else(|| {
         let text = text.strip_suffix(" UTC").unwrap_or(text);
-        let mut formats =
-            DATES.iter().flat_map(|date| TIMES.iter().map(move |time| format!("{date}{time}")));
-        let civil: DateTime = text.parse().ok().or_else(|| {
-            formats.find_map(|format| strtime::parse(format, text).ok()?.to_datetime().ok())
-        })?;
-        // `01/02/03` would otherwise pass as a day in the year 1.
-        (civil.year() >= 1000).then(|| TimeZone::UTC.to_timestamp(civil).ok())?
+        let mut readings = text.parse().ok().map_or_else(|| readings(text), |iso| vec![iso]);
+        readings.dedup();
+        match readings[..] {
+            [only] => TimeZone::UTC.to_timestamp(only).ok(),
+            _ => None,
+        }
     })
+}
+
+/// What the text would mean in each format that it fits.
+fn readings(text: &str) -> Vec<DateTime> {
+    let formats =
+        DATES.iter().flat_map(|date| TIMES.iter().map(move |time| format!("{date}{time}")));
+    let readings =
+        formats.filter_map(|format| strtime::parse(format, text).ok()?.to_datetime().ok());
+    // `01/02/03` would otherwise pass as a day in the year 1.
+    readings.filter(|civil| civil.year() >= 1000).collect()
 }
 
 #[cfg(test)]
@@ -74,6 +86,9 @@ mod tests {
             "31 January 2026",
             "Jan 31, 2026",
             "31-Jan-2026",
+            "31.01.2026",
+            "31/01/2026",
+            "1/31/2026",
             1_769_817_600
         ]);
         let morning = json!([
