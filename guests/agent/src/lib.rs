@@ -34,15 +34,15 @@ impl Agent for ModelAgent {
                     return Decision::stop(StopReason::AgentFailure, why);
                 }
             };
-            let content = reply.message.content.as_deref().unwrap_or_default().trim();
+            let said = reply.message.content.as_deref().unwrap_or_default().trim();
             // The calls decide, not the finish reason: servers report `stop` with calls and `tool_calls` without.
             if reply.message.calls.is_empty() || reply.finish == Finish::Filtered {
-                return ending(content, reply.finish);
+                return ending(said, reply.finish);
             }
 
             let (mut for_the_host, mut results) = (Vec::new(), Vec::new());
             for call in &reply.message.calls {
-                events::tool_selected(&call.name, why(content));
+                events::tool_selected(&call.name, why(said));
                 let is_own = own_tools.iter().any(|tool| tool.name == call.name);
                 results.push(is_own.then(|| memory::call(&call.name, &call.arguments)));
                 for_the_host.extend(
