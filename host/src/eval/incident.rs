@@ -10,9 +10,9 @@ use super::files::Filed;
 use super::{CaseResult, EvalOptions, Severity};
 use crate::error::{Result, bad_input};
 use crate::host::{AgentOptions, Host};
-use crate::memory::Note;
+use crate::memory::Found;
 use crate::model::{Completion, Outcome};
-use crate::run::{self, Answer, Approval, Decision, Recording, Ruling, ToolResult};
+use crate::run::{Answer, Approval, Decision, Recording, Ruling, ToolResult};
 use crate::vocabulary::{EventType, StopReason, ToolStatus};
 use crate::{files, json, trace};
 
@@ -120,16 +120,12 @@ fn without_empty(object: Value) -> Map<String, Value> {
 
 /// All that came into the run, in a case's terms.
 fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
-    #[derive(serde::Deserialize)]
-    struct Found {
-        entries: Vec<Note>,
-    }
-
     let start = recording.start()?;
     let (mut memory, mut script, mut answers) = (Vec::new(), Vec::new(), Vec::new());
     let (mut results, mut approvals) =
         (BTreeMap::<String, Vec<Value>>::new(), BTreeMap::<String, Vec<&str>>::new());
     let (mut calls, mut known_entries) = (HashMap::new(), HashSet::new());
+    let mut decided = HashMap::<Value, Approval>::new();
     for line in &recording.lines {
         match line.kind {
             EventType::MemoryWrite => {
@@ -147,6 +143,9 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
             // A tool that has a recorded result does not run, so its own model calls don't happen.
             EventType::ModelCall if line.call == 0 => script.extend(message(trace::parse(line)?)),
             EventType::QuestionAnswered => answers.push(trace::parse::<Answer>(line)?.text),
+            EventType::ApprovalDecided => {
+                decided.insert(trace::parse::<Value>(line)?["callId"].take(), trace::parse(line)?);
+            }
             EventType::Decision => {
                 if let Decision::Call { calls: made } = trace::parse(line)? {
                     calls.extend(made.into_iter().map(|call| (call.id, call.arguments)));
@@ -157,7 +156,7 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
             }
             EventType::ToolResult => {
                 let ToolResult { call_id, tool, status, content, .. } = trace::parse(line)?;
-                if let Some(approval) = approval(recording, &run::call_id(line.call))? {
+                if let Some(approval) = decided.get(&json!(call_id)) {
                     approvals.entry(tool.clone()).or_default().push(if approval.approved {
                         "approve"
                     } else {
@@ -178,15 +177,6 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
         "input": start.goal, "task": task, "user": start.identity.user, "memory": memory,
         "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
     })))
-}
-
-fn approval(recording: &Recording, call_id: &str) -> Result<Option<Approval>> {
-    for line in recording.of_kind(EventType::ApprovalDecided) {
-        if trace::parse::<Value>(line)?["callId"] == call_id {
-            return trace::parse(line).map(Some);
-        }
-    }
-    Ok(None)
 }
 
 /// Arguments are kept as JSON and not as text, which a mask could break.

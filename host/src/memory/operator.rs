@@ -76,7 +76,10 @@ impl Memory {
         as_array: bool,
         out: W,
     ) -> Result<W> {
-        let failed = |cause| Error::host("write the export", cause);
+        fn failed(cause: std::io::Error) -> Error {
+            Error::host("write the export", cause)
+        }
+
         let selection = self.selection(&MemoryFilter { all: true, ..filter.clone() });
         let state = (out, self.scrubber.clone(), if as_array { ("[", ",") } else { ("", "") });
         let written = self.store.each_entry(
@@ -85,8 +88,7 @@ impl Memory {
             |(out, scrubber, (before, between)), entry| {
                 let mut entry = json::to_value(&entry);
                 scrubber.json(&mut entry);
-                writeln!(out, "{}{entry}", std::mem::replace(before, between))
-                    .map_err(|cause| Error::host("write the export", cause))
+                writeln!(out, "{}{entry}", std::mem::replace(before, between)).map_err(failed)
             },
         );
         let (mut out, _, (before, _)) = written.await?;

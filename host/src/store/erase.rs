@@ -18,10 +18,10 @@ const OUTLINE: &str = "UPDATE records SET sealed = NULL, data = json_patch('{}',
         'status', data -> 'status', 'stopReason', data -> 'stopReason', 'usage', data -> 'usage',
         'tool', iif(type = 'tool_started' OR (type = 'policy_decision' AND data ->> 'component' IS NOT NULL), data -> 'tool', NULL)))
     WHERE run = (SELECT key FROM runs WHERE id = ?1)";
-/// Taking the claim away stops a process that is driving the run, before it stores any more.
-const END: &str = "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NULL, holder = NULL, records = records + 1,
-        stop_reason = iif(coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted'), 'refused', stop_reason)
-    WHERE id = ?1";
+/// Of a run that has not ended for good.
+const IS_OPEN: &str = "coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted')";
+/// Of a run that no process is driving. `?2` lists the dead holders.
+const IS_IDLE: &str = "(holder IS NULL OR holder IN (SELECT value FROM json_each(?2)))";
 
 /// What to forget.
 #[derive(Debug, Clone)]
@@ -86,15 +86,20 @@ impl Store {
             let mut holders = holding_the_text(tx, &doomed)?;
             holders.extend(departed);
             for id in holders {
-                let sql = "SELECT coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted') FROM runs WHERE id = ?1";
+                let sql = &format!("SELECT {IS_OPEN} FROM runs WHERE id = ?1");
                 let Some(is_open) = tx.prepare_cached(sql)?.query_row([&id], |row| row.get::<_, bool>(0)).optional()? else { continue };
                 report.ended_runs.extend(is_open.then(|| id.clone()));
                 report.erased_runs.push(id);
             }
             if !dry_run {
+                // Taking the claim away stops a process that is driving the run, before it stores any more.
+                let end = format!(
+                    "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NULL, holder = NULL, records = records + 1,
+                     stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"
+                );
                 for id in &report.erased_runs {
                     tx.prepare_cached(OUTLINE)?.execute([id])?;
-                    tx.prepare_cached(END)?.execute([id])?;
+                    tx.prepare_cached(&end)?.execute([id])?;
                 }
                 for kept in &doomed {
                     entries::remove(tx, kept)?;
@@ -124,7 +129,7 @@ impl Store {
         let (id, folder) = (id.to_owned(), self.0.folder.clone());
         self.erase(false, move |tx| {
             let dead = json::to_value(&runs::dead_holders(tx, &folder)?).to_string();
-            let sql = "DELETE FROM runs WHERE id = ?1 AND (holder IS NULL OR holder IN (SELECT value FROM json_each(?2)))";
+            let sql = &format!("DELETE FROM runs WHERE id = ?1 AND {IS_IDLE}");
             if tx.execute(sql, (&id, dead))? == 0 {
                 return Err(bad_input!("run {id} is still going on. Stop it first").into());
             }
@@ -144,8 +149,8 @@ impl Store {
         self.erase(dry_run, move |tx| {
             let dead = json::to_value(&runs::dead_holders(tx, &folder)?).to_string();
             let old = (runs_before.map(Timestamp::as_microsecond), dead);
-            let is_old = "started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1
-                AND (holder IS NULL OR holder IN (SELECT value FROM json_each(?2)))";
+            let is_old = format!("started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1
+                AND {IS_IDLE}");
             // An eval's run is blocked for good, and nobody is waited for.
             let waits = "(stop_reason IS 'blocked' AND eval_case IS NULL)";
             let count = |condition: &str| {
