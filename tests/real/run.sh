@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Runs the tests against real servers, clients and a browser, and installs those under target/real.
+# Needs python3 and npm. Arguments go to pytest, with paths relative to the top of the checkout.
+#
+#   tests/real/run.sh                          everything
+#   tests/real/run.sh -m "not slow"            what CI runs
+#   BULKHEAD=path/to/bulkhead tests/real/run.sh   test that binary, and build none
+set -euo pipefail
+if [[ -n "${BULKHEAD:-}" ]]; then
+  [[ -f "$BULKHEAD" && -x "$BULKHEAD" ]] || {
+    echo "BULKHEAD must be the path of the binary, and is $BULKHEAD" >&2
+    exit 2
+  }
+  [[ "$BULKHEAD" == /* ]] || BULKHEAD="$PWD/$BULKHEAD"
+fi
+cd "$(dirname "$0")/../.."
+work="$PWD/target/real"
+
+# once FOLDER VERSIONS INSTALLER: runs INSTALLER, unless it has already put VERSIONS in FOLDER.
+once() {
+  local folder="$work/$1" versions="$2" installer="$3"
+  [[ -f "$folder/.installed" && "$(<"$folder/.installed")" == "$versions" ]] && return
+  echo "Installing into $folder" >&2
+  mkdir -p "$folder"
+  "$installer" "$folder"
+  echo "$versions" >"$folder/.installed"
+}
+
+install_python() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check \
+    --requirement tests/real/requirements-suite.txt
+}
+
+servers=(@modelcontextprotocol/server-{filesystem,everything}@2026.8.31)
+install_servers() {
+  npm install --prefix "$1" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error \
+    "${servers[@]}"
+}
+
+phoenix=(arize-phoenix==20.26.1 'opentelemetry-sdk<1.46')
+install_phoenix() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check "${phoenix[@]}"
+  # No setting keeps its gRPC listener on loopback.
+  sed -i.orig 's/\[::\]:/127.0.0.1:/' "$1"/lib/python*/site-packages/phoenix/server/grpc_server.py
+}
+
+install_chromium() {
+  if [[ "$EUID" != 0 ]] || ! command -v apt-get >/dev/null; then
+    echo "Put chromium on the PATH. On Debian: sudo apt-get install chromium" >&2
+    exit 2
+  fi
+  apt-get update -qq
+  apt-get install -y -qq chromium
+}
+
+once py "$(cat tests/real/requirements{,-suite}.txt)" install_python
+once npm "${servers[*]}" install_servers
+command -v chromium >/dev/null || install_chromium
+
+pytest=("$work/py/bin/pytest" --rootdir . -o testpaths=tests/real -o "cache_dir=$work/pytest")
+# Phoenix is large, so it waits until a test needs it. The real run reports any error of this one.
+selected="$("${pytest[@]}" "$@" --collect-only --verbosity=-1 2>/dev/null || true)"
+if [[ "$selected" == *test_phoenix.py::* ]]; then
+  once phoenix "${phoenix[*]}" install_phoenix
+fi
+
+if [[ -z "${BULKHEAD:-}" ]]; then
+  cargo build --package e2e
+  BULKHEAD="${CARGO_TARGET_DIR:-target}/debug/bulkhead-e2e"
+fi
+export BULKHEAD
+exec "${pytest[@]}" "$@"
