@@ -1,0 +1,1 @@
+../shared/js/build.sh

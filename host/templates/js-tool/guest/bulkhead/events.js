@@ -1,0 +1,1 @@
+../../../shared/js/sdk/events.js

@@ -1,0 +1,1 @@
+../../../shared/python/sdk/__init__.py

@@ -1,0 +1,1 @@
+../../../shared/python/sdk/events.py

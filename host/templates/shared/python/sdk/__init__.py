@@ -1,0 +1,1 @@
+"""Write Bulkhead agents and tools in Python: a thin layer over the generated `wit_world`."""
