@@ -51,5 +51,5 @@ build() {
   fi
 }
 
-build guests
+build guests --lib --examples
 build tests/guests --examples

@@ -10,6 +10,12 @@ pub enum Error {
     /// A file, a flag or a request is wrong. The message names the place, the cause and the fix.
     #[error("{0}")]
     Input(String),
+    /// There is no such run.
+    #[error("{0}")]
+    NotFound(String),
+    /// The run does not stand where the request takes it to, as when a call is decided twice.
+    #[error("{0}")]
+    Conflict(String),
     /// A component imports something that it was not granted. None of its code ran.
     #[error("{0}")]
     NotGranted(String),
@@ -21,6 +27,17 @@ pub enum Error {
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 impl Error {
+    /// The same kind of error, with its message rewritten.
+    pub(crate) fn map(mut self, rewrite: impl FnOnce(&str) -> String) -> Self {
+        let (Self::Input(message)
+        | Self::NotFound(message)
+        | Self::Conflict(message)
+        | Self::NotGranted(message)
+        | Self::Host(message)) = &mut self;
+        *message = rewrite(message);
+        self
+    }
+
     pub(crate) fn unreadable(path: &Path, cause: &std::io::Error) -> Self {
         let path = path.display();
         Self::Input(match cause.kind() {
@@ -42,3 +59,9 @@ macro_rules! bad_input {
     ($($message:tt)+) => { $crate::error::Error::Input(format!($($message)+)) };
 }
 pub(crate) use bad_input;
+
+/// Builds an [`Error::Conflict`] from a format string.
+macro_rules! conflict {
+    ($($message:tt)+) => { $crate::error::Error::Conflict(format!($($message)+)) };
+}
+pub(crate) use conflict;

@@ -90,8 +90,8 @@ pub fn to_value(value: &impl Serialize) -> Value {
     serde_json::to_value(value).expect("the host's types serialise as JSON")
 }
 
-pub fn to_raw(value: &Value) -> Arc<RawValue> {
-    serde_json::value::to_raw_value(value).expect("a JSON value serialises").into()
+pub fn to_raw(value: &impl Serialize) -> Arc<RawValue> {
+    serde_json::value::to_raw_value(value).expect("the host's types serialise as JSON").into()
 }
 
 pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {

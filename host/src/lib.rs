@@ -20,21 +20,27 @@ mod error;
 mod eval;
 mod files;
 mod host;
+mod init;
 mod json;
 mod manifest;
+mod mcp;
 mod memory;
 mod model;
 mod names;
 mod net;
+mod present;
 mod progress;
 mod run;
 mod sandbox;
 mod secret;
 mod store;
+mod telemetry;
 mod terms;
+mod time;
 mod tool;
 mod trace;
 mod vocabulary;
+mod web;
 
 /// For linking a [`Capability`] of your own.
 pub use wasmtime;
@@ -47,14 +53,15 @@ pub use eval::{
 pub use host::{
     Agent, AgentOptions, DEFAULT_TENANT, Exported, Host, HostBuilder, Replay, RunOptions, RunRef,
 };
-pub use manifest::{Limit, Manifest};
+pub use manifest::{Binding, Limit, Manifest};
 pub use memory::{Memory, MemoryFilter};
 pub use progress::Progress;
-pub use run::{Continuation, Run, WaitKind, Waiting};
+pub use run::{Comparison, Continuation, Run, WaitKind, Waiting, WrapperSpan};
 pub use sandbox::{Import, Inspection, Role};
 pub use store::{
-    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Provenance, Pruned, Rollback,
-    RunSummary,
+    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Provenance, Pruned, Receipt,
+    Rollback, RunFilter, RunSummary,
 };
+pub use tool::NativeTool;
 pub use trace::{Divergence, Event, Happening, Usage};
-pub use vocabulary::{EventType, Scope, Source, StopReason, Tier};
+pub use vocabulary::{EventType, Scope, SideEffect, Source, StopReason, Tier};

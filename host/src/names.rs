@@ -20,6 +20,8 @@ pub fn explain_serde(message: &str) -> String {
     else {
         return message
             .replace("expected usize", "expected a whole number, 0 or more")
+            .replace("expected u32", "expected a whole number, 0 or more")
+            .replace("expected a sequence", "expected a list")
             .replace("expected u16", "expected a whole number from 0 to 65535");
     };
     format!("unknown key `{typed}`. {}", suggest(typed, valid.split('`').skip(1).step_by(2)))
@@ -49,8 +51,10 @@ macro_rules! named_enum {
         $vis enum $name { $($(#[$variant_meta])* $variant,)+ }
 
         impl $name {
+            /// Every value, in order.
             pub const ALL: &[Self] = &[$(Self::$variant),+];
 
+            /// Its name in JSON and in a manifest.
             pub fn as_str(self) -> &'static str {
                 match self { $(Self::$variant => $text,)+ }
             }

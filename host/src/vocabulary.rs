@@ -74,6 +74,8 @@ named_enum! {
         AgentFailure = "agent_failure",
         /// The host was stopped, died or could not store the run.
         Interrupted = "interrupted",
+        /// Someone ended it for good.
+        Cancelled = "cancelled",
     }
 }
 
@@ -90,7 +92,7 @@ named_enum! {
     pub enum Source as "source" {
         Host = "host",
         Guest = "guest",
-        /// Read from another framework's transcript. The host did not see it happen.
+        /// Worked out from what the host saw, or read from a transcript. Nobody reported it.
         Inferred = "inferred",
     }
 }
@@ -103,6 +105,8 @@ named_enum! {
         RunStarted = "run_started",
         /// The entries chosen for the packets. Kept for replay, and not listed among a run's events.
         MemoryRecalled = "memory_recalled",
+        /// The earlier turns chosen for the packets. Kept for replay, and not listed among a run's events.
+        HistoryRecalled = "history_recalled",
         ContextBuilt = "context_built",
         Decision = "decision",
         ArgumentsRejected = "arguments_rejected",
@@ -132,8 +136,13 @@ named_enum! {
 }
 
 impl EventType {
-    /// The source follows from the type, so a guest has no way to name another.
-    pub fn source(self) -> Source {
+    /// Whether it is kept only for replay.
+    pub(crate) fn is_hidden(self) -> bool {
+        matches!(self, Self::RunStarted | Self::MemoryRecalled | Self::HistoryRecalled)
+    }
+
+    /// A record's source follows from its type, so a guest has no way to name another.
+    pub(crate) fn source(self) -> Source {
         match self {
             Self::ToolSelected
             | Self::AlternativeRejected

@@ -38,7 +38,7 @@ async fn many_runs_share_one_host_and_stream_their_events() {
             .collect();
         assert_eq!(seen, stored.events.iter().map(|event| event.seq).collect::<Vec<_>>());
     }
-    assert_eq!(host.runs(100).await.unwrap().len(), 20);
+    assert_eq!(host.runs(bulkhead::RunFilter::default()).await.unwrap().len(), 20);
 }
 
 #[tokio::test]

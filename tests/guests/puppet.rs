@@ -77,6 +77,13 @@ fn decision(order: &Value) -> Option<Decision> {
 fn obey(order: &Value, context: &Context) -> Value {
     match order[0].as_str().expect("an order starts with its name") {
         "packet-memory" => texts(context.memory.clone()),
+        "history" => {
+            let turn = |turn: &exports::bulkhead::agent::agent::Turn| {
+                let results: Value = turn.calls.iter().map(|call| call.content.as_str()).collect();
+                json!([turn.goal.len(), results, turn.stop_reason])
+            };
+            context.history.iter().map(turn).collect()
+        }
         "search" => {
             let search = match text(&order[1]).as_str() {
                 "working" => read_working::search,

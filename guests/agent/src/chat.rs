@@ -1,12 +1,17 @@
 use bulkhead_guest::model::{AssistantMessage, Message, ToolMessage};
-use bulkhead_guest::{Context, Observation, Status, Value};
+use bulkhead_guest::{Context, Observation, Status, Value, events};
 
+use crate::history;
+
+const BYTES_PER_TOKEN: usize = 4;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
 
 /// The conversation so far. A packet carries only the latest results, so the history lives here.
 #[derive(Default)]
 pub struct Chat {
     messages: Vec<Message>,
+    /// Where this run's goal is. Earlier turns come before it, and this run's steps after it.
+    goal_at: usize,
     /// The ids of the last reply's calls, each with its result if the agent had that itself.
     open_calls: Vec<(String, Option<String>)>,
 }
@@ -21,7 +26,12 @@ impl Chat {
         let system = Message::System(system_prompt(context));
         match self.messages.first_mut() {
             Some(first) => *first = system,
-            None => self.messages = vec![system, Message::User(context.goal.clone())],
+            None => {
+                self.messages.push(system);
+                self.messages.extend(history::messages(&context.history));
+                self.goal_at = self.messages.len();
+                self.messages.push(Message::User(context.goal.clone()));
+            }
         }
         self.push_results(&context.observations);
     }
@@ -33,14 +43,68 @@ impl Chat {
 
     /// Answers each open call, in order.
     pub fn push_results(&mut self, from_the_host: &[Observation]) {
-        let mut from_the_host = from_the_host.iter().map(|result| match result.status {
-            Status::Ok => result.content.clone(),
-            Status::Refused => format!("Refused: {}", result.content),
-            Status::Error => format!("Error: {}", result.content),
-        });
+        let mut from_the_host =
+            from_the_host.iter().map(|result| result_text(result.status, &result.content));
         for (call_id, own) in self.open_calls.drain(..) {
             let content = own.or_else(|| from_the_host.next()).unwrap_or_default();
             self.messages.push(Message::Tool(ToolMessage { call_id, content }));
+        }
+    }
+
+    /// Drops whole earlier turns, and then this run's oldest steps, each with its results. The
+    /// instructions, the goal and the latest step always stay.
+    pub fn shorten_to(&mut self, budget_tokens: u32) {
+        let budget = (budget_tokens as usize).saturating_mul(BYTES_PER_TOKEN);
+        let before: usize = self.messages.iter().map(size).sum();
+        if before <= budget {
+            return;
+        }
+        // Well below the budget, so that the next steps keep this prefix, which servers cache.
+        let (mut bytes, mut turns, mut steps) = (before, 0, 0);
+        while bytes > budget / 4 * 3 {
+            let is_turn = self.goal_at > 1;
+            let start = if is_turn { 1 } else { 2 };
+            let starts_the_next = |message: &Message| match message {
+                Message::User(_) => is_turn,
+                Message::Assistant(_) => !is_turn,
+                _ => false,
+            };
+            let Some(rest) = self.messages.iter().skip(start + 1).position(starts_the_next) else {
+                break;
+            };
+            bytes -= self.messages.drain(start..=start + rest).map(|it| size(&it)).sum::<usize>();
+            if is_turn {
+                (self.goal_at, turns) = (self.goal_at - rest - 1, turns + 1);
+            } else {
+                steps += 1;
+            }
+        }
+        if bytes < before {
+            let tokens = before / BYTES_PER_TOKEN;
+            events::context_pruned(
+                &format!("earlier turns: {turns}; earlier steps: {steps}"),
+                &format!("the chat had about {tokens} tokens, and its budget is {budget_tokens}"),
+            );
+        }
+    }
+}
+
+pub fn result_text(status: Status, content: &str) -> String {
+    match status {
+        Status::Ok => content.to_owned(),
+        Status::Refused => format!("Refused: {content}"),
+        Status::Error => format!("Error: {content}"),
+    }
+}
+
+fn size(message: &Message) -> usize {
+    let optional = |text: &Option<String>| text.as_ref().map_or(0, String::len);
+    match message {
+        Message::System(text) | Message::User(text) => text.len(),
+        Message::Tool(result) => result.content.len(),
+        Message::Assistant(reply) => {
+            let calls = reply.calls.iter().map(|call| call.name.len() + call.arguments.len());
+            optional(&reply.content) + optional(&reply.extra) + calls.sum::<usize>()
         }
     }
 }

@@ -2,15 +2,14 @@
 //! decision.
 
 mod chat;
+mod explain;
+mod history;
 mod memory;
 
 use bulkhead_guest::model::{self, Finish, ModelError};
-use bulkhead_guest::{Agent, Call, Context, Decision, StopReason, events, export_agent};
+use bulkhead_guest::{Agent, Call, Context, Decision, StopReason, export_agent};
 
 use chat::Chat;
-
-/// A longer reason is pointed to, not cut: a cut could split a value that the host would have masked.
-const LONGEST_WHY: usize = 1000;
 
 #[derive(Default)]
 struct ModelAgent {
@@ -24,6 +23,7 @@ impl Agent for ModelAgent {
         self.chat.catch_up(&context);
         // Memory calls are the agent's own, so it goes round until the model wants the host.
         loop {
+            self.chat.shorten_to(context.budget_tokens);
             let reply = match model::complete(self.chat.messages(), &tools) {
                 Ok(reply) => reply,
                 Err(
@@ -40,9 +40,9 @@ impl Agent for ModelAgent {
                 return ending(said, reply.finish);
             }
 
+            explain::choice(&reply.message, &context.tools);
             let (mut for_the_host, mut results) = (Vec::new(), Vec::new());
             for call in &reply.message.calls {
-                events::tool_selected(&call.name, why(said));
                 let is_own = own_tools.iter().any(|tool| tool.name == call.name);
                 results.push(is_own.then(|| memory::call(&call.name, &call.arguments)));
                 for_the_host.extend(
@@ -58,14 +58,6 @@ impl Agent for ModelAgent {
             }
             self.chat.push_results(&[]);
         }
-    }
-}
-
-fn why(content: &str) -> &str {
-    match content.len() {
-        0 => "the model chose it and gave no reason",
-        1..=LONGEST_WHY => content,
-        _ => "the model chose it; its reasons are in the model call",
     }
 }
 

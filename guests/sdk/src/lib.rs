@@ -12,7 +12,7 @@ mod tool;
 
 pub use agent::Agent;
 pub use bindings::agent::exports::bulkhead::agent::agent::{
-    Call, Context, Decision, Observation, Status, Stop, StopReason,
+    Call, Context, Decision, Observation, PastCall, Status, Stop, StopReason, Turn,
 };
 pub use bindings::imports::bulkhead::agent::types::{
     Entry, Scope, SideEffect, Tier, ToolSpec, WriteError,

@@ -37,7 +37,7 @@ impl Folder {
 
     /// For a component that the manifest does not name.
     pub fn check_none_can_replace(manifest: &Manifest, component: &Path) -> Result<()> {
-        let mut grants = manifest.tools.iter().flat_map(|tool| &tool.dirs);
+        let mut grants = manifest.tool_tables().flat_map(|tool| &tool.dirs);
         let able =
             grants.find(|grant| Self::unchecked(manifest, grant.get_ref()).can_replace(component));
         able.map_or(Ok(()), |grant| Err(refusal(manifest, grant, &could_replace(component))))
@@ -70,8 +70,7 @@ impl Folder {
         }
 
         let other_grants = manifest
-            .tools
-            .iter()
+            .tool_tables()
             .flat_map(|tool| &tool.dirs)
             .map(|grant| manifest.resolve(&grant.get_ref().host));
         let mut trusted =

@@ -96,8 +96,8 @@ impl Grants {
         table.iter().filter(|capability| self.contains(&capability.name))
     }
 
-    pub fn can_write_memory(&self) -> bool {
-        Tier::ALL.iter().any(|tier| self.contains(&format!("write-{tier}")))
+    pub fn writable_tiers(&self) -> Vec<Tier> {
+        Tier::ALL.iter().copied().filter(|tier| self.contains(&format!("write-{tier}"))).collect()
     }
 
     pub fn readable_tiers(&self, table: &Capabilities) -> Vec<Tier> {

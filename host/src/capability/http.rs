@@ -59,6 +59,45 @@ impl HttpGate {
     pub fn traffic(&self) -> Option<Traffic> {
         self.0.clone()
     }
+
+    /// For a request that the host makes on a tool's behalf.
+    pub async fn fetch(
+        &self,
+        request: http::Request<Vec<u8>>,
+    ) -> Result<http::Response<Vec<u8>>, String> {
+        self.exchange(request.map(whole_body), RequestOptions::default())
+            .await
+            .map_err(|Failure(_, why)| why)
+    }
+
+    /// The request is counted at once, even if nobody waits for its response.
+    fn exchange(
+        &self,
+        request: http::Request<WasiBody>,
+        options: RequestOptions,
+    ) -> impl Future<Output = Result<http::Response<Vec<u8>>, Failure>> + use<> {
+        let url = Url::parse(&request.uri().to_string()).ok();
+        let opened = self
+            .0
+            .clone()
+            .and_then(|traffic| Some((traffic.begin(request.method(), url.as_ref())?, traffic)));
+        async move {
+            let (number, traffic) = opened.ok_or_else(|| denied("no more requests are allowed"))?;
+            let outcome = traffic.send(number, url, request, options).await;
+            traffic.close(number, match &outcome {
+                Ok(response) => json!({ "status": response.status().as_u16(), "responseBytes": response.body().len() }),
+                Err(Failure(HttpError::HttpRequestDenied, why)) => json!({ "denied": why }),
+                Err(Failure(_, why)) => json!({ "error": why }),
+            });
+            // If this fails, so does the commit of the call's result, which ends the run.
+            let _ = traffic.journal().commit().await;
+            outcome
+        }
+    }
+}
+
+fn whole_body(body: Vec<u8>) -> WasiBody {
+    Full::new(Bytes::from(body)).map_err(Into::into).boxed_unsync()
 }
 
 impl Drop for HttpGate {
@@ -82,25 +121,10 @@ impl WasiHttpHooks for HttpGate {
         _: Background,
     ) -> Box<dyn Future<Output = Result<(http::Response<WasiBody>, Background), HttpError>> + Send>
     {
-        let url = Url::parse(&request.uri().to_string()).ok();
-        let opened = self
-            .0
-            .clone()
-            .and_then(|traffic| Some((traffic.begin(request.method(), url.as_ref())?, traffic)));
+        let exchange = self.exchange(request, options.unwrap_or_default());
         Box::new(async move {
-            let (number, traffic) = opened.ok_or(HttpError::HttpRequestDenied)?;
-            let outcome = traffic.send(number, url, request, options.unwrap_or_default()).await;
-            traffic.close(number, match &outcome {
-                Ok(response) => json!({ "status": response.status().as_u16(), "responseBytes": response.body().len() }),
-                Err(Failure(HttpError::HttpRequestDenied, why)) => json!({ "denied": why }),
-                Err(Failure(_, why)) => json!({ "error": why }),
-            });
-            // If this fails, so does the commit of the call's result, which ends the run.
-            let _ = traffic.journal().commit().await;
-            let response = outcome.map_err(|Failure(error, _)| error)?;
-            let response = response
-                .map(|body| Full::new(Bytes::from(body)).map_err(Into::into).boxed_unsync());
-            Ok((response, Box::new(async { Ok(()) }) as Background))
+            let response = exchange.await.map_err(|Failure(error, _)| error)?;
+            Ok((response.map(whole_body), Box::new(async { Ok(()) }) as Background))
         })
     }
 

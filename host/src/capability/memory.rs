@@ -6,32 +6,32 @@ use serde_json::json;
 use super::bindings::imports::{self as wit, types};
 use super::{Caller, GuestState};
 use crate::manifest::Limit;
-use crate::memory::WriteRefusal;
+use crate::memory::{Note, WriteRefusal};
 use crate::store::{EntryOrigin, EntryState};
 use crate::trace::{Effects, Halt};
 use crate::vocabulary::{EventType, Scope, Tier};
 
 type Written = wasmtime::Result<Result<String, types::WriteError>>;
 
-enum Lookup {
+pub enum Lookup {
     Search { query: String, limit: u32 },
     Get { id: String },
 }
 
 #[derive(Serialize, Deserialize)]
-struct Write {
+pub struct Write {
     id: Option<String>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     quarantined: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    refused: Option<WriteRefusal>,
+    pub refused: Option<WriteRefusal>,
 }
 
-async fn read(
+pub async fn read(
     Caller { run, call, .. }: Caller,
     tiers: &[Tier],
     lookup: Lookup,
-) -> Result<Vec<types::Entry>, Halt> {
+) -> Result<Vec<Note>, Halt> {
     let (request, text) = match &lookup {
         Lookup::Search { query, limit } => (
             json!({ "operation": "search", "tiers": tiers, "query": query, "limit": limit }),
@@ -50,15 +50,15 @@ async fn read(
         Ok((found, effects))
     };
     let found = run.journal.exchange(call, EventType::MemoryRead, request, live).await?;
-    Ok(found.entries.into_iter().map(Into::into).collect())
+    Ok(found.entries)
 }
 
-async fn write(
+pub async fn write(
     Caller { run, call, component, untrusted }: Caller,
     tier: Tier,
     scope: Scope,
     text: String,
-) -> Result<Result<String, types::WriteError>, Halt> {
+) -> Result<Write, Halt> {
     let journal = &run.journal;
     journal.limits.check(Limit::EntryBytes, text.len())?;
     journal.limits.check(Limit::Writes, journal.tally().writes + 1)?;
@@ -86,12 +86,18 @@ async fn write(
     };
     let written = journal.exchange(call, EventType::MemoryWrite, request, live).await?;
     journal.commit().await?;
-    Ok(match written.refused {
-        None => Ok(written.id.unwrap_or_default()),
-        Some(WriteRefusal::Blank) => Err(types::WriteError::Blank),
-        Some(WriteRefusal::NoUser) => Err(types::WriteError::NoUser),
-        Some(WriteRefusal::OutOfScope(why)) => Err(types::WriteError::OutOfScope(why)),
-    })
+    Ok(written)
+}
+
+impl From<Write> for Result<String, types::WriteError> {
+    fn from(written: Write) -> Self {
+        match written.refused {
+            None => Ok(written.id.unwrap_or_default()),
+            Some(WriteRefusal::Blank) => Err(types::WriteError::Blank),
+            Some(WriteRefusal::NoUser) => Err(types::WriteError::NoUser),
+            Some(WriteRefusal::OutOfScope(why)) => Err(types::WriteError::OutOfScope(why)),
+        }
+    }
 }
 
 macro_rules! reads {
@@ -102,11 +108,12 @@ macro_rules! reads {
                 query: String,
                 limit: u32,
             ) -> wasmtime::Result<Vec<types::Entry>> {
-                Ok(read(self.admit()?, $tiers, Lookup::Search { query, limit }).await?)
+                let found = read(self.admit()?, $tiers, Lookup::Search { query, limit }).await?;
+                Ok(found.into_iter().map(Into::into).collect())
             }
 
             async fn get(&mut self, id: String) -> wasmtime::Result<Option<types::Entry>> {
-                Ok(read(self.admit()?, $tiers, Lookup::Get { id }).await?.pop())
+                Ok(read(self.admit()?, $tiers, Lookup::Get { id }).await?.pop().map(Into::into))
             }
         }
     };
@@ -119,24 +126,24 @@ reads!(read_semantic, &[Tier::Semantic]);
 
 impl wit::write_memory::Host for GuestState {
     async fn write(&mut self, tier: types::Tier, scope: types::Scope, text: String) -> Written {
-        Ok(write(self.admit()?, tier.into(), scope.into(), text).await?)
+        Ok(write(self.admit()?, tier.into(), scope.into(), text).await?.into())
     }
 }
 
 impl wit::write_working::Host for GuestState {
     async fn write(&mut self, text: String) -> Written {
-        Ok(write(self.admit()?, Tier::Working, Scope::Task, text).await?)
+        Ok(write(self.admit()?, Tier::Working, Scope::Task, text).await?.into())
     }
 }
 
 impl wit::write_episodic::Host for GuestState {
     async fn write(&mut self, scope: types::Scope, text: String) -> Written {
-        Ok(write(self.admit()?, Tier::Episodic, scope.into(), text).await?)
+        Ok(write(self.admit()?, Tier::Episodic, scope.into(), text).await?.into())
     }
 }
 
 impl wit::write_semantic::Host for GuestState {
     async fn write(&mut self, scope: types::Scope, text: String) -> Written {
-        Ok(write(self.admit()?, Tier::Semantic, scope.into(), text).await?)
+        Ok(write(self.admit()?, Tier::Semantic, scope.into(), text).await?.into())
     }
 }

@@ -7,6 +7,7 @@ mod folders;
 mod grants;
 mod http;
 mod http_setters;
+mod limiter;
 mod memory;
 mod model;
 mod output;
@@ -20,7 +21,8 @@ use wasmtime::component::{HasSelf, Linker};
 
 pub use folders::{Folder, Protected};
 pub use grants::Grants;
-pub use http::Traffic;
+pub use http::{HttpGate, Traffic};
+pub use memory::{Lookup, read as read_memory, write as write_memory};
 pub use routes::Routes;
 pub use state::{Caller, GuestState, Outside, Reach, RunContext};
 pub use wasi::{is_inert, link_inert};

@@ -28,7 +28,7 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
         if waited {
             journal.commit().await?;
         }
-        Ok((model.complete(&chat, bytes.len(), journal).await, Effects::default()))
+        Ok((model.complete(&chat, bytes.len(), journal, call).await, Effects::default()))
     };
     let completion = journal.exchange(call, EventType::ModelCall, request, live).await?;
     if waited {

@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use http::header::{AUTHORIZATION, CONTENT_LENGTH};
-use http::{HeaderMap, HeaderName, Method};
+use http::{HeaderMap, Method};
 use toml::Spanned;
-use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
 use crate::error::Result;
 use crate::manifest::{HttpGrant, Manifest, ToolSection};
 use crate::names;
-use crate::net::{Network, Origin};
+use crate::net::{self, Network, Origin};
 use crate::secret::Credentials;
 
 /// Not TRACE, which echoes the credential, nor CONNECT, which opens a tunnel.
@@ -43,6 +41,20 @@ impl Routes {
         Ok(Self {
             trusted: section.trusted == Some(true),
             granted: section.http.iter().map(route).collect::<Result<_>>()?,
+            network,
+        })
+    }
+
+    /// For a tool that is one request.
+    pub fn one(
+        grant: &HttpGrant,
+        section: &ToolSection,
+        credentials: &Credentials,
+        network: Arc<Network>,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            trusted: section.trusted == Some(true),
+            granted: vec![Route::new(grant, credentials)?],
             network,
         })
     }
@@ -82,24 +94,12 @@ impl Route {
             Some(names) => names.iter().map(|name| method(name)).collect::<Result<_, _>>()?,
         };
 
-        let mut credentials = HeaderMap::new();
-        let bearer =
-            grant.bearer_env.iter().map(|variable| (AUTHORIZATION.as_str(), "Bearer ", variable));
-        for (name, prefix, variable) in bearer
-            .chain(grant.headers_env.iter().map(|(name, variable)| (name.as_str(), "", variable)))
-        {
-            let header = HeaderName::try_from(name)
-                .ok()
-                .filter(|it| !DEFAULT_FORBIDDEN_HEADERS.contains(it) && it != CONTENT_LENGTH);
-            let header = header
-                .ok_or_else(|| format!("`{name}` is not a header that can carry a credential"))?;
-            let value = known
-                .header(variable, prefix, &origin.to_string())
-                .map_err(|cause| cause.to_string())?;
-            if credentials.insert(header, value).is_some() {
-                return Err(format!("the header `{name}` is set twice. Keep one"));
-            }
-        }
+        let credentials = net::credential_headers(
+            known,
+            grant.bearer_env.as_ref(),
+            &grant.headers_env,
+            &origin.to_string(),
+        )?;
         Ok(Self { origin, methods, credentials })
     }
 }

@@ -8,13 +8,13 @@ use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
 use super::clock::Clock;
 use super::http::HttpGate;
+use super::limiter::Limiter;
 use super::output::Output;
 use super::{Folder, Routes, wasi};
 use crate::error::{Error, Result};
 use crate::manifest::Limits;
 use crate::memory::{Embedder, Identity, Reader};
 use crate::model::Model;
-use crate::sandbox::Limiter;
 use crate::store::Store;
 use crate::trace::{Halt, Journal};
 use crate::vocabulary::Tier;
@@ -128,6 +128,16 @@ impl GuestState {
     /// The run that this instance serves. None while a tool describes itself.
     pub fn run_id(&self) -> Option<&str> {
         self.caller.as_ref().map(|caller| caller.run.journal.run_id.as_str())
+    }
+
+    /// That run's tenant.
+    pub fn tenant(&self) -> Option<&str> {
+        self.caller.as_ref().map(|caller| caller.run.identity.tenant.as_str())
+    }
+
+    /// That run's user, if it has one.
+    pub fn user(&self) -> Option<&str> {
+        self.caller.as_ref()?.run.identity.user.as_deref()
     }
 
     /// The caller of an import, if the run has room for the event that the call will be.

@@ -5,16 +5,21 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand};
 
 use super::eval::EvalArgs;
+use super::listing::{RunsArgs, StatsArgs};
 use super::memory::MemoryCommand;
-use super::text;
-use crate::{AgentOptions, DEFAULT_TENANT};
+use super::project::InitArgs;
+use super::serving::{ServeArgs, UiArgs};
+use crate::present::text;
+use crate::{AgentOptions, DEFAULT_TENANT, RunOptions};
 
 const AFTER_HELP: &str = "\
 Examples:
+  bulkhead init demo && cd demo && bulkhead      Make a project, and run it
   bulkhead --goal \"What is the refund policy?\"   Run the manifest's agent
   bulkhead guests/readonly.wasm                  Run another, which may only read memory
   bulkhead inspect guests/readwrite.wasm         See what it needs, and what it can't do
   bulkhead trace last                            Look at a run again
+  bulkhead ui                                    See runs and approvals in a browser
 
 Exit codes: 0 success; 1 the run stopped for another reason, an eval failed, or a replay diverged;
 2 bad usage or input; 3 the guest imports something it was not granted; 4 the run waits for a person.";
@@ -55,15 +60,74 @@ pub struct RunArgs {
     pub goal: Option<String>,
     #[command(flatten)]
     pub grants: GrantArgs,
+    /// Continue this conversation of the user's
+    #[arg(long, value_name = "ID")]
+    pub thread: Option<String>,
+    #[command(flatten)]
+    pub whose: WhoseArgs,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct WhoseArgs {
     /// Whose memory the run uses [default: default]
     #[arg(long, value_name = "NAME")]
-    pub tenant: Option<String>,
-    /// The task that the run is part of [default: the run is its own]
+    tenant: Option<String>,
+    /// The task that the run is part of [default: its thread, or else the run is its own]
     #[arg(long, value_name = "NAME")]
-    pub task: Option<String>,
+    task: Option<String>,
     /// The user that the run acts for
     #[arg(long, value_name = "NAME")]
-    pub user: Option<String>,
+    user: Option<String>,
+    /// A label to find the run by, such as ticket=123
+    #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+}
+
+impl From<WhoseArgs> for RunOptions {
+    fn from(WhoseArgs { tenant, task, user, label }: WhoseArgs) -> Self {
+        let traceparent = std::env::var("TRACEPARENT").ok();
+        Self {
+            tenant,
+            task,
+            user,
+            labels: label.into_iter().collect(),
+            traceparent,
+            ..Self::default()
+        }
+    }
+}
+
+pub fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE, such as ticket=123")?;
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
+}
+
+#[derive(Args)]
+pub struct ChatArgs {
+    /// An agent to use in place of the manifest's
+    #[arg(value_name = "GUEST.wasm")]
+    pub guest: Option<PathBuf>,
+    #[command(flatten)]
+    pub grants: GrantArgs,
+    /// Continue this conversation [default: a new one]
+    #[arg(long, value_name = "ID")]
+    pub thread: Option<String>,
+    #[command(flatten)]
+    pub whose: WhoseArgs,
+}
+
+#[derive(Args)]
+pub struct ForgetArgs {
+    #[arg(long, value_name = "NAME")]
+    pub user: String,
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_TENANT)]
+    pub tenant: String,
+    /// Only say what would go
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Don't ask first on a terminal
+    #[arg(short, long)]
+    pub yes: bool,
 }
 
 #[derive(Args, Default, PartialEq)]
@@ -101,18 +165,37 @@ impl Common {
 pub enum Command {
     /// Run an agent. This is what happens with no command
     Run(RunArgs),
-    /// Show what a component imports, the grants that it needs, and what it can't do
+    /// Hold a conversation, one line for each turn
+    #[command(after_help = "Example:
+  bulkhead chat --user ana --thread order-17")]
+    Chat(ChatArgs),
+    /// Make a new project
+    #[command(after_help = "Examples:
+  bulkhead init demo
+  bulkhead init --lang python --tool weather")]
+    Init(InitArgs),
+    /// Audit the project: who can write which memory, reach which origin, and use which key
     Inspect {
+        /// Show what this component imports, the grants that it needs, and what it can't do
         #[arg(value_name = "GUEST.wasm")]
-        guest: PathBuf,
+        guest: Option<PathBuf>,
     },
     /// List runs, the newest first
+    #[command(after_help = "Examples:
+  bulkhead runs --waiting
+  bulkhead runs --user ana --tool refund --since \"2 days\"")]
     Runs {
         #[command(subcommand)]
         command: Option<RunsCommand>,
-        /// [default: 50, or all with --json]
-        #[arg(long, value_name = "N")]
-        limit: Option<usize>,
+        #[command(flatten)]
+        filter: Box<RunsArgs>,
+    },
+    /// Show stop reasons, errors, tokens, cost and latency over time
+    Stats(StatsArgs),
+    /// Show a run as a wrapper would record it, and as the trace has it
+    Compare {
+        /// A run's id, the start of one, `last`, or a bundle's file
+        run: String,
     },
     /// Show a run
     Trace {
@@ -149,6 +232,13 @@ pub enum Command {
         /// A run's id, the start of one, or `last`
         run: String,
     },
+    /// End a run that is blocked or was interrupted, for good
+    Cancel {
+        /// A run's id, the start of one, or `last`
+        run: String,
+        #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+        reason: Option<String>,
+    },
     /// Run a recorded agent again, offline, and check that it does the same
     Replay {
         /// A run's id, the start of one, `last`, or a bundle's file
@@ -175,6 +265,28 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
     },
+    /// Erase a user's memory, threads, runs and pending approvals
+    Forget(ForgetArgs),
+    /// Copy the store to a new file, even while a server runs
+    Backup { file: PathBuf },
+    /// Serve the dashboard on loopback
+    Ui(UiArgs),
+    /// Serve the HTTP API. It needs a token in BULKHEAD_TOKEN
+    #[command(
+        after_help = "Example:\n  BULKHEAD_TOKEN=$(openssl rand -hex 16) bulkhead serve --port 8420"
+    )]
+    Serve(ServeArgs),
+    /// Offer the project's sandboxed tools and its memory to an MCP client, on stdio
+    #[command(after_help = "Example:\n  bulkhead mcp --grant write-memory --user ana")]
+    Mcp {
+        #[command(flatten)]
+        grants: GrantArgs,
+        #[command(flatten)]
+        whose: WhoseArgs,
+    },
+    /// Print a shell's completions
+    #[command(after_help = "Example:\n  source <(bulkhead completions bash)")]
+    Completions { shell: clap_complete::Shell },
     /// Import, search, review, correct and forget memory
     Memory {
         #[command(subcommand)]
@@ -193,7 +305,9 @@ impl Command {
             Self::Approve(decide) | Self::Deny(decide) | Self::Resolve { decide, .. } => {
                 Some(&decide.held.run)
             }
-            Self::Answer { held: Held { run, .. }, .. } | Self::Resume { run } => Some(run),
+            Self::Answer { held: Held { run, .. }, .. }
+            | Self::Resume { run }
+            | Self::Cancel { run, .. } => Some(run),
             _ => None,
         }
     }

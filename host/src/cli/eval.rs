@@ -8,8 +8,8 @@ use console::style;
 use serde_json::json;
 
 use super::args::GrantArgs;
-use super::text::{self, counted, line};
-use super::{App, Exit, running};
+use super::{App, Exit, signals};
+use crate::present::text::{self, counted, line};
 use crate::{
     CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Incident, Result, Severity, StopReason,
 };
@@ -130,7 +130,7 @@ struct ExpectedArgs {
 
 impl App {
     pub(super) async fn eval(&self, args: EvalArgs) -> Result<Exit> {
-        running::interrupt_on_signal(self.host.clone());
+        signals::interrupt_on_signal(&self.host);
         if let Some(EvalCommand::Add(args)) = args.command {
             return self.add_case(args).await;
         }

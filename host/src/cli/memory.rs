@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
-use super::text::{self, counted, line};
 use super::{App, prompt};
+use crate::present::text::{self, counted, line};
 use crate::{
     Entry, EntryOrigin, EntryState, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance,
     Result, Scope, Tier,
@@ -212,7 +212,7 @@ impl App {
     }
 }
 
-fn listed(title: &str, ids: &[String]) -> String {
+pub(super) fn listed(title: &str, ids: &[String]) -> String {
     ids.iter().fold(format!("{title}: {}", ids.len()), |text, id| text + "\n  " + &line(id))
 }
 

@@ -1,13 +1,17 @@
 //! The `bulkhead` command. It only translates between a terminal and the library.
 
 mod args;
+mod chat;
 mod eval;
+mod listing;
 mod memory;
+mod project;
 mod prompt;
 mod report;
 mod running;
 mod screen;
-mod text;
+mod serving;
+mod signals;
 mod timeline;
 
 use std::path::Path;
@@ -17,6 +21,7 @@ use std::sync::Arc;
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
+use crate::present::text;
 use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef};
 use args::{Cli, Command, Common, RunArgs, RunsCommand};
 use screen::Screen;
@@ -38,10 +43,16 @@ struct App {
 
 pub fn main() -> ExitCode {
     let cli = Cli::parse();
-    let screen = Arc::new(Screen::new(!cli.common.json));
+    let shows_runs = !matches!(
+        cli.command,
+        Some(Command::Chat(_) | Command::Serve(_) | Command::Ui(_) | Command::Mcp { .. })
+    );
+    let screen = Arc::new(Screen::new(shows_runs && !cli.common.json));
     // One run needs one thread, and starts sooner without the others.
     let mut runtime = match cli.command {
-        Some(Command::Eval(_)) => tokio::runtime::Builder::new_multi_thread(),
+        Some(Command::Eval(_) | Command::Serve(_) | Command::Ui(_) | Command::Mcp { .. }) => {
+            tokio::runtime::Builder::new_multi_thread()
+        }
         _ => tokio::runtime::Builder::new_current_thread(),
     };
     let outcome = match runtime.enable_all().build() {
@@ -57,7 +68,7 @@ pub fn main() -> ExitCode {
     let exit = outcome.unwrap_or_else(|error| {
         screen.tell(&format!("error: {}", text::lines(&error.to_string())));
         match error {
-            Error::Input(_) => Exit::BadInput,
+            Error::Input(_) | Error::NotFound(_) | Error::Conflict(_) => Exit::BadInput,
             Error::NotGranted(_) => Exit::NotGranted,
             Error::Host(_) => Exit::Stopped,
         }
@@ -76,15 +87,32 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
         }
         Some(command) => command,
     };
-    let mut app = App::open(common, screen)?;
+    // These two make sense with no project, and beside a broken one.
+    let manifest = match command {
+        Command::Init(_) | Command::Completions { .. } => None,
+        _ => common
+            .manifest
+            .as_deref()
+            .or(Some(Path::new(Manifest::FILE_NAME)).filter(|it| it.exists())),
+    };
+    let manifest = manifest.map(Manifest::load).transpose()?.unwrap_or_default();
+    let observer = screen.clone();
+    let builder = Host::builder(manifest)
+        .telemetry_from_env()
+        .observer(move |progress| observer.observe(progress));
+    let builder = common.store.iter().fold(builder, HostBuilder::store);
+    let host = serving::with_tokens(builder, &command).build()?;
+
+    let mut app = App { host, screen, common };
     if let Some(run) = command.continued_run().filter(|_| app.common.manifest.is_none()) {
-        app = app.for_run(run).await?;
+        let host = app.host.for_run(run).await?;
+        app.common.manifest =
+            host.manifest().path().filter(|_| !host.is(&app.host)).map(Path::to_owned);
+        app.host = host;
     }
-    app.execute(command).await.map_err(|error| match error {
-        Error::Input(message) => Error::Input(app.host.scrub(&message)),
-        Error::NotGranted(message) => Error::NotGranted(app.host.scrub(&message)),
-        Error::Host(message) => Error::Host(app.host.scrub(&message)),
-    })
+    let outcome = Box::pin(app.execute(command)).await;
+    app.host.shutdown().await;
+    outcome.map_err(|error| error.map(|message| app.host.scrub(message)))
 }
 
 /// With no command, the first word is a guest's path. A bare word is more likely a mistyped command.
@@ -106,31 +134,6 @@ fn check_is_no_command(guest: Option<&Path>) -> Result<()> {
 }
 
 impl App {
-    fn open(common: Common, screen: Arc<Screen>) -> Result<Self> {
-        let default = Path::new(Manifest::FILE_NAME);
-        let manifest = common.manifest.as_deref().or(default.exists().then_some(default));
-        let manifest = manifest.map(Manifest::load).transpose()?.unwrap_or_default();
-        let observer = screen.clone();
-        let builder = Host::builder(manifest).observer(move |progress| observer.observe(progress));
-        let host = common.store.iter().fold(builder, HostBuilder::store).build()?;
-        Ok(Self { host, screen, common })
-    }
-
-    /// With the manifest that the run was started with, and not whichever is in this folder.
-    async fn for_run(self, run: &str) -> Result<Self> {
-        let run = self.host.trace(&RunRef::Stored(run.to_owned())).await?;
-        match run.manifest.filter(|path| path != Manifest::FILE_NAME) {
-            None => Ok(self),
-            Some(path) if Path::new(&path).exists() => {
-                Self::open(Common { manifest: Some(path.into()), ..self.common }, self.screen)
-            }
-            Some(path) => Err(Error::Input(format!(
-                "run {} was started with {path}, which is not here. Name it with --manifest",
-                run.run_id
-            ))),
-        }
-    }
-
     async fn execute(&self, command: Command) -> Result<Exit> {
         let host = &self.host;
         match command {
@@ -158,9 +161,24 @@ impl App {
                 self.show(&replay, report::replay)?;
                 return Ok(if replay.identical { Exit::Success } else { Exit::Stopped });
             }
-            Command::Inspect { guest } => {
+            Command::Cancel { run, reason } => self.cancel(&run, reason).await?,
+            Command::Chat(args) => self.chat(args).await?,
+            Command::Init(args) => self.init(&args)?,
+            Command::Inspect { guest: Some(guest) } => {
                 self.show(&host.inspect(guest).await?, report::inspection)?;
             }
+            Command::Inspect { guest: None } => self.show(&host.audit().await?, project::audit)?,
+            Command::Stats(args) => self.stats(args).await?,
+            Command::Compare { run } => {
+                let run = host.trace(&locate(run)).await?;
+                self.show(&run.compare(), |comparison| timeline::compared(&run, comparison))?;
+            }
+            Command::Forget(args) => self.forget_user(args).await?,
+            Command::Backup { file } => self.backup(&file).await?,
+            Command::Ui(args) => self.ui(args).await?,
+            Command::Serve(args) => self.serve(args).await?,
+            Command::Mcp { grants, whose } => self.mcp(grants, whose).await?,
+            Command::Completions { shell } => self.completions(shell)?,
             Command::Runs { command: Some(RunsCommand::Delete { run }), .. } => {
                 let id = host.delete_run(&run).await?;
                 self.show(&serde_json::json!({ "deleted": id }), |_| format!("deleted run {id}"))?;
@@ -172,14 +190,7 @@ impl App {
                     report::pruned,
                 )?;
             }
-            Command::Runs { command: None, limit } => {
-                let limit = limit.unwrap_or(if self.common.json {
-                    usize::MAX
-                } else {
-                    report::RUNS_LISTED
-                });
-                self.show(&host.runs(limit).await?, |runs| report::runs(runs, limit))?;
-            }
+            Command::Runs { command: None, filter } => self.runs(*filter).await?,
             Command::Trace { run, unmask } => {
                 let place = locate(run);
                 let run = if unmask {
@@ -210,8 +221,11 @@ impl App {
         } else {
             Ok(for_people(result))
         };
-        let printed = text.map_err(Into::into).and_then(|text| self.screen.print(&text));
-        printed.map_err(|cause| Error::Host(format!("can't print the result: {cause}")))
+        self.print(&text.map_err(|cause| Error::host("print the result", cause))?)
+    }
+
+    fn print(&self, text: &str) -> Result<()> {
+        self.screen.print(text).map_err(|cause| Error::host("print the result", cause))
     }
 }
 

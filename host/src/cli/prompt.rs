@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stderr, stdin, stdout};
 
-use super::text;
+use crate::present::text;
 use crate::{Continuation, WaitKind, Waiting};
 
 /// The call is printed on stdout, so that must be in view too.
@@ -17,6 +17,14 @@ pub fn can_ask() -> bool {
 pub fn confirm(question: &str) -> bool {
     read(&format!("{question} [y/N] "))
         .is_some_and(|word| ["y", "yes"].contains(&&*word.to_lowercase()))
+}
+
+/// The next line of a conversation. None at the end of the input.
+pub async fn next_turn() -> Option<std::io::Result<String>> {
+    if can_ask() {
+        eprint!("you> ");
+    }
+    tokio::task::spawn_blocking(|| stdin().lines().next()).await.ok()?
 }
 
 pub async fn ask(waiting: Waiting) -> Option<Continuation> {

@@ -3,12 +3,9 @@
 use console::{Alignment, pad_str, style};
 
 use super::args::Common;
-use super::text::{self, counted, line, lines};
-use crate::{
-    Exported, Happening, Inspection, Pruned, Replay, Run, RunSummary, StopReason, WaitKind, Waiting,
-};
+use crate::present::text::{self, counted, line, lines};
+use crate::{Exported, Happening, Inspection, Pruned, Replay, Run, StopReason, WaitKind, Waiting};
 
-pub const RUNS_LISTED: usize = 50;
 const SIDE_WIDTH: usize = 58;
 const SIDE_LINES: usize = 60;
 
@@ -80,33 +77,6 @@ fn held(waiting: &Waiting) -> Vec<String> {
         None => format!("  why:       {}", line(&waiting.why)),
     });
     out
-}
-
-pub fn runs(runs: &[RunSummary], limit: usize) -> String {
-    if runs.is_empty() {
-        return "no runs".to_owned();
-    }
-    let row = |run: &RunSummary| {
-        let state = run.stop_reason.map_or("running", StopReason::as_str).to_owned();
-        let started = run.started_at.strftime("%F %T").to_string();
-        [
-            run.run_id.clone(),
-            started,
-            state,
-            run.steps.to_string(),
-            run.agent.clone(),
-            text::brief(&run.goal, 60),
-        ]
-    };
-    let table = text::table(
-        ["RUN", "STARTED (UTC)", "STOP REASON", "STEPS", "AGENT", "GOAL"],
-        runs.iter().map(row),
-    );
-    if runs.len() < limit {
-        table
-    } else {
-        format!("{table}\n(the newest {limit}; --limit shows more)")
-    }
 }
 
 pub fn inspection(it: &Inspection) -> String {

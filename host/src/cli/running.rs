@@ -1,15 +1,10 @@
 //! The commands that drive a run.
 
-use std::sync::Arc;
-
-use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use super::args::{Decide, Held, RunArgs};
-use super::{App, Exit, prompt, report};
-use crate::{Continuation, Host, Result, Run, RunOptions, StopReason};
-
-/// What a shell reports for a process that Ctrl-C killed.
-const KILLED: i32 = 130;
+use super::{App, Exit, prompt, report, signals};
+use crate::{Continuation, Result, Run, RunOptions, StopReason};
 
 /// Applies `set` if there is a value.
 fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
@@ -23,10 +18,7 @@ impl App {
     pub(super) async fn run(&self, args: RunArgs) -> Result<Exit> {
         let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
 
-        let options = maybe(RunOptions::default(), args.goal, RunOptions::goal);
-        let options = maybe(options, args.tenant, RunOptions::tenant);
-        let options = maybe(options, args.task, RunOptions::task);
-        let options = maybe(options, args.user, RunOptions::user);
+        let options = RunOptions { goal: args.goal, thread: args.thread, ..args.whose.into() };
         self.see_through(self.host.run(&agent, options)).await
     }
 
@@ -40,29 +32,36 @@ impl App {
         self.see_through(self.host.proceed(&held.run, continuation)).await
     }
 
+    pub(super) async fn cancel(&self, run: &str, reason: Option<String>) -> Result<()> {
+        let cancel = maybe(
+            maybe(Continuation::cancel(), reason, Continuation::reason),
+            login_name(),
+            Continuation::by,
+        );
+        self.show(&self.host.proceed(run, cancel).await?, |run| {
+            report::outcome(run, None).trim_start().to_owned()
+        })
+    }
+
+    /// What a person at the terminal says to the first thing that the run waits for.
+    pub(super) async fn ask_about(
+        &self,
+        run: &Run,
+        interrupted: &CancellationToken,
+    ) -> Option<Continuation> {
+        let waiting = run.waiting.first().filter(|_| !self.common.json && prompt::is_possible())?;
+        let decided = interrupted.run_until_cancelled(prompt::ask(waiting.clone())).await??;
+        Some(maybe(decided.call(&waiting.call_id), login_name(), Continuation::by))
+    }
+
     /// Prints the run's outcome. On a terminal, a person may decide on the spot, and the run goes on.
     async fn see_through(&self, running: impl Future<Output = Result<Run>>) -> Result<Exit> {
-        let interrupted = interrupt_on_signal(self.host.clone());
+        let interrupted = signals::interrupt_on_signal(&self.host);
         let mut run = running.await?;
         loop {
             self.show(&run, |run| report::outcome(run, Some(&self.common)))?;
-            let Some(waiting) =
-                run.waiting.first().filter(|_| !self.common.json && prompt::is_possible())
-            else {
-                break;
-            };
-            let decided = tokio::select! {
-                decided = prompt::ask(waiting.clone()) => decided,
-                () = interrupted.notified() => None,
-            };
-            let Some(decided) = decided else { break };
-            run = self
-                .host
-                .proceed(
-                    &run.run_id,
-                    maybe(decided.call(&waiting.call_id), login_name(), Continuation::by),
-                )
-                .await?;
+            let Some(decided) = self.ask_about(&run, &interrupted).await else { break };
+            run = self.host.proceed(&run.run_id, decided).await?;
         }
         Ok(match run.stop_reason {
             Some(StopReason::Success) => Exit::Success,
@@ -74,54 +73,4 @@ impl App {
 
 fn login_name() -> Option<String> {
     ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(|variable| std::env::var(variable).ok())
-}
-
-/// The first signal stops the run with a named reason. A second one ends the process at once.
-pub fn interrupt_on_signal(host: Host) -> Arc<Notify> {
-    let interrupted = Arc::new(Notify::new());
-    let notify = interrupted.clone();
-    // Where signals can't be caught, they kill the process, and the run shows as interrupted all the same.
-    if let Ok(mut signals) = Signals::listen() {
-        tokio::spawn(async move {
-            signals.next().await;
-            host.interrupt();
-            notify.notify_one();
-            signals.next().await;
-            std::process::exit(KILLED);
-        });
-    }
-    interrupted
-}
-
-#[cfg(unix)]
-struct Signals([tokio::signal::unix::Signal; 2]);
-
-#[cfg(unix)]
-impl Signals {
-    fn listen() -> std::io::Result<Self> {
-        use tokio::signal::unix::{SignalKind, signal};
-        Ok(Self([signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]))
-    }
-
-    async fn next(&mut self) {
-        let [interrupt, terminate] = &mut self.0;
-        tokio::select! {
-            _ = interrupt.recv() => (),
-            _ = terminate.recv() => (),
-        }
-    }
-}
-
-#[cfg(windows)]
-struct Signals(tokio::signal::windows::CtrlC);
-
-#[cfg(windows)]
-impl Signals {
-    fn listen() -> std::io::Result<Self> {
-        tokio::signal::windows::ctrl_c().map(Self)
-    }
-
-    async fn next(&mut self) {
-        self.0.recv().await;
-    }
 }

@@ -1,14 +1,15 @@
 //! Results on stdout; progress, warnings and errors on stderr.
 
 use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::text;
 use super::timeline::Timeline;
 use crate::Progress;
+use crate::present::text;
 
 const TICK: Duration = Duration::from_millis(100);
 /// A shorter wait is not worth a flicker.
@@ -21,6 +22,7 @@ pub struct Screen {
     timeline: Option<Mutex<Timeline>>,
     wait: Arc<Mutex<Option<Wait>>>,
     ticking: Once,
+    is_shared: AtomicBool,
 }
 
 struct Wait {
@@ -42,17 +44,19 @@ impl Screen {
             timeline: with_timeline.then(Mutex::default),
             wait: Arc::default(),
             ticking: Once::new(),
+            is_shared: false.into(),
         }
     }
 
     pub fn observe(&self, progress: Progress<'_>) {
         let lines = match (progress, &self.timeline) {
+            (Progress::Waiting(_), _) if self.is_shared.load(Ordering::Relaxed) => None,
             (Progress::Waiting(what), _) => return self.waiting(what),
             (Progress::Counted { what, done, total }, _) => return self.count(what, done, total),
             (Progress::Warning(warning), _) => return self.warn(warning),
             (Progress::Run { run_id }, Some(timeline)) => lock(timeline).begin(run_id),
             (Progress::Event(event), Some(timeline)) => lock(timeline).event(event),
-            (_, None) => None,
+            (Progress::Text { .. }, _) | (_, None) => None,
         };
         // A run goes on even if nobody reads it. Printing its outcome reports the failure.
         let _ = lines.map(|lines| self.print(&lines));
@@ -60,8 +64,14 @@ impl Screen {
 
     /// A reader that has left, such as `head`, is no failure.
     pub fn print(&self, text: &str) -> io::Result<()> {
+        self.write(&format!("{text}\n"))
+    }
+
+    /// As [`print`](Self::print), with no line end.
+    pub fn write(&self, text: &str) -> io::Result<()> {
         self.stop_waiting();
-        writeln!(io::stdout().lock(), "{text}").or_else(|error| {
+        let mut stdout = io::stdout().lock();
+        stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).or_else(|error| {
             if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
         })
     }
@@ -96,6 +106,12 @@ impl Screen {
         if let Some(wait) = &mut *lock(&self.wait) {
             wait.count = Some((done, total));
         }
+    }
+
+    /// From here on it serves many runs, so no one run's waits are shown.
+    pub fn share(&self) {
+        self.is_shared.store(true, Ordering::Relaxed);
+        self.stop_waiting();
     }
 
     pub fn stop_waiting(&self) {

@@ -1,14 +1,12 @@
 //! A run's events, as a person reads them.
 
 use console::{Style, style};
-use serde_json::Value;
 
-use super::text;
-use crate::{Event, EventType, Run, Source};
+use crate::present::event::{describe, field};
+use crate::present::{self, text};
+use crate::{Comparison, Event, EventType, Run, Source};
 
 const LABEL_WIDTH: usize = 9;
-/// A longer value is cut. `--json` has all of it.
-const VALUE_CHARS: usize = 300;
 
 #[derive(Default)]
 pub struct Timeline {
@@ -35,6 +33,24 @@ pub fn whole(run: &Run) -> String {
     lines.join("\n") + "\n"
 }
 
+/// The run as a wrapper records it, and then as the host does.
+pub fn compared(run: &Run, comparison: &Comparison) -> String {
+    let mut lines = vec![style("what a wrapper sees").bold().underlined().to_string()];
+    for span in &comparison.wrapper_spans {
+        lines.push(row(
+            "span",
+            &format!("{} ({})", text::line(&span.name), present::duration(span.duration_ms)),
+        ));
+        lines.push(row("input", &field(&span.input.as_str().into())));
+        lines.push(row("output", &field(&span.output.as_deref().unwrap_or("none").into())));
+    }
+    lines.push(format!("\n{}", style("what the trace has").bold().underlined()));
+    lines.push(whole(run));
+    lines.extend(present::drift_warning(comparison).map(str::to_owned));
+    lines.push(style(present::missed(comparison)).bold().to_string());
+    lines.join("\n")
+}
+
 impl Timeline {
     pub fn begin(&mut self, run_id: &str) -> Option<String> {
         let is_new = self.run_id != run_id;
@@ -44,13 +60,9 @@ impl Timeline {
 
     pub fn event(&mut self, event: &Event) -> Option<String> {
         let data = event.data();
-        let (label, mut details) = describe(event.kind, &data)?;
+        let (label, mut details) = describe(event, &data)?;
         if let (Some(millis), Some(first)) = (event.duration_ms, details.first_mut()) {
-            let took = if millis < 1000.0 {
-                format!(" ({millis:.1} ms)")
-            } else {
-                format!(" ({:.1} s)", millis / 1000.0)
-            };
+            let took = format!(" ({})", present::duration(millis));
             first.push_str(&style(took).dim().to_string());
         }
 
@@ -61,7 +73,7 @@ impl Timeline {
         if std::mem::replace(&mut self.step, event.step) != event.step {
             lines.push(format!("\n{}", style(format!("step {}", event.step)).bold()));
         }
-        let tone = if event.source == Source::Guest { Style::new().dim() } else { Style::new() };
+        let tone = if event.source == Source::Host { Style::new() } else { Style::new().dim() };
         let labels = [label].into_iter().chain(std::iter::repeat(""));
         lines.extend(
             labels
@@ -74,144 +86,4 @@ impl Timeline {
 
 fn row(label: &str, detail: &str) -> String {
     format!("  {} {detail}", style(format!("{label:LABEL_WIDTH$}")).cyan())
-}
-
-/// A value from an event, safe to print.
-fn field(value: &Value) -> String {
-    match value {
-        Value::String(text) => text::brief(text, VALUE_CHARS),
-        other => text::brief(&other.to_string(), VALUE_CHARS),
-    }
-}
-
-fn each(list: &Value, show: impl Fn(&Value) -> String) -> Vec<String> {
-    list.as_array().into_iter().flatten().map(show).collect()
-}
-
-fn listed(list: &Value, show: impl Fn(&Value) -> String) -> String {
-    Some(each(list, show).join(", "))
-        .filter(|text| !text.is_empty())
-        .unwrap_or_else(|| "none".to_owned())
-}
-
-/// An event's data, with each field safe to print.
-struct Fields<'a>(&'a Value);
-
-impl Fields<'_> {
-    /// Fills each `{key}` of the template. A part in `[` and `]` is left out unless its key is there.
-    fn fill(&self, template: &str) -> String {
-        let fill_part = |(index, part): (usize, &str)| {
-            let mut filled = String::new();
-            for (index_in_part, piece) in part.split(['{', '}']).enumerate() {
-                match self.0.pointer(&format!("/{piece}")).filter(|value| !value.is_null()) {
-                    _ if index_in_part % 2 == 0 => filled.push_str(piece),
-                    Some(value) => filled.push_str(&field(value)),
-                    None if index % 2 == 1 => return String::new(),
-                    None => {}
-                }
-            }
-            filled
-        };
-        template.split(['[', ']']).enumerate().map(fill_part).collect()
-    }
-}
-
-/// A label, and one or more lines.
-fn describe(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)> {
-    use EventType as E;
-    let fields = Fields(data);
-    let (label, template) = match kind {
-        E::Stop | E::RunStarted | E::MemoryRecalled => return None,
-        _ if data["erased"] == true => {
-            return Some((
-                "erased",
-                vec![format!("{kind}{}", fields.fill("[ {kind}][ {tool}][ {verdict}][ {status}]"))],
-            ));
-        }
-        E::ContextBuilt => return Some(("context", packet(data))),
-        E::Decision => return Some(("decision", decision(data))),
-        E::MemoryRead => {
-            let found = listed(&data["entries"], |entry| field(&entry["id"]));
-            return Some((
-                "memory",
-                vec![fields.fill("{operation} \"{query}{id}\" found ") + &found],
-            ));
-        }
-        E::ArgumentsRejected => ("schema", "rejected {tool}"),
-        E::PolicyDecision => ("policy", "{verdict}: {why}"),
-        E::ToolStarted => ("tool", "started {tool}"),
-        E::ToolInDoubt => ("tool", "{tool} is in doubt: {why}"),
-        E::ToolResult if data["standIn"] == true => {
-            ("result", "{status} in place of {tool}: {content}")
-        }
-        E::ToolResult => ("result", "{status} from {tool}: {content}"),
-        E::MemoryWrite if data["quarantined"] == true => {
-            ("memory", "quarantined {id} ({scope}, {tier}): {text}")
-        }
-        E::MemoryWrite => ("memory", "[wrote {id} ({scope}, {tier}): {text}][refused: {refused}]"),
-        E::ModelCall if data["reply"].is_null() => ("model", "failed: {error/message}"),
-        E::ModelCall if data["usage"]["estimated"] == true => {
-            ("model", "{model}: about {usage/inputTokens} tokens in, {usage/outputTokens} out")
-        }
-        E::ModelCall => {
-            ("model", "{model}: {usage/inputTokens} tokens in, {usage/outputTokens} out")
-        }
-        E::HttpSending => ("http", "{method} {origin}{path}, {requestBytes} bytes"),
-        E::HttpRequest => (
-            "http",
-            "[{status}, {responseBytes} bytes][denied {method} {origin}{path}: {denied}]{error}",
-        ),
-        E::OutputCaptured => ("output", "{stream}[, cut at {limit}]: {text}"),
-        E::ApprovalDecided if data["approved"] == true => {
-            ("person", "{callId} approved[ by {by}][: {reason}]")
-        }
-        E::ApprovalDecided => ("person", "{callId} denied[ by {by}][: {reason}]"),
-        E::DoubtResolved if data["happened"] == true => {
-            ("person", "{callId} happened[, says {by}][: {reason}]")
-        }
-        E::DoubtResolved => ("person", "{callId} did not happen[, says {by}][: {reason}]"),
-        E::QuestionAnswered => ("person", "{callId} answered[ by {by}]: {text}"),
-        E::Resumed => ("person", "resumed[ by {by}]"),
-        E::ToolSelected => ("guest", "tool_selected {tool}: {why}"),
-        E::AlternativeRejected => ("guest", "alternative_rejected {tool}: {why}"),
-        E::ContextPruned => ("guest", "context_pruned {what}: {why}"),
-        E::BoundaryCrossing => ("guest", "boundary_crossing {boundary}: {why}"),
-        E::Custom => ("guest", "custom {name}: {why}[ {payload}]"),
-        E::TranscriptMessage => ("inferred", "{role}: {content}"),
-        E::TranscriptCall => ("inferred", "call {tool} {arguments}[ -> {status}: {content}]"),
-    };
-    Some((label, vec![fields.fill(template)]))
-}
-
-fn packet(data: &Value) -> Vec<String> {
-    let because = |it: &Value| Fields(it).fill("{ref} ({reason})");
-    let mut lines = vec![
-        format!("tools: {}", listed(&data["toolsDisclosed"], field)),
-        format!("memory: {}", listed(&data["memoryReasons"], because)),
-    ];
-    let omitted = each(&data["omittedRefs"], because);
-    lines.extend((!omitted.is_empty()).then(|| format!("left out: {}", omitted.join(", "))));
-    let notes = [
-        Fields(data).fill("[left out in all: {omittedCounts}]"),
-        Fields(data).fill("[by words alone: {lexicalOnly}]"),
-    ];
-    lines.extend(notes.into_iter().filter(|note| !note.is_empty()));
-    lines.extend(each(&data["observations"], |it| format!("observed: {}", field(&it["summary"]))));
-    lines
-}
-
-fn decision(data: &Value) -> Vec<String> {
-    let call = |call: &Value| {
-        format!(
-            "call {} {}",
-            field(&call["tool"]),
-            field(call.get("unparsed").unwrap_or(&call["arguments"]))
-        )
-    };
-    match data["kind"].as_str() {
-        Some("call") if data["calls"].get(0).is_some() => each(&data["calls"], call),
-        Some("ask") => vec![format!("ask a person: {}", field(&data["question"]))],
-        Some("stop") => vec![format!("stop with {}", field(&data["stopReason"]))],
-        _ => vec![field(&data["kind"])],
-    }
 }

@@ -38,6 +38,9 @@ pub struct Case {
     pub expected: Expected,
 
     pub input: Option<String>,
+    /// The conversation before `input`: chat messages, or a path to them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<Value>,
     pub task: Option<String>,
     pub user: Option<String>,
     /// Assistant messages, or a path to them.
@@ -255,6 +258,7 @@ impl Case {
     /// The keys that it has which mean something only for a run.
     pub fn keys_for_a_run(&self) -> Vec<&'static str> {
         present([
+            ("history", self.history.is_some()),
             ("task", self.task.is_some()),
             ("user", self.user.is_some()),
             ("script", self.script.is_some()),

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use tokio::task::JoinSet;
@@ -10,12 +10,13 @@ use tokio::task::JoinSet;
 use super::baseline::Baseline;
 use super::files::{Filed, read_cases};
 use super::plan::{self, Plan, Subject};
-use super::trial::trial;
+use super::trial::{Scratch, trial};
 use super::{CaseResult, EvalReport, EvalStatus, Severity};
 use crate::error::{Error, Result, bad_input};
 use crate::files;
 use crate::host::{AgentOptions, Host};
 use crate::progress::Progress;
+use crate::store::{EvalOutcome, NewEval};
 
 /// How many traces go to the durable store in one transaction.
 const TRACES_PER_BATCH: usize = 100;
@@ -74,14 +75,15 @@ impl Host {
         let count = |is_counted: fn(&CaseResult) -> bool| {
             results.iter().filter(|it| is_counted(it)).count()
         };
-        Ok(EvalReport {
+        let report = EvalReport {
             passed: count(|it| it.status == EvalStatus::Pass),
             failed: count(|it| it.status != EvalStatus::Pass),
             errors: count(|it| it.status == EvalStatus::Error),
             blocking: count(|it| it.blocking),
             changes: baseline.map(|baseline| baseline.changes(&results)),
             results,
-        })
+        };
+        self.store_results(&options.paths, &report).await.map(|()| report)
     }
 
     pub(super) async fn eval_cases(
@@ -89,46 +91,111 @@ impl Host {
         cases: Vec<Filed>,
         options: &EvalOptions,
     ) -> Result<Vec<CaseResult>> {
-        let plans: Arc<[Plan]> =
-            plan::plan(self, cases, &options.agent, options.live).await?.into();
+        let plans = plan::plan(self, cases, &options.agent, options.live).await?;
         let tries = |plan: &Plan| {
             if matches!(plan.subject, Subject::Run(_)) { options.repeat.get() } else { 1 }
         };
-        let total = plans.iter().map(tries).fold(0, usize::saturating_add);
-        let mut queue = plans
-            .iter()
-            .enumerate()
-            .flat_map(|(index, plan)| std::iter::repeat_n(index, tries(plan)));
+        let queue = (0..).zip(plans.iter().map(tries).collect::<Vec<_>>());
+        let total = queue.clone().map(|(_, tries)| tries).fold(0, usize::saturating_add);
+        let queue = Box::new(queue.flat_map(|(index, tries)| std::iter::repeat_n(index, tries)));
+        let results = vec![None; plans.len()];
+        let suite = Arc::new(Suite {
+            host: self.clone(),
+            plans,
+            total,
+            tally: Tally { queue, results, done: 0 }.into(),
+        });
 
-        let store = self.store().await?;
-        let (mut running, mut traces) = (JoinSet::new(), Vec::new());
-        let mut results: Vec<Option<CaseResult>> = vec![None; plans.len()];
-        for done in 0..total {
-            (self.observer())(Progress::Counted { what: "evaluating", done, total });
-            while running.len() < options.jobs.get()
-                && let Some(index) = queue.next()
-            {
-                let (host, plans) = (self.clone(), plans.clone());
-                running.spawn(async move {
-                    let started = Instant::now();
-                    let (result, trace) = trial(&host, &plans[index]).await;
-                    (index, CaseResult { took: started.elapsed(), ..result }, trace)
-                });
-            }
-            let Some(finished) = running.join_next().await else { break };
-            let (index, result, trace) =
-                finished.map_err(|cause| Error::host("finish a case", cause))?;
-            results[index] =
-                results[index].take().into_iter().chain([result]).reduce(CaseResult::merge);
-            traces.extend(trace);
-            if traces.len() == TRACES_PER_BATCH || done + 1 == total {
-                store.add_finished(std::mem::take(&mut traces)).await?;
-            }
+        let mut workers: JoinSet<_> =
+            (0..options.jobs.get().min(total)).map(|_| suite.clone().work()).collect();
+        while let Some(ended) = workers.join_next().await {
+            ended.map_err(|cause| Error::host("finish a case", cause))??;
         }
+        let results = std::mem::take(&mut suite.tally().results);
         Ok(results
             .into_iter()
             .flatten()
             .map(|it| it.settle(options.threshold, options.fail_on))
             .collect())
+    }
+
+    /// For the dashboard, with the cases that did not pass first.
+    async fn store_results(&self, paths: &[PathBuf], report: &EvalReport) -> Result<()> {
+        let redactor = self.redactor().await?;
+        let outcome = |it: &CaseResult| EvalOutcome {
+            case_id: redactor.label(&it.case_id),
+            status: it.status.to_string(),
+            run_id: it.run_id.clone(),
+            reasons: (!it.reasons.is_empty()).then(|| redactor.label(&it.reasons.join("\n"))),
+        };
+        let mut results: Vec<&CaseResult> = report.results.iter().collect();
+        results.sort_by_key(|it| it.status == EvalStatus::Pass);
+        let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+        let EvalReport { passed, failed, blocking, .. } = *report;
+        let outcomes = results.into_iter().map(outcome).collect();
+        self.store()
+            .await?
+            .add_eval(NewEval {
+                paths: redactor.label(&paths.join(" ")),
+                passed,
+                failed,
+                blocking,
+                outcomes,
+            })
+            .await
+    }
+}
+
+/// What the workers share.
+struct Suite {
+    host: Host,
+    plans: Vec<Plan>,
+    total: usize,
+    tally: Mutex<Tally>,
+}
+
+struct Tally {
+    /// The place of a plan, for each try that is left.
+    queue: Box<dyn Iterator<Item = usize> + Send>,
+    results: Vec<Option<CaseResult>>,
+    done: usize,
+}
+
+impl Suite {
+    fn tally(&self) -> MutexGuard<'_, Tally> {
+        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn next(&self) -> Option<usize> {
+        let mut tally = self.tally();
+        (self.host.observer())(Progress::Counted {
+            what: "evaluating",
+            done: tally.done,
+            total: self.total,
+        });
+        tally.queue.next()
+    }
+
+    fn add(&self, index: usize, result: CaseResult) {
+        let tally = &mut *self.tally();
+        tally.results[index] =
+            tally.results[index].take().into_iter().chain([result]).reduce(CaseResult::merge);
+        tally.done += 1;
+    }
+
+    async fn work(self: Arc<Self>) -> Result<()> {
+        let (store, mut scratch, mut traces) =
+            (self.host.store().await?, Scratch::default(), Vec::new());
+        while let Some(index) = self.next() {
+            let started = Instant::now();
+            let (result, trace) =
+                Box::pin(trial(&self.host, &self.plans[index], &mut scratch)).await;
+            self.add(index, CaseResult { took: started.elapsed(), ..result });
+            traces.extend(trace);
+            if traces.len() == TRACES_PER_BATCH {
+                store.add_finished(std::mem::take(&mut traces)).await?;
+            }
+        }
+        store.add_finished(traces).await
     }
 }

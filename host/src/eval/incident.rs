@@ -7,12 +7,12 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::files::Filed;
-use super::{CaseResult, EvalOptions, Severity};
+use super::{CaseResult, EvalOptions, Severity, history};
 use crate::error::{Result, bad_input};
 use crate::host::{AgentOptions, Host};
 use crate::memory::Found;
 use crate::model::{Completion, Outcome};
-use crate::run::{Answer, Approval, Decision, Recording, Ruling, ToolResult};
+use crate::run::{Answer, Approval, Decision, History, Recording, Ruling, ToolResult};
 use crate::vocabulary::{EventType, StopReason, ToolStatus};
 use crate::{files, json, trace};
 
@@ -63,7 +63,7 @@ impl Host {
         let id = &stored.summary.run_id;
         if stored.agent_digest.is_none() || stored.summary.stop_reason.is_none() {
             return Err(bad_input!(
-                "run {id} is a transcript, or is still going on, so no case can be made of it"
+                "run {id} has no agent, or is still going on, so no case can be made of it"
             ));
         }
         let mut expected = without_empty(json::to_value(&incident));
@@ -125,7 +125,7 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
     let (mut results, mut approvals) =
         (BTreeMap::<String, Vec<Value>>::new(), BTreeMap::<String, Vec<&str>>::new());
     let (mut calls, mut known_entries) = (HashMap::new(), HashSet::new());
-    let mut decided = HashMap::<Value, Approval>::new();
+    let (mut decided, mut earlier) = (HashMap::<Value, Approval>::new(), Vec::new());
     for line in &recording.lines {
         match line.kind {
             EventType::MemoryWrite => {
@@ -142,6 +142,9 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
             }
             // A tool that has a recorded result does not run, so its own model calls don't happen.
             EventType::ModelCall if line.call == 0 => script.extend(message(trace::parse(line)?)),
+            EventType::HistoryRecalled => {
+                earlier = history::to_messages(&trace::parse::<History>(line)?.turns);
+            }
             EventType::QuestionAnswered => answers.push(trace::parse::<Answer>(line)?.text),
             EventType::ApprovalDecided => {
                 decided.insert(trace::parse::<Value>(line)?["callId"].take(), trace::parse(line)?);
@@ -172,9 +175,11 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
             _ => {}
         }
     }
-    let task = Some(start.identity.task).filter(|task| *task != recording.id);
+    let of_thread = start.identity.owner().task();
+    let task = Some(start.identity.task)
+        .filter(|task| *task != recording.id && Some(task) != of_thread.as_ref());
     Ok(without_empty(json!({
-        "input": start.goal, "task": task, "user": start.identity.user, "memory": memory,
+        "input": start.goal, "history": earlier, "task": task, "user": start.identity.user, "memory": memory,
         "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
     })))
 }

@@ -32,10 +32,8 @@ impl Judge<'_> {
     }
 
     pub fn cost(&self) -> Option<f64> {
-        #[allow(clippy::cast_precision_loss, reason = "exact far beyond any run's tokens")]
-        let (input, output) =
-            (self.path.usage.input_tokens as f64, self.path.usage.output_tokens as f64);
-        self.price.map(|price| (input * price.input.0 + output * price.output.0) / 1e6)
+        self.price
+            .map(|price| price.of(self.path.usage.input_tokens, self.path.usage.output_tokens))
     }
 
     fn first(&self, tool: &str, reach: Reach) -> Option<&Call> {

@@ -5,6 +5,7 @@ mod baseline;
 mod case;
 mod files;
 mod gate;
+mod history;
 mod incident;
 mod judge;
 mod junit;

@@ -1,5 +1,6 @@
 //! Checks every case and gets it ready, before any of them runs.
 
+use std::borrow::Cow;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
@@ -8,12 +9,13 @@ use serde_json::Value;
 
 use super::case::Case;
 use super::files::{Filed, read_values};
-use super::tool_names;
 use super::transcript::Transcript;
+use super::{history, tool_names};
 use crate::error::{Error, Result};
 use crate::host::{Agent, AgentOptions, DEFAULT_TENANT, Host};
 use crate::memory::MemoryFilter;
 use crate::model::{Model, Script};
+use crate::run::GivenTurns;
 use crate::store::{Entry, Store};
 use crate::vocabulary::StopReason;
 use crate::{json, names};
@@ -30,7 +32,7 @@ pub struct Plan {
 }
 
 pub enum Subject {
-    Run(RunPlan),
+    Run(Box<RunPlan>),
     Transcript(Box<Transcript>),
 }
 
@@ -39,6 +41,7 @@ pub struct RunPlan {
     /// Absent: the project's model.
     pub script: Option<Arc<Model>>,
     pub memory: Arc<[Entry]>,
+    pub history: Option<GivenTurns>,
 }
 
 /// What all cases that are runs share. A suite of transcripts needs none of it.
@@ -67,7 +70,7 @@ pub async fn plan(
                 Some(project) => project,
                 None => project.insert(Project::load(host, agent).await?),
             };
-            Subject::Run(project.plan(host, &filed, live).await.map_err(in_case)?)
+            Subject::Run(Box::new(project.plan(host, &filed, live).await.map_err(in_case)?))
         };
         planned.push((filed, subject));
     }
@@ -156,16 +159,19 @@ fn check_shape(case: &Case) -> Result<(), String> {
     Err(problem.to_owned())
 }
 
+/// Those that are written in the case, or in the file that it names.
+fn messages<'a>(filed: &Filed, value: &'a Value) -> Result<Cow<'a, [Value]>> {
+    Ok(match filed.path_in(value) {
+        Some(path) => read_values(&path)?.into(),
+        None => value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).into(),
+    })
+}
+
 fn transcript(filed: &Filed, value: &Value) -> Result<Transcript> {
     let pattern = filed.case.error_pattern.as_deref().map(Regex::new).transpose();
     let pattern =
         pattern.map_err(|cause| Error::Input(format!("`errorPattern` is not valid: {cause}")))?;
-    let from_file = filed.path_in(value).map(|path| read_values(&path)).transpose()?;
-    let values = from_file
-        .as_deref()
-        .or(value.as_array().map(Vec::as_slice))
-        .unwrap_or(std::slice::from_ref(value));
-    Transcript::read(values, pattern.as_ref())
+    Transcript::read(&messages(filed, value)?, pattern.as_ref())
         .map_err(|cause| Error::Input(format!("the transcript can't be judged: {cause}")))
 }
 
@@ -174,7 +180,7 @@ impl Project {
         let agent = host.agent(agent.clone()).await?;
         host.tools().await?;
         host.keep(&agent).await?;
-        let memory = host.memory_in(&Store::private().await?, DEFAULT_TENANT);
+        let memory = host.memory_in(&Store::private()?, DEFAULT_TENANT);
         if let Some(seed) = &host.manifest().memory.seed {
             memory.load_seed(&host.manifest().resolve(seed)).await?;
         }
@@ -190,7 +196,7 @@ impl Project {
             None => None,
             Some(value) => Some(Arc::new(Model::Script(script(filed, value)?))),
         };
-        let stage = host.stage(&self.agent.linked, script.clone()).await?;
+        let stage = host.stage(Some(&self.agent.linked), script.clone()).await?;
         if live && stage.model.as_ref().is_none_or(|model| !model.is_remote()) {
             return Err(Error::Input(
                 "--live needs an agent that calls a model, and a `base_url` under [model]"
@@ -236,7 +242,12 @@ impl Project {
             }
         };
         check_ids(case, &memory).map_err(Error::Input)?;
-        Ok(RunPlan { agent: self.agent.clone(), script, memory })
+        let read_history = |value| {
+            history::from_messages(&messages(filed, value)?, &stage.tools.toolbox)
+                .map_err(|cause| Error::Input(format!("`history` can't be read: {cause}")))
+        };
+        let history = case.history.as_ref().map(read_history).transpose()?;
+        Ok(RunPlan { agent: self.agent.clone(), script, memory, history })
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Transcript {
 
 impl Transcript {
     /// `values` is a list of messages, or one `{"messages": […]}`.
-    pub fn read(values: &[Value], error_pattern: Option<&Regex>) -> Result<Self, String> {
+    pub fn of_messages(values: &[Value], error_pattern: Option<&Regex>) -> Result<Self, String> {
         let mut transcript = Self::default();
         let messages = match values {
             [whole] if whole.get("messages").is_some() => {
@@ -44,6 +44,12 @@ impl Transcript {
                 .add(message, error_pattern)
                 .map_err(|cause| format!("in message {number}, {cause}"))?;
         }
+        Ok(transcript)
+    }
+
+    /// Messages that have an end to judge.
+    pub fn read(values: &[Value], error_pattern: Option<&Regex>) -> Result<Self, String> {
+        let mut transcript = Self::of_messages(values, error_pattern)?;
         if transcript.path.steps == 0 {
             return Err("it is empty, or has no message from the assistant".to_owned());
         }

@@ -16,19 +16,49 @@ use crate::error::{Error, Result};
 use crate::host::{DEFAULT_TENANT, Host, RunOptions};
 use crate::manifest::Limit;
 use crate::memory::Identity;
-use crate::run::{self, Continuation, PolicyChanges, Recording, Run, Stage, Tools, WaitKind};
-use crate::store::{Batch, Finished, NewRun, Store};
+use crate::run::{self, Continuation, Recording, Run, Stage, Tools, WaitKind};
+use crate::store::{Batch, Entry, Finished, NewRun, Store};
 use crate::trace::{self, Writer};
 use crate::vocabulary::{EventType, StopReason};
 
+/// The thread of a case that has a `history`.
+const THREAD: &str = "eval";
+
+/// A private store that one worker uses for case after case, with the memory that it holds.
+#[derive(Default)]
+pub struct Scratch(Option<(Store, Option<Arc<[Entry]>>)>);
+
+impl Scratch {
+    /// With these entries, and nothing else. One that is not given back is never used again.
+    async fn take(&mut self, memory: &Arc<[Entry]>) -> Result<Store> {
+        let store = match self.0.take() {
+            Some((store, Some(held))) if Arc::ptr_eq(&held, memory) => return Ok(store),
+            Some((store, _)) => store.delete_tenant(DEFAULT_TENANT).await.map(|()| store)?,
+            None => Store::private()?,
+        };
+        store.add_entries(DEFAULT_TENANT, memory.clone()).await.map(|()| store)
+    }
+
+    /// `held` is absent if the run may have changed the memory.
+    async fn give_back(&mut self, store: Store, held: Option<Arc<[Entry]>>) -> Result<Finished> {
+        let trace = store.take_run().await?;
+        self.0 = Some((store, held));
+        Ok(trace)
+    }
+}
+
 /// The result, and the trace if it has yet to reach the durable store.
-pub async fn trial(host: &Host, plan: &Plan) -> (CaseResult, Option<Finished>) {
+pub async fn trial(
+    host: &Host,
+    plan: &Plan,
+    scratch: &mut Scratch,
+) -> (CaseResult, Option<Finished>) {
     let mut result = CaseResult::blank(plan);
     let tried = match &plan.subject {
         _ if host.is_interrupted() => Err(Error::Host("the host was told to stop".to_owned())),
-        Subject::Run(run) => try_run(host, &plan.case, run, &mut result).await,
+        Subject::Run(run) => try_run(host, &plan.case, run, scratch, &mut result).await,
         Subject::Transcript(transcript) => {
-            try_transcript(host, &plan.case, transcript, &mut result).await
+            try_transcript(host, &plan.case, transcript, scratch, &mut result).await
         }
     };
     let trace = tried.unwrap_or_else(|error| {
@@ -42,39 +72,53 @@ async fn try_run(
     host: &Host,
     case: &Case,
     plan: &RunPlan,
+    scratch: &mut Scratch,
     result: &mut CaseResult,
 ) -> Result<Option<Finished>> {
     let (id, agent) = (run::new_run_id(), &plan.agent.linked);
-    let mut stage = host.stage(agent, plan.script.clone()).await?;
+    let mut stage = host.stage(Some(agent), plan.script.clone()).await?;
+    let Tools { toolbox, policy, .. } = &*stage.tools;
+    let tools = match &case.policy {
+        Some(changes) => Tools::new(toolbox.clone(), Arc::new(policy.changed(changes))),
+        None => Tools::clone(&stage.tools),
+    };
+    stage.tools =
+        Arc::new(Tools { stand_in: Some(Arc::new(StandIn::new(case, toolbox.clone()))), ..tools });
     stage.observer = Arc::new(|_| ());
-    stage.tools = Arc::new(Tools {
-        toolbox: stage.tools.toolbox.clone(),
-        policy: stage
-            .tools
-            .policy
-            .changed(case.policy.as_ref().unwrap_or(&PolicyChanges::default())),
-        stand_in: Some(Arc::new(StandIn::new(case, stage.tools.toolbox.clone()))),
-    });
+
     // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
     let tenant = if case.run_writes { format!("eval-{id}") } else { DEFAULT_TENANT.to_owned() };
-    if !case.run_writes {
-        stage.store = Store::private().await?;
+    let options = RunOptions {
+        goal: case.input.clone(),
+        tenant: Some(tenant.clone()),
+        task: case.task.clone(),
+        user: case.user.clone(),
+        thread: plan.history.as_ref().map(|_| THREAD.to_owned()),
+        history: plan.history.clone(),
+        eval_case: Some(case.id.clone()),
+        ..RunOptions::default()
+    };
+    let start = host.start(&id, agent.into(), &agent.wasm.digest, options, &stage)?;
+    if case.run_writes {
+        stage.store.add_entries(&tenant, plan.memory.clone()).await?;
+    } else {
+        stage.store = scratch.take(&plan.memory).await?;
     }
 
-    let options = RunOptions::default().eval_case(&case.id).tenant(&tenant);
-    let options = case.input.iter().fold(options, RunOptions::goal);
-    let options =
-        case.user.iter().fold(case.task.iter().fold(options, RunOptions::task), RunOptions::user);
-    let start = host.start(&id, agent, options, &stage)?;
-    stage.store.add_entries(&tenant, plan.memory.clone()).await?;
-    let played = async {
-        see_through(&stage, case, plan, stage.begin(id, &start, agent).await?.original).await
-    }
-    .await;
+    let playing = async {
+        see_through(&stage, case, plan, stage.begin(id, &start, Some(agent)).await?.original).await
+    };
+    let played = playing.await;
     let trace = if case.run_writes {
         stage.store.delete_tenant(&tenant).await.map(|()| None)
     } else {
-        stage.store.only_run().await.map(Some)
+        let is_unchanged = played
+            .as_ref()
+            .is_ok_and(|(it, _)| it.of_kind(EventType::MemoryWrite).next().is_none());
+        scratch
+            .give_back(stage.store.clone(), is_unchanged.then(|| plan.memory.clone()))
+            .await
+            .map(Some)
     };
     let (recording, run) = played?;
 
@@ -126,7 +170,8 @@ async fn see_through(
             return Ok((recording, run));
         };
         let stored = stage.store.run(&run.run_id).await?;
-        recording = stage.proceed(&stored, recording, &plan.agent.linked, said).await?.original;
+        recording =
+            stage.proceed(&stored, recording, Some(&plan.agent.linked), said).await?.original;
     }
 }
 
@@ -146,6 +191,7 @@ async fn try_transcript(
     host: &Host,
     case: &Case,
     transcript: &Transcript,
+    scratch: &mut Scratch,
     result: &mut CaseResult,
 ) -> Result<Option<Finished>> {
     const AGENT: &str = "a transcript";
@@ -158,31 +204,32 @@ async fn try_transcript(
     }
 
     let id = run::new_run_id();
-    let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), Vec::new());
+    let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), None);
     let start =
         json!({ "goal": transcript.goal(), "evalCase": case.id, "agent": { "name": AGENT } });
-    let started_at = writer.append(0, 0, EventType::RunStarted, None, start).at;
+    let started_at = writer.append(0, 0, EventType::RunStarted, None, &start).at;
     for (step, kind, data) in transcript.events() {
-        writer.append(step, 0, kind, None, data);
+        writer.append(step, 0, kind, None, &data);
     }
     writer.append(
         path.steps,
         0,
         EventType::Stop,
         None,
-        json!({ "stopReason": path.stop_reason, "why": path.why }),
+        &json!({ "stopReason": path.stop_reason, "why": path.why }),
     );
 
     let identity = Identity {
         tenant: DEFAULT_TENANT.to_owned(),
         task: id.clone(),
         user: None,
+        thread: None,
         scopes: Vec::new(),
     };
     let listing = run::listing(&id, AGENT, transcript.goal(), &identity, started_at, redactor);
     let listing = NewRun { eval_case: Some(redactor.label(&case.id)), ..listing };
-    let store = Store::private().await?;
+    let store = scratch.take(&Arc::default()).await?;
     store.begin_run(listing, Batch { stop: path.stop_reason, ..writer.take_batch() }).await?;
     result.run_id = Some(id);
-    store.only_run().await.map(Some)
+    scratch.give_back(store, Some(Arc::default())).await.map(Some)
 }

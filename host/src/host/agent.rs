@@ -24,8 +24,8 @@ const STRANGER_GRANTS: &[&str] = &["read-memory", "event-sink"];
 #[derive(Debug, Clone, Default)]
 pub struct AgentOptions {
     component: Option<PathBuf>,
-    granted: Vec<String>,
-    revoked: Vec<String>,
+    pub(super) granted: Vec<String>,
+    pub(super) revoked: Vec<String>,
 }
 
 impl AgentOptions {
@@ -55,30 +55,17 @@ pub struct Agent {
     pub(super) kept: Arc<OnceCell<()>>,
 }
 
+pub(super) struct Chosen {
+    pub wasm: Wasm,
+    pub grants: Grants,
+    /// What it would hold with no `revoke`.
+    unrevoked: Grants,
+}
+
 impl Host {
     /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
     pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
-        let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
-        let in_manifest = manifest.agent.component.as_ref().map(|path| manifest.resolve(path));
-        let path = options.component.as_ref().or(in_manifest.as_ref());
-        let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
-        let grants = match (listed, path) {
-            (Some(names), _) => Grants::from_manifest(table, manifest, names)?,
-            (None, Some(_)) => Grants::parse(table, STRANGER_GRANTS)?,
-            (None, None) => Grants::parse(table, BUILT_IN_GRANTS)?,
-        };
-        let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
-        let grants = grants.changed(table, &options.granted, &options.revoked)?;
-
-        if let Some(path) = &options.component {
-            Folder::check_none_can_replace(manifest, path)?;
-        }
-        let wasm = if let Some(path) = path {
-            Wasm::read(path).await?
-        } else {
-            let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
-            Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
-        };
+        let Chosen { wasm, grants, unrevoked } = self.choose_agent(&options).await?;
         let remedy = |missing: &[&str]| {
             let (revoked, never_granted): (Vec<&str>, Vec<&str>) =
                 missing.iter().partition(|name| unrevoked.contains(name));
@@ -101,5 +88,30 @@ impl Host {
             linked: self.sandbox().await?.link_agent(wasm, grants, remedy).await?,
             kept: Arc::default(),
         })
+    }
+
+    pub(super) async fn choose_agent(&self, options: &AgentOptions) -> Result<Chosen> {
+        let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
+        let in_manifest = manifest.agent.component.as_ref().map(|path| manifest.resolve(path));
+        let path = options.component.as_ref().or(in_manifest.as_ref());
+        let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
+        let grants = match (listed, path) {
+            (Some(names), _) => Grants::from_manifest(table, manifest, names)?,
+            (None, Some(_)) => Grants::parse(table, STRANGER_GRANTS)?,
+            (None, None) => Grants::parse(table, BUILT_IN_GRANTS)?,
+        };
+        let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
+        let grants = grants.changed(table, &options.granted, &options.revoked)?;
+
+        if let Some(path) = &options.component {
+            Folder::check_none_can_replace(manifest, path)?;
+        }
+        let wasm = if let Some(path) = path {
+            Wasm::read(path).await?
+        } else {
+            let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
+            Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
+        };
+        Ok(Chosen { wasm, grants, unrevoked })
     }
 }

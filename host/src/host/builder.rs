@@ -5,16 +5,17 @@ use std::sync::Arc;
 use secrecy::SecretString;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::{Host, Parts};
+use super::{Host, Parts, RunRef};
 use crate::capability::{Capabilities, Capability, Grants};
-use crate::error::Result;
+use crate::error::{Result, bad_input};
 use crate::manifest::Manifest;
 use crate::memory::Embedder;
 use crate::net::Network;
 use crate::progress::{Observer, Progress};
-use crate::run::Interrupt;
 use crate::sandbox::Cache;
 use crate::secret::{Credentials, Masker};
+use crate::telemetry::Telemetry;
+use crate::tool::NativeTool;
 
 /// Sets up a [`Host`].
 pub struct HostBuilder {
@@ -24,6 +25,8 @@ pub struct HostBuilder {
     capabilities: Vec<Capability>,
     secrets: BTreeMap<String, SecretString>,
     observer: Observer,
+    tools: Vec<NativeTool>,
+    exports_spans: bool,
 }
 
 impl HostBuilder {
@@ -38,6 +41,8 @@ impl HostBuilder {
             capabilities: Vec::new(),
             secrets: BTreeMap::new(),
             observer: Arc::new(|_| ()),
+            tools: Vec::new(),
+            exports_spans: false,
         }
     }
 
@@ -58,6 +63,18 @@ impl HostBuilder {
         self
     }
 
+    /// Adds a tool that is your own Rust code.
+    pub fn tool(mut self, tool: NativeTool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Exports each run over OTLP, if the `OTEL_*` variables name a collector. Call
+    /// [`Host::shutdown`] before the process ends.
+    pub fn telemetry_from_env(self) -> Self {
+        Self { exports_spans: true, ..self }
+    }
+
     /// Gives the value of a variable that the manifest names, in place of the environment's.
     pub fn secret(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
         self.secrets.insert(variable.into(), value.into().into());
@@ -75,7 +92,7 @@ impl HostBuilder {
         self.capabilities.into_iter().try_for_each(|capability| capabilities.add(capability))?;
         // A mistyped grant is an error for every command, and not only for those that link it.
         for names in
-            manifest.agent.grants.iter().chain(manifest.tools.iter().map(|tool| &tool.grants))
+            manifest.agent.grants.iter().chain(manifest.tool_tables().map(|tool| &tool.grants))
         {
             Grants::from_manifest(&capabilities, &manifest, names)?;
         }
@@ -99,6 +116,11 @@ impl HostBuilder {
         });
         Ok(Host(Arc::new(Parts {
             embedder: embedder.transpose()?.map(Arc::new),
+            native_tools: self.tools,
+            telemetry: self
+                .exports_spans
+                .then(|| Telemetry::from_env(&network, &observer))
+                .flatten(),
             scrubber,
             masker: Arc::new(Masker::new(&manifest)?),
             manifest,
@@ -108,7 +130,7 @@ impl HostBuilder {
             observer,
             credentials,
             network,
-            interrupt: Interrupt::default(),
+            control: Arc::default(),
             seeded_tenants: Mutex::default(),
             store: OnceCell::new(),
             redactor: OnceCell::new(),
@@ -116,5 +138,38 @@ impl HostBuilder {
             tools: OnceCell::new(),
             model: OnceCell::new(),
         })))
+    }
+}
+
+impl Host {
+    /// This store with the manifest that the run was started with, so that it goes on under its own
+    /// project's tools and policy.
+    pub(crate) async fn for_run(&self, run: &str) -> Result<Self> {
+        let run = self.trace(&RunRef::Stored(run.to_owned())).await?;
+        let Some(path) = run
+            .manifest
+            .map(PathBuf::from)
+            .filter(|it| Some(it.as_path()) != self.manifest().path())
+        else {
+            return Ok(self.clone());
+        };
+        if !path.exists() {
+            let (id, path) = (run.run_id, path.display());
+            return Err(bad_input!(
+                "run {id} was started with {path}, which is not here. Name it with --manifest"
+            ));
+        }
+        HostBuilder {
+            store: self.0.store_folder.clone(),
+            cache: self.0.cache_folder.clone(),
+            observer: self.0.observer.clone(),
+            exports_spans: self.0.telemetry.is_some(),
+            ..HostBuilder::new(Manifest::load(path)?)
+        }
+        .build()
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 }

@@ -67,7 +67,7 @@ impl Host {
 
     async fn bundle(&self, run: &str, file: &Path, with_originals: bool) -> Result<Exported> {
         let stored = self.store().await?.run(run).await?;
-        let (id, masked) = (stored.summary.run_id.clone(), self.scrubbed(masked(&stored))?);
+        let (id, masked) = (stored.summary.run_id.clone(), self.shown(&stored)?);
         if stored.summary.stop_reason.is_none() {
             return Err(bad_input!("run {id} is still going on. Export it once it has stopped"));
         }
@@ -119,13 +119,15 @@ impl Host {
 
     pub(super) async fn recorded_agent(&self, stored: &StoredRun) -> Result<Vec<u8>> {
         check_is_whole(stored)?;
-        let Some(digest) = &stored.agent_digest else {
-            let id = &stored.summary.run_id;
-            return Err(bad_input!(
-                "run {id} is a transcript, and has no agent. It can only be traced"
-            ));
-        };
-        self.store().await?.component(digest).await
+        match (&stored.agent_digest, &stored.summary.eval_case) {
+            (Some(digest), _) => self.store().await?.component(digest).await,
+            // It is one call from an MCP client.
+            (None, None) => Ok(Vec::new()),
+            (None, Some(_)) => Err(bad_input!(
+                "run {} is a transcript, and has no agent. It can only be traced",
+                stored.summary.run_id
+            )),
+        }
     }
 
     pub(crate) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
@@ -135,8 +137,12 @@ impl Host {
         Ok(Recording { lines, ..masked(stored) })
     }
 
+    pub(super) fn shown(&self, stored: &StoredRun) -> Result<Recording> {
+        self.scrubbed(masked(stored))
+    }
+
     /// A run may have been stored before one of its values was known to be a secret.
-    fn scrubbed(&self, mut recording: Recording) -> Result<Recording> {
+    pub(super) fn scrubbed(&self, mut recording: Recording) -> Result<Recording> {
         let scrubber = &self.0.scrubber;
         for line in
             recording.lines.iter_mut().filter(|line| scrubber.finds(line.data.get().as_bytes()))

@@ -1,23 +1,31 @@
 //! The library's front door.
 
 mod agent;
+mod audit;
 mod builder;
 mod export;
+mod options;
 mod replay;
 mod retention;
 mod run;
+mod session;
+mod stats;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use futures_util::future::OptionFuture;
 use tokio::sync::{Mutex, OnceCell};
 
 pub use agent::{Agent, AgentOptions};
+pub use audit::{Audit, Party};
 pub use builder::HostBuilder;
 pub use export::{Exported, RunRef};
+pub use options::RunOptions;
 pub use replay::Replay;
-pub use run::RunOptions;
+pub use session::ToolSession;
+pub use stats::{Figures, Percentiles, Stats};
 
 use crate::capability::{Capabilities, Protected};
 use crate::error::{Result, bad_input};
@@ -27,11 +35,12 @@ use crate::memory::{Embedder, Memory};
 use crate::model::Model;
 use crate::net::Network;
 use crate::progress::Observer;
-use crate::run::{Interrupt, Policy, Tools};
+use crate::run::{Control, Policy, Tools};
 use crate::sandbox::{Inspection, Sandbox, Wasm};
 use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
-use crate::store::{RunSummary, Store};
-use crate::tool::{Loader, Toolbox};
+use crate::store::{RunFilter, RunSummary, Store};
+use crate::telemetry::Telemetry;
+use crate::tool::{Loader, NativeTool, Toolbox};
 
 /// The tenant of a run that names none.
 pub const DEFAULT_TENANT: &str = "default";
@@ -54,7 +63,9 @@ struct Parts {
     masker: Arc<Masker>,
     network: Arc<Network>,
     embedder: Option<Arc<Embedder>>,
-    interrupt: Interrupt,
+    native_tools: Vec<NativeTool>,
+    telemetry: Option<Telemetry>,
+    control: Arc<Control>,
     seeded_tenants: Mutex<HashSet<String>>,
     store: OnceCell<Store>,
     redactor: OnceCell<Arc<Redactor>>,
@@ -75,8 +86,11 @@ impl Host {
     }
 
     /// The stored runs, the newest first.
-    pub async fn runs(&self, limit: usize) -> Result<Vec<RunSummary>> {
-        self.store().await?.runs(limit).await
+    pub async fn runs(&self, mut filter: RunFilter) -> Result<Vec<RunSummary>> {
+        for value in filter.labels.values_mut() {
+            value.clone_from(self.redactor().await?.label(value).get());
+        }
+        self.store().await?.runs(filter).await
     }
 
     /// A tenant's memory, with the project's seed loaded.
@@ -96,7 +110,14 @@ impl Host {
 
     /// Stops every run of this host, now and later, as `interrupted`. Each can be resumed.
     pub fn interrupt(&self) {
-        self.0.interrupt.raise();
+        self.0.control.interrupt();
+    }
+
+    /// Lets MCP servers end by themselves, and sends the spans that are left. It takes under a second.
+    /// Without it, the servers are killed when the host is dropped.
+    pub async fn shutdown(&self) {
+        let tools = OptionFuture::from(self.0.tools.get().map(|tools| tools.toolbox.close()));
+        tokio::join!(tools, OptionFuture::from(self.0.telemetry.as_ref().map(Telemetry::flush)));
     }
 
     /// The text without the project's credentials, for a front end to print or log.
@@ -113,7 +134,7 @@ impl Host {
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
-        self.0.interrupt.is_raised()
+        self.0.control.is_interrupted()
     }
 
     pub(crate) fn memory_in(&self, store: &Store, tenant: &str) -> Memory {
@@ -164,12 +185,15 @@ impl Host {
             &*self.0;
         let load = || async {
             let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
-            let loader = Loader { sandbox: self.sandbox().await?, credentials, network, protected };
-            let toolbox = Toolbox::load(manifest, &loader).await?;
+            let (sandbox, observer) = (self.sandbox().await?, self.observer());
+            let loader = Loader { manifest, sandbox, credentials, network, observer, protected };
+            let toolbox = Toolbox::load(&loader, &self.0.native_tools)
+                .await
+                .map_err(|it| it.map(|text| self.scrub(text)))?;
             let policy = Policy::new(manifest, &toolbox)?;
-            Ok(Arc::new(Tools { toolbox: Arc::new(toolbox), policy, stand_in: None }))
+            Ok(Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy))))
         };
-        tools.get_or_try_init(load).await
+        tools.get_or_try_init(|| Box::pin(load())).await
     }
 
     async fn model(&self) -> Result<&Arc<Model>> {
@@ -187,7 +211,7 @@ fn check_name(what: &str, name: &str) -> Result<()> {
     const MAX_BYTES: usize = 512;
     if name.trim().is_empty() || name.len() > MAX_BYTES {
         return Err(bad_input!(
-            "the {what} must not be blank, or longer than {MAX_BYTES} bytes. Give a name, or leave --{what} out"
+            "the {what} must not be blank, or longer than {MAX_BYTES} bytes. Give a name, or leave it out"
         ));
     }
     Ok(())

@@ -48,7 +48,13 @@ impl Host {
         let (recording, recorded_agent) = self.original(run).await?;
         let mut start = recording.start()?;
         let recorded_agent = Wasm::new(&start.agent.name, recorded_agent);
-        if *recorded_agent.digest != start.versions.agent {
+        if start.call.is_some() && other.is_some() {
+            return Err(bad_input!(
+                "run {} is one call from an MCP client, and has no agent to replace",
+                recording.id
+            ));
+        }
+        if start.call.is_none() && *recorded_agent.digest != start.versions.agent {
             return Err(bad_input!(
                 "the agent that is kept with run {} is not the one that it records. Export the run again",
                 recording.id
@@ -64,7 +70,10 @@ impl Host {
 
         let is_same_agent = other.is_none();
         let tape = Tape::new(recording.lines.iter().cloned(), !is_same_agent)?;
-        let agent = self.link_as_recorded(other.unwrap_or(recorded_agent), &start).await?;
+        let agent = match start.call {
+            Some(_) => None,
+            None => Some(self.link_as_recorded(other.unwrap_or(recorded_agent), &start).await?),
+        };
         let journal = Journal::new(
             recording.id.clone(),
             recording.first()?.at,
@@ -75,7 +84,11 @@ impl Host {
         );
         let context =
             Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
-        let stop = self.0.interrupt.or(Box::pin(run::drive(&start, &agent, &context, None))).await;
+        let stop = self
+            .0
+            .control
+            .watch(&context.journal, Box::pin(run::drive(&start, agent.as_ref(), &context, None)))
+            .await;
 
         let divergence = compare(&recording, stop, &context.journal, is_same_agent)?
             .map(|it| masked(it, &redactor));
@@ -101,7 +114,8 @@ fn compare(
     let recorded: Option<Stop> = recording.last_stop().map(trace::parse).transpose()?;
     // The agent had no say in these ends, so the recording says nothing of what it would do next.
     let was_cut_short = recorded.as_ref().is_none_or(|it| match (it.reason, it.limit) {
-        (StopReason::Interrupted, _) | (StopReason::BudgetExhausted, Some(Limit::Timeout)) => true,
+        (StopReason::Interrupted | StopReason::Cancelled, _)
+        | (StopReason::BudgetExhausted, Some(Limit::Timeout)) => true,
         // How far an agent gets on its CPU time depends on the machine.
         (StopReason::BudgetExhausted, Some(Limit::Cpu)) => is_same_agent,
         _ => false,

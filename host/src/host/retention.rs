@@ -1,9 +1,11 @@
-//! Deleting runs, and undoing what one wrote.
+//! Deleting runs and users, undoing what a run wrote, and keeping a copy of the store.
 
-use super::Host;
+use std::path::Path;
+
+use super::{Host, check_name};
 use crate::error::Result;
-use crate::manifest::Age;
-use crate::store::{Pruned, Rollback};
+use crate::store::{Pruned, Receipt, Rollback};
+use crate::time::Age;
 use crate::vocabulary::Tier;
 
 impl Host {
@@ -38,6 +40,33 @@ impl Host {
             entry.text = self.scrub(&entry.text);
         }
         Ok(rollback)
+    }
+
+    /// Erases a user's memory, threads, runs and pending approvals, for good.
+    pub async fn forget_user(&self, tenant: &str, user: &str) -> Result<Receipt> {
+        self.forget_user_as(tenant, user, false).await
+    }
+
+    /// What [`forget_user`](Self::forget_user) would do.
+    pub async fn forget_user_dry_run(&self, tenant: &str, user: &str) -> Result<Receipt> {
+        self.forget_user_as(tenant, user, true).await
+    }
+
+    /// Copies the store to a new file while runs go on, and returns its size. The sealing key is not in it.
+    pub async fn backup(&self, file: impl AsRef<Path>) -> Result<u64> {
+        self.store().await?.backup(file.as_ref()).await
+    }
+
+    pub(crate) async fn forget_user_as(
+        &self,
+        tenant: &str,
+        user: &str,
+        dry_run: bool,
+    ) -> Result<Receipt> {
+        check_name("user", user)?;
+        // Loads the seed first, or it would bring the user's entries in afterwards.
+        let memory = self.memory(tenant).await?;
+        memory.store.forget_user(&memory.tenant, &self.scrub(user), dry_run).await
     }
 
     async fn prune_as(&self, dry_run: bool) -> Result<Pruned> {

@@ -2,6 +2,7 @@
 
 mod limits;
 mod sections;
+mod tools;
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -12,8 +13,12 @@ use toml::Spanned;
 
 pub use limits::{Breach, Limit, Limits};
 pub use sections::{
-    Age, AgentSection, Amount, DirGrant, EmbeddingsSection, EnvName, HttpGrant, MemorySection,
-    ModelSection, PolicySection, Price, RedactionSection, RetentionSection, ToolSection,
+    AgentSection, Amount, EmbeddingsSection, EnvName, MemorySection, ModelSection, Price,
+    RedactionSection, RetentionSection,
+};
+pub use tools::{
+    Binding, DirGrant, Either, HttpGrant, McpEndpoint, PolicySection, RestRequest, ToolKind,
+    ToolSection,
 };
 
 use crate::error::{Error, Result, bad_input};
@@ -29,7 +34,7 @@ pub struct Manifest {
     pub(crate) agent: AgentSection,
     pub(crate) model: Option<Spanned<ModelSection>>,
     pub(crate) memory: MemorySection,
-    pub(crate) tools: Vec<ToolSection>,
+    pub(crate) tools: Vec<Spanned<ToolSection>>,
     pub(crate) policy: PolicySection,
     pub(crate) limits: Limits,
     pub(crate) retention: RetentionSection,
@@ -51,10 +56,26 @@ impl Manifest {
         let parsed = toml::from_str::<Self>(&text);
         let source = Self { path: Some(path.to_owned()), text, ..Self::default() };
         match parsed {
-            Ok(manifest) => Ok(Self { path: source.path, text: source.text, ..manifest }),
+            Ok(manifest) => Self { path: source.path, text: source.text, ..manifest }.checked(),
             Err(error) => Err(source
                 .error_at(error.span().unwrap_or_default(), names::explain_serde(error.message()))),
         }
+    }
+
+    fn checked(self) -> Result<Self> {
+        for table in &self.tools {
+            table.get_ref().kind().map_err(|cause| self.error_at(table.span(), cause))?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn tool_tables(&self) -> impl Iterator<Item = &ToolSection> {
+        self.tools.iter().map(Spanned::get_ref)
+    }
+
+    /// Whether a message starts with a [`place`](Self::place) already.
+    pub(crate) fn is_placed(&self, message: &str) -> bool {
+        message.starts_with(self.place(0..0).trim_end_matches('1'))
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
@@ -81,9 +102,7 @@ impl Manifest {
 
     /// Every variable that holds a credential.
     pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
-        let grants = self.tools.iter().flat_map(|tool| &tool.http).map(Spanned::get_ref);
-        let of_tools =
-            grants.flat_map(|grant| grant.bearer_env.iter().chain(grant.headers_env.values()));
+        let of_tools = self.tool_tables().flat_map(ToolSection::secret_variables);
         let of_model = self.model().and_then(|model| model.api_key_env.as_ref());
         let of_embeddings = self.memory.embeddings.iter().flat_map(|it| &it.api_key_env);
         of_tools.chain(of_model).chain(of_embeddings).chain(&self.redaction.secret_env)
@@ -91,13 +110,23 @@ impl Manifest {
 
     /// The files that decide what a run does, which no guest may be able to change.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
-        let components = self.tools.iter().map(|tool| tool.component.get_ref());
+        let components = self.tool_tables().flat_map(|tool| &tool.component);
+        // An MCP server's program or script runs with no sandbox.
+        let commands = self.tool_tables().filter_map(|tool| match tool.kind() {
+            Ok(ToolKind::McpProcess(command)) => Some(command),
+            _ => None,
+        });
+        let programs = commands
+            .flatten()
+            .map(|word| self.resolve(Path::new(word)))
+            .filter(|path| path.is_file());
         let others = [&self.agent.component, &self.memory.seed].into_iter().flatten();
         let script = self.model().and_then(|model| model.script.as_ref());
         components
             .chain(others)
             .chain(script)
             .map(|path| self.resolve(path))
+            .chain(programs)
             .chain(self.path.clone())
     }
 }

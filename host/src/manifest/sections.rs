@@ -1,22 +1,28 @@
 //! The tables of a manifest, as written. The module that uses each one checks its meaning.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::PathBuf;
 
-use serde::de::{self, Deserializer, MapAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::limits::Seconds;
-use crate::vocabulary::{Scope, SideEffect, Verdict};
+use crate::time::Age;
+use crate::vocabulary::Scope;
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentSection {
     pub component: Option<PathBuf>,
     pub instructions: String,
     pub grants: Option<Vec<Spanned<String>>>,
+    pub context_tokens: u32,
+}
+
+impl Default for AgentSection {
+    fn default() -> Self {
+        Self { component: None, instructions: String::new(), grants: None, context_tokens: 32_000 }
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -29,6 +35,8 @@ pub struct ModelSection {
     pub timeout_s: Seconds,
     pub script: Option<PathBuf>,
     pub price: Option<Price>,
+    /// Whether to ask for a stream where someone takes the text as it comes.
+    pub stream: bool,
 }
 
 /// For a million tokens, in any currency.
@@ -37,6 +45,13 @@ pub struct ModelSection {
 pub struct Price {
     pub input: Amount,
     pub output: Amount,
+}
+
+impl Price {
+    #[allow(clippy::cast_precision_loss, reason = "exact far beyond any store's tokens")]
+    pub fn of(self, input_tokens: usize, output_tokens: usize) -> f64 {
+        (input_tokens as f64 * self.input.0 + output_tokens as f64 * self.output.0) / 1e6
+    }
 }
 
 /// A sum of money.
@@ -66,6 +81,7 @@ impl Default for ModelSection {
             timeout_s: Seconds::new(120),
             script: None,
             price: None,
+            stream: true,
         }
     }
 }
@@ -99,31 +115,6 @@ pub struct RetentionSection {
     pub semantic: Option<Age>,
 }
 
-/// Such as "30 days" or "12h".
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Age(jiff::Span);
-
-impl Age {
-    pub fn ago(self) -> jiff::Timestamp {
-        let utc = jiff::tz::TimeZone::UTC;
-        let then = utc.to_datetime(jiff::Timestamp::now()).checked_sub(self.0);
-        then.and_then(|then| utc.to_timestamp(then)).unwrap_or(jiff::Timestamp::MIN)
-    }
-}
-
-impl TryFrom<String> for Age {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let span =
-            text.trim().to_lowercase().parse::<jiff::Span>().ok().filter(jiff::Span::is_positive);
-        span.map(Self).ok_or_else(|| {
-            format!(r#"`{text}` is not an age. Write one such as "30 days" or "12 hours""#)
-        })
-    }
-}
-
 impl Default for MemorySection {
     fn default() -> Self {
         Self {
@@ -132,98 +123,6 @@ impl Default for MemorySection {
             packet_entries: 20,
             packet_tokens: 2000,
             embeddings: None,
-        }
-    }
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct ToolSection {
-    pub component: Spanned<PathBuf>,
-    #[serde(default)]
-    pub grants: Vec<Spanned<String>>,
-    #[serde(default)]
-    pub dirs: Vec<Spanned<DirGrant>>,
-    #[serde(default)]
-    pub http: Vec<Spanned<HttpGrant>>,
-    #[serde(default)]
-    pub side_effect: SideEffects,
-    /// Whether what it returns is trusted. Absent: unless it comes from the network.
-    pub trusted: Option<bool>,
-}
-
-/// The operator's word on a component's tools: one class for all, or one for each by name.
-#[derive(Debug, Default)]
-pub struct SideEffects {
-    pub all: Option<SideEffect>,
-    pub by_tool: BTreeMap<String, SideEffect>,
-}
-
-impl<'de> Deserialize<'de> for SideEffects {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Either;
-
-        impl<'de> Visitor<'de> for Either {
-            type Value = SideEffects;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a side effect, or a table of them by tool name")
-            }
-
-            fn visit_str<E: de::Error>(self, text: &str) -> Result<SideEffects, E> {
-                Ok(SideEffects {
-                    all: Some(text.parse().map_err(E::custom)?),
-                    by_tool: BTreeMap::new(),
-                })
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<SideEffects, A::Error> {
-                let by_tool = Deserialize::deserialize(de::value::MapAccessDeserializer::new(map))?;
-                Ok(SideEffects { all: None, by_tool })
-            }
-        }
-
-        deserializer.deserialize_any(Either)
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct DirGrant {
-    pub host: PathBuf,
-    pub guest: String,
-    #[serde(default)]
-    pub write: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct HttpGrant {
-    pub origin: String,
-    /// Absent: GET and HEAD.
-    pub methods: Option<Vec<String>>,
-    pub bearer_env: Option<EnvName>,
-    /// The variable that holds each named header's value.
-    #[serde(default)]
-    pub headers_env: BTreeMap<String, EnvName>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct PolicySection {
-    pub read: Verdict,
-    pub draft: Verdict,
-    pub write: Verdict,
-    pub tools: BTreeMap<String, Spanned<Verdict>>,
-}
-
-impl Default for PolicySection {
-    fn default() -> Self {
-        Self {
-            read: Verdict::Allow,
-            draft: Verdict::Allow,
-            write: Verdict::ApprovalRequired,
-            tools: BTreeMap::new(),
         }
     }
 }

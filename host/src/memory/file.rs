@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Memory, timestamp};
+use super::Memory;
 use crate::error::{Error, Result, bad_input};
 use crate::files::{self, MIB};
 use crate::manifest::{Limit, Limits};
@@ -17,6 +17,7 @@ use crate::names;
 use crate::progress::{Observer, Progress};
 use crate::secret::Scrubber;
 use crate::store::{Entry, EntryOrigin, EntryState, Incoming};
+use crate::time;
 use crate::vocabulary::{Scope, Tier};
 
 const MAX_LINE_MIB: usize = 16;
@@ -70,7 +71,7 @@ impl EntryFile {
             line: 1,
             form: None,
             origin,
-            opened_at: timestamp::now(),
+            opened_at: time::now(),
             scrubber: memory.scrubber.clone(),
             limits: memory.limits.clone(),
             observer: memory.observer.clone(),
@@ -204,7 +205,7 @@ impl WrittenEntry {
         let date = |key: &str, value: &Option<Value>| {
             value
                 .as_ref()
-                .map(timestamp::parse)
+                .map(time::parse)
                 .transpose()
                 .map_err(|cause| format!("in `{key}`, {cause}"))
         };

@@ -5,7 +5,6 @@ mod file;
 mod operator;
 mod rank;
 mod recall;
-mod timestamp;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -14,10 +13,10 @@ pub use embed::Embedder;
 pub use file::WrittenEntry;
 pub use operator::{Memory, MemoryFilter};
 pub use recall::{Because, Budget, Reason, Recall};
-pub use timestamp::now;
 
 use crate::error::Result;
-use crate::store::{Entry, EntryOrigin, EntryState, Expiry, Selection, Store, Viewer};
+use crate::store::{Entry, EntryOrigin, EntryState, Expiry, Owner, Selection, Store, Viewer};
+use crate::time::now;
 use crate::vocabulary::{Scope, Tier};
 
 /// The most that one search gives a guest.
@@ -30,6 +29,8 @@ pub struct Identity {
     pub tenant: String,
     pub task: String,
     pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<String>,
     pub scopes: Vec<Scope>,
 }
 
@@ -92,7 +93,7 @@ impl<'a> Reader<'a> {
         identity: &Identity,
         tiers: &[Tier],
     ) -> Self {
-        let Identity { tenant, task, user, scopes } = identity.clone();
+        let Identity { tenant, task, user, scopes, .. } = identity.clone();
         let (viewer, states) = (Viewer::Run { task, user }, vec![EntryState::Live]);
         Self {
             store,
@@ -138,6 +139,10 @@ impl<'a> Reader<'a> {
 }
 
 impl Identity {
+    pub fn owner(&self) -> Owner {
+        Owner::new(&self.tenant, self.user.as_deref(), self.thread.as_deref())
+    }
+
     /// The entry that a guest's write becomes. The guest chooses neither its id nor its owner, and a
     /// lasting one is quarantined if its run has read untrusted content.
     pub fn new_entry(

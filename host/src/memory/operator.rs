@@ -115,12 +115,16 @@ impl Memory {
 
     /// The entries that wait for review.
     pub async fn quarantined(&self) -> Result<Vec<Entry>> {
+        self.newest_quarantined(None).await
+    }
+
+    pub(crate) async fn newest_quarantined(&self, limit: Option<usize>) -> Result<Vec<Entry>> {
         self.newest(
             Selection {
                 states: vec![EntryState::Quarantined],
                 ..self.selection(&MemoryFilter::default())
             },
-            None,
+            limit,
         )
         .await
     }

@@ -5,11 +5,11 @@ use std::time::{Duration, SystemTime};
 
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, Method, StatusCode};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use toml::Spanned;
 use url::Url;
 
-use super::{Chat, Completion, ModelError, Outcome, Reply, wire};
+use super::{Chat, Completion, ModelError, Outcome, Reply, stream, wire};
 use crate::error::Result;
 use crate::files::MIB;
 use crate::json;
@@ -21,7 +21,7 @@ use crate::trace::{Journal, Usage};
 const MAX_ATTEMPTS: u32 = 4;
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_mins(1);
-const MAX_REPLY_BYTES: usize = 4 * MIB;
+pub const MAX_REPLY_BYTES: usize = 4 * MIB;
 const MAX_QUOTED_BYTES: usize = 400;
 
 pub struct Endpoint {
@@ -32,6 +32,7 @@ pub struct Endpoint {
     headers: HeaderMap,
     key_variable: Option<String>,
     timeout: Duration,
+    streams: bool,
     network: Arc<Network>,
 }
 
@@ -76,16 +77,19 @@ impl Endpoint {
             headers,
             key_variable,
             timeout: section.timeout_s.0,
+            streams: section.stream,
             network,
         })
     }
 
-    pub async fn complete(&self, chat: &Chat, journal: &Journal) -> Completion {
+    pub async fn complete(&self, chat: &Chat, journal: &Journal, call: u32) -> Completion {
         let (mut attempts, mut usage) = (0, Usage::default());
         journal.waiting_for(&format!("waiting for the model {}", self.name));
         let outcome = loop {
             attempts += 1;
-            let (cause, asked_wait) = match self.attempt(chat, &journal.redactor, &mut usage).await
+            let (cause, asked_wait) = match self
+                .attempt(chat, &journal.redactor, journal.text_sink(call), &mut usage)
+                .await
             {
                 Ok(reply) => break Outcome::Reply(reply),
                 Err(Failed::ForGood(error)) => break Outcome::Error(error),
@@ -119,14 +123,19 @@ impl Endpoint {
         &self,
         chat: &Chat,
         redactor: &Redactor,
+        mut sink: Option<impl Fn(&str) + Send + Sync>,
         usage: &mut Usage,
     ) -> Result<Reply, Failed> {
         let mut body = wire::request(&self.name, &self.params, chat)
             .map_err(|cause| Failed::ForGood(ModelError::Rejected(cause)))?;
         redactor.scrubber().json(&mut body);
+        if sink.is_some() && self.streams {
+            body["stream"] = true.into();
+            body["stream_options"] = json!({ "include_usage": true });
+        }
         let body = body.to_string().into_bytes();
         let sent = body.len();
-        let response = self.send(body, redactor).await?;
+        let response = self.send(body, redactor, &mut sink).await?;
 
         let text = String::from_utf8_lossy(&response.body);
         let body = match json::parse_untrusted(&text) {
@@ -145,17 +154,31 @@ impl Endpoint {
             }
         };
         *usage = wire::usage(&body).unwrap_or(Usage::estimate(sent, text.len()));
-        wire::reply(body, &chat.messages).map_err(|cause| self.malformed(&cause))
+        let reply = wire::reply(body, &chat.messages).map_err(|cause| self.malformed(&cause))?;
+        sink.inspect(|sink| reply.tell(sink, redactor.scrubber()));
+        Ok(reply)
     }
 
-    async fn send(&self, body: Vec<u8>, redactor: &Redactor) -> Result<Response, Failed> {
+    /// Takes the sink if the reply came as a stream.
+    async fn send(
+        &self,
+        body: Vec<u8>,
+        redactor: &Redactor,
+        sink: &mut Option<impl Fn(&str) + Send + Sync>,
+    ) -> Result<Response, Failed> {
         let request = Request {
             method: Method::POST,
             url: self.url.clone(),
             headers: self.headers.clone(),
             body,
         };
-        let sending = self.network.send(request, redactor.scrubber(), net::up_to(MAX_REPLY_BYTES));
+        let sending = async {
+            let arriving = self.network.open(request).await?;
+            match sink.take_if(|_| arriving.is_event_stream()) {
+                Some(sink) => stream::read(arriving, redactor.scrubber(), &sink).await,
+                None => arriving.whole(redactor.scrubber(), net::up_to(MAX_REPLY_BYTES)).await,
+            }
+        };
         let origin = &self.origin;
         match tokio::time::timeout(self.timeout, sending).await {
             Ok(Ok(response)) => Ok(response),

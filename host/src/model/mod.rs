@@ -2,6 +2,7 @@
 
 mod endpoint;
 mod script;
+mod stream;
 mod wire;
 
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use serde_json::{Value, json};
 use crate::error::{Result, bad_input};
 use crate::manifest::Manifest;
 use crate::net::Network;
-use crate::secret::Credentials;
+use crate::secret::{Credentials, Scrubber};
 use crate::trace::{Journal, Usage};
 
 use endpoint::Endpoint;
@@ -164,10 +165,32 @@ impl Model {
         matches!(self, Self::Endpoint(_))
     }
 
-    pub async fn complete(&self, chat: &Chat, chat_bytes: usize, journal: &Journal) -> Completion {
+    /// `call` is the number of the tool call that asks, or 0 for the agent.
+    pub async fn complete(
+        &self,
+        chat: &Chat,
+        chat_bytes: usize,
+        journal: &Journal,
+        call: u32,
+    ) -> Completion {
         match self {
-            Self::Endpoint(endpoint) => endpoint.complete(chat, journal).await,
-            Self::Script(script) => script.complete(chat, chat_bytes, journal.tally().model_calls),
+            Self::Endpoint(endpoint) => endpoint.complete(chat, journal, call).await,
+            Self::Script(script) => {
+                let completion = script.complete(chat, chat_bytes, journal.tally().model_calls);
+                if let (Outcome::Reply(reply), Some(sink)) =
+                    (&completion.outcome, journal.text_sink(call))
+                {
+                    reply.tell(&sink, journal.redactor.scrubber());
+                }
+                completion
+            }
         }
+    }
+}
+
+impl Reply {
+    /// For a reply that came whole.
+    fn tell(&self, sink: &impl Fn(&str), scrubber: &Scrubber) {
+        sink(&scrubber.text(self.message.content.as_deref().unwrap_or_default()));
     }
 }

@@ -11,7 +11,7 @@ use crate::trace::Usage;
 type Object = Map<String, Value>;
 
 /// Request fields that `params` can't set.
-pub const RESERVED: &[&str] = &["model", "messages", "tools", "stream"];
+pub const RESERVED: &[&str] = &["model", "messages", "tools", "stream", "stream_options"];
 /// Request fields that OpenAI refuses when there are no tools.
 const ONLY_WITH_TOOLS: &[&str] = &["tool_choice", "parallel_tool_calls"];
 

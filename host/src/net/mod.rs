@@ -2,13 +2,19 @@
 
 mod origin;
 
+use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::sync::OnceLock;
 
-use http::header::{ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_TYPE};
-use http::{HeaderMap, HeaderValue, Method, StatusCode};
+use futures_util::{Stream, StreamExt};
+use http::header::{
+    ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE,
+};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::Client;
+use sse_stream::SseStream;
 use url::Url;
+use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
 pub use origin::Origin;
 
@@ -57,10 +63,15 @@ impl Network {
     /// `admit` is asked before each piece of the body is kept.
     pub async fn send(
         &self,
-        mut request: Request,
+        request: Request,
         scrubber: &Scrubber,
-        mut admit: impl FnMut(usize) -> bool,
+        admit: impl FnMut(usize) -> bool,
     ) -> Result<Response, NetError> {
+        self.open(request).await?.whole(scrubber, admit).await
+    }
+
+    /// Returns as soon as the response's head has come.
+    pub async fn open(&self, mut request: Request) -> Result<Arriving, NetError> {
         request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let mut sending = self
             .client(&request.url)?
@@ -70,10 +81,37 @@ impl Network {
             sending = sending.body(request.body);
         } else if matches!(request.method, Method::POST | Method::PUT | Method::PATCH) {
             // Some servers answer 411 without it.
-            sending = sending.header(http::header::CONTENT_LENGTH, 0);
+            sending = sending.header(CONTENT_LENGTH, 0);
         }
-        let mut response = sending.send().await.map_err(failure)?;
+        sending.send().await.map(Arriving).map_err(failure)
+    }
 
+    /// For a protocol library that makes its own requests.
+    pub fn client(&self, url: &Url) -> Result<&Client, NetError> {
+        let secure = url.scheme() == "https";
+        let client = if secure { &self.https } else { &self.http }.get_or_init(|| {
+            let builder = Client::builder()
+                .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
+                .redirect(reqwest::redirect::Policy::none())
+                .retry(reqwest::retry::never());
+            // A proxy can read plain HTTP, credentials and all. For HTTPS it only tunnels.
+            let builder = if secure { builder } else { builder.no_proxy().tls_certs_only([]) };
+            builder.build().map_err(root_cause)
+        });
+        client.as_ref().map_err(|cause| NetError::Connect(cause.clone()))
+    }
+}
+
+/// A response whose body has not been read.
+pub struct Arriving(reqwest::Response);
+
+impl Arriving {
+    pub async fn whole(
+        self,
+        scrubber: &Scrubber,
+        mut admit: impl FnMut(usize) -> bool,
+    ) -> Result<Response, NetError> {
+        let mut response = self.0;
         // Scrubbed once and whole, since a secret may lie across two pieces.
         let mut body = Vec::new();
         while let Some(piece) = response.chunk().await.map_err(failure)? {
@@ -95,18 +133,28 @@ impl Network {
         })
     }
 
-    fn client(&self, url: &Url) -> Result<&Client, NetError> {
-        let secure = url.scheme() == "https";
-        let client = if secure { &self.https } else { &self.http }.get_or_init(|| {
-            let builder = Client::builder()
-                .user_agent(concat!("bulkhead/", env!("CARGO_PKG_VERSION")))
-                .redirect(reqwest::redirect::Policy::none())
-                .retry(reqwest::retry::never());
-            // A proxy can read plain HTTP, credentials and all. For HTTPS it only tunnels.
-            let builder = if secure { builder } else { builder.no_proxy().tls_certs_only([]) };
-            builder.build().map_err(root_cause)
+    pub fn is_event_stream(&self) -> bool {
+        let kind = self.0.headers().get(CONTENT_TYPE).map(|it| it.as_bytes().to_ascii_lowercase());
+        self.0.status().is_success() && kind.is_some_and(|it| it.starts_with(b"text/event-stream"))
+    }
+
+    /// The data of each server-sent event. It is not scrubbed, since a secret may lie across two.
+    pub fn events(
+        self,
+        mut admit: impl FnMut(usize) -> bool,
+    ) -> impl Stream<Item = Result<String, NetError>> {
+        let pieces = self.0.bytes_stream().map(move |piece| {
+            let piece = piece.map_err(failure)?;
+            if admit(piece.len()) { Ok(piece) } else { Err(NetError::TooLarge) }
         });
-        client.as_ref().map_err(|cause| NetError::Connect(cause.clone()))
+        let lost = |error| match error {
+            sse_stream::Error::Body(cause) => {
+                cause.downcast().map_or_else(|it| NetError::Lost(it.to_string()), |it| *it)
+            }
+            other => NetError::Lost(other.to_string()),
+        };
+        SseStream::from_bytes_stream(pieces)
+            .map(move |event| Ok(event.map_err(lost)?.data.unwrap_or_default()))
     }
 }
 
@@ -165,4 +213,31 @@ pub fn api_headers(
         headers.insert(AUTHORIZATION, credentials.header(variable, "Bearer ", needed_for)?);
     }
     Ok(headers)
+}
+
+/// The headers that carry a manifest's credentials to one place.
+pub fn credential_headers(
+    known: &Credentials,
+    bearer_env: Option<&EnvName>,
+    headers_env: &BTreeMap<String, EnvName>,
+    needed_for: &str,
+) -> Result<HeaderMap, String> {
+    let mut credentials = HeaderMap::new();
+    let bearer =
+        bearer_env.into_iter().map(|variable| (AUTHORIZATION.as_str(), "Bearer ", variable));
+    for (name, prefix, variable) in
+        bearer.chain(headers_env.iter().map(|(name, variable)| (name.as_str(), "", variable)))
+    {
+        let header = HeaderName::try_from(name)
+            .ok()
+            .filter(|it| !DEFAULT_FORBIDDEN_HEADERS.contains(it) && it != CONTENT_LENGTH);
+        let header = header
+            .ok_or_else(|| format!("`{name}` is not a header that can carry a credential"))?;
+        let value =
+            known.header(variable, prefix, needed_for).map_err(|cause| cause.to_string())?;
+        if credentials.insert(header, value).is_some() {
+            return Err(format!("the header `{name}` is set twice. Keep one"));
+        }
+    }
+    Ok(credentials)
 }

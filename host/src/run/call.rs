@@ -12,7 +12,6 @@ use super::gate::Ruling;
 use super::person::{Approval, Resolution};
 use super::stop::{Wait, WaitKind};
 use crate::capability::RunContext;
-use crate::error::Error;
 use crate::manifest::Limit;
 use crate::tool::{Runner, Tool};
 use crate::trace::{self, Halt, Line};
@@ -96,7 +95,11 @@ impl Ruled<'_> {
             );
         }
         let approval: Option<Approval> = journal.said(EventType::ApprovalDecided, &self.call.id)?;
-        match (tools.review(&self.ruling), approval, tools.toolbox.get(&self.call.tool)) {
+        match (
+            tools.review(&self.ruling, &self.call.arguments),
+            approval,
+            tools.toolbox.get(&self.call.tool),
+        ) {
             (_, Some(denial @ Approval { approved: false, .. }), _) => {
                 let result = self.result(ToolStatus::Refused, denial.for_agent());
                 self.finish(run, None, &ToolResult { denied_by_person: true, ..result })
@@ -124,6 +127,7 @@ impl Ruled<'_> {
         journal.charge(Duration::ZERO)?;
         let writes = tool.spec.side_effect == SideEffect::Write
             || self.ruling.side_effect == Some(SideEffect::Write);
+        let _writing = if writes { Some(journal.writing.lock().await) } else { None };
         if writes {
             journal.record(
                 self.number,
@@ -132,13 +136,14 @@ impl Ruled<'_> {
                 &json!({ "callId": self.call.id, "tool": name }),
             );
             journal.sync().await?;
-        } else {
+        } else if tool.reaches_outside {
             journal.commit().await?;
         }
 
         journal.waiting_for(&format!("running {name}"));
         let started = Instant::now();
-        let outcome = runner.call(name, &self.call.arguments, run, self.number).await?;
+        let arguments = self.ruling.bound.apply(&self.call.arguments);
+        let outcome = runner.call(name, &arguments, run, self.number).await?;
         if let Some(why) = outcome.uncertain.filter(|_| writes) {
             return self.settle(run, self.doubt(run, why, outcome.limit));
         }
@@ -156,7 +161,9 @@ impl Ruled<'_> {
                 ..result
             },
         );
-        journal.commit().await?;
+        if writes || tool.reaches_outside {
+            journal.commit().await?;
+        }
         carried
     }
 
@@ -213,11 +220,4 @@ impl Ruled<'_> {
 
 fn find(lines: &[Line], kind: EventType) -> Option<&Line> {
     lines.iter().find(|line| line.kind == kind)
-}
-
-impl Tools {
-    /// A replay has no tools, and ends before it would need them.
-    pub fn present(tools: Option<&Self>) -> Result<&Self, Error> {
-        tools.ok_or_else(|| Error::Host("a replay can't run a tool".to_owned()))
-    }
 }

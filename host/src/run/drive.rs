@@ -7,21 +7,14 @@ use super::decision::{Call, Decision};
 use super::packet::{Observation, Packets};
 use super::person::{Answer, Approval};
 use super::stop::{Stop, Wait, WaitKind};
-use super::{Policy, Start, gate};
+use super::{LoneCall, Start, Tools, gate};
 use crate::capability::RunContext;
+use crate::capability::bindings::agent as wit;
+use crate::error::Error;
 use crate::manifest::Limit;
 use crate::sandbox::LinkedAgent;
-use crate::tool::{Runner, Toolbox};
 use crate::trace;
 use crate::vocabulary::{EventType, StopReason, ToolStatus, Verdict};
-
-/// The project's tools as they are today, and the policy over them.
-pub struct Tools {
-    pub toolbox: Arc<Toolbox>,
-    pub policy: Policy,
-    /// Gets every call in place of its tool.
-    pub stand_in: Option<Arc<dyn Runner>>,
-}
 
 struct Driver<'a> {
     run: &'a Arc<RunContext>,
@@ -33,12 +26,21 @@ struct Driver<'a> {
 /// Takes a run from its first step to its next stop.
 pub async fn drive(
     start: &Start,
-    agent: &LinkedAgent,
+    agent: Option<&LinkedAgent>,
     run: &Arc<RunContext>,
     tools: Option<&Tools>,
 ) -> Stop {
     let mut driver = Driver { run, tools, calls: 0, tool_errors: 0 };
-    let (Ok(stop) | Err(stop)) = driver.steps(start, agent).await;
+    if start.untrusted {
+        run.journal.distrust();
+    }
+    let (Ok(stop) | Err(stop)) = match (agent, &start.call) {
+        (Some(agent), _) => driver.steps(start, agent).await,
+        (None, Some(call)) => driver.lone_call(call).await,
+        (None, None) => {
+            Err(Error::Host("the run has neither an agent nor a call".to_owned()).into())
+        }
+    };
     stop
 }
 
@@ -62,11 +64,7 @@ impl Driver<'_> {
             if journal.is_live() {
                 journal.waiting_for("the agent is deciding");
             }
-            let decision = Decision::read(instance.decide(context).await?, self.calls, limits)?;
-            let decision: Decision = trace::read(
-                EventType::Decision,
-                journal.witness(0, EventType::Decision, &decision)?,
-            )?;
+            let decision = self.witness(instance.decide(context).await?)?;
             if let Some(flaw) = decision.flaw() {
                 return Ok(Stop::new(StopReason::InvalidDecision, flaw));
             }
@@ -79,6 +77,32 @@ impl Driver<'_> {
                 Decision::Call { calls } => self.call(&calls).await?,
             };
         }
+    }
+
+    /// The caller decided on the call, and its result is the answer.
+    async fn lone_call(&mut self, LoneCall { tool, arguments }: &LoneCall) -> Result<Stop, Stop> {
+        self.run.journal.begin_step(1);
+        let call = wit::Call { tool: tool.clone(), arguments: arguments.clone() };
+        let observed = match self.witness(wit::Decision::Call(vec![call]))? {
+            Decision::Call { calls } => self.call(&calls).await?.pop(),
+            _ => None,
+        };
+        let Observation { status, content, .. } =
+            observed.ok_or_else(|| Error::Host("the run's call is missing".to_owned()))?;
+        Ok(match status {
+            ToolStatus::Ok => {
+                self.witness(wit::Decision::Answer(content)).map(|_| Stop::success())?
+            }
+            ToolStatus::Refused => Stop::new(StopReason::Refused, content),
+            ToolStatus::Error => Stop::new(StopReason::ToolFailure, content),
+        })
+    }
+
+    /// The decision as it is recorded, which is without known secrets.
+    fn witness(&self, decision: wit::Decision) -> Result<Decision, Stop> {
+        let journal = &self.run.journal;
+        let decision = Decision::read(decision, self.calls, &journal.limits)?;
+        Ok(trace::read(EventType::Decision, journal.witness(0, EventType::Decision, &decision)?)?)
     }
 
     fn ask(&mut self, call_id: String) -> Result<Observation, Stop> {
@@ -104,7 +128,7 @@ impl Driver<'_> {
             ruled.push(Ruled {
                 number: self.calls,
                 call,
-                ruling: gate::rule(&self.run.journal, self.tools, call)?,
+                ruling: gate::rule(self.run, self.tools, call)?,
             });
         }
         let first_denied = ruled.iter().position(|it| it.ruling.verdict == Some(Verdict::Deny));

@@ -1,12 +1,14 @@
-//! What a call must pass before it runs: its tool's schema, and then policy.
+//! What a call must pass before it runs: its bound arguments, its tool's schema, and then policy.
 
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Tools;
 use super::decision::Call;
+use crate::capability::RunContext;
 use crate::json;
-use crate::trace::{self, Halt, Journal};
+use crate::tool::Bound;
+use crate::trace::{self, Halt};
 use crate::vocabulary::{EventType, SideEffect, Verdict};
 
 /// The data of a `policy_decision` event, or with no verdict, of `arguments_rejected`.
@@ -25,17 +27,21 @@ pub struct Ruling {
     /// The digest of what that component was granted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reach: Option<String>,
+    /// The arguments that the host fills.
+    #[serde(default, skip_serializing_if = "Bound::is_empty")]
+    pub bound: Bound,
     pub why: String,
 }
 
 /// The recorded ruling on this call, or else a new one.
-pub fn rule(journal: &Journal, tools: Option<&Tools>, call: &Call) -> Result<Ruling, Halt> {
+pub fn rule(run: &RunContext, tools: Option<&Tools>, call: &Call) -> Result<Ruling, Halt> {
+    let journal = &run.journal;
     let kinds = [EventType::PolicyDecision, EventType::ArgumentsRejected];
     let (kind, data) =
         if let Some(recorded) = journal.recorded(&kinds, &json!({ "callId": call.id }))? {
             recorded
         } else {
-            let ruling = Tools::present(tools)?.judge(call);
+            let ruling = Tools::present(tools)?.judge(run, call);
             let kind = if ruling.verdict.is_some() {
                 EventType::PolicyDecision
             } else {
@@ -47,7 +53,7 @@ pub fn rule(journal: &Journal, tools: Option<&Tools>, call: &Call) -> Result<Rul
 }
 
 impl Tools {
-    fn judge(&self, call: &Call) -> Ruling {
+    fn judge(&self, run: &RunContext, call: &Call) -> Ruling {
         let ruling = |verdict, why| Ruling {
             call_id: call.id.clone(),
             tool: call.tool.clone(),
@@ -55,6 +61,7 @@ impl Tools {
             side_effect: None,
             component: None,
             reach: None,
+            bound: Bound::default(),
             why,
         };
         let Some(tool) = self.toolbox.get(&call.tool) else {
@@ -63,21 +70,36 @@ impl Tools {
         if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_arguments) {
             return ruling(None, format!("the arguments are not valid JSON: {cause}"));
         }
-        if let Err(cause) = tool.schema.check(&call.arguments) {
-            return ruling(None, format!("the arguments do not fit the tool's schema: {cause}"));
-        }
-        let (verdict, why) = self.policy.judge(tool);
+        let (bound, (verdict, why)) = match tool.bindings.fill(&run.journal.run_id, &run.identity) {
+            Err(why) => {
+                (Bound::default(), (Verdict::Deny, format!("{} can't be called: {why}", call.tool)))
+            }
+            Ok(bound) => {
+                let arguments = bound.apply(&call.arguments);
+                if let Err(cause) =
+                    bound.check(&arguments).and_then(|()| tool.schema.check(&arguments))
+                {
+                    return ruling(
+                        None,
+                        format!("the arguments do not fit the tool's schema: {cause}"),
+                    );
+                }
+                let judged = self.policy.judge(tool, &arguments);
+                (bound, judged)
+            }
+        };
         Ruling {
             side_effect: Some(tool.spec.side_effect),
             component: Some(tool.version.to_string()),
             reach: Some(tool.reach.clone()),
+            bound,
             ..ruling(Some(verdict), why)
         }
     }
 
     /// What stands of a ruling that may be days old. The stricter verdict holds, and a ruling covers
     /// only the component that it was about, with the reach that it had.
-    pub fn review(&self, ruling: &Ruling) -> (Verdict, String) {
+    pub fn review(&self, ruling: &Ruling, arguments: &Value) -> (Verdict, String) {
         let (name, then) = (&ruling.tool, ruling.verdict.unwrap_or(Verdict::Deny));
         let now = match self.toolbox.get(name) {
             None => (Verdict::Deny, format!("the manifest no longer has a tool named `{name}`")),
@@ -88,11 +110,11 @@ impl Tools {
             Some(tool) if ruling.reach.as_ref() != Some(&tool.reach) => (
                 Verdict::Deny,
                 format!(
-                    "the grants, folders or origins of {name} have changed since the call was made"
+                    "the grants, folders, origins or bindings of {name} have changed since the call was made"
                 ),
             ),
             Some(tool) => {
-                let (verdict, why) = self.policy.judge(tool);
+                let (verdict, why) = self.policy.judge(tool, &ruling.bound.apply(arguments));
                 (verdict, format!("the policy has changed since the call was made: {why}"))
             }
         };

@@ -2,25 +2,34 @@
 
 mod bundle;
 mod call;
+mod compare;
+mod condition;
+mod control;
 mod decision;
 mod drive;
 mod gate;
+mod history;
 mod packet;
 mod person;
 mod policy;
 mod stage;
 mod start;
 mod stop;
+mod tools;
 mod view;
 
 pub use bundle::Bundle;
 pub use call::ToolResult;
+pub use compare::{Comparison, WrapperSpan};
+pub use control::Control;
 pub use decision::{Decision, call_id};
-pub use drive::{Tools, drive};
+pub use drive::drive;
 pub use gate::Ruling;
+pub use history::{GivenTurns, History, PastCall, Turn};
 pub use person::{Answer, Approval, Continuation};
 pub use policy::{Policy, PolicyChanges};
-pub use stage::{Interrupt, Stage, listing, new_run_id};
-pub use start::{AgentVersion, Start, Versions};
+pub use stage::{Stage, Stopped, end, is_run_id, listing, new_run_id};
+pub use start::{AgentVersion, LoneCall, Start, Unrecorded, Versions};
 pub use stop::{Stop, WaitKind};
+pub use tools::Tools;
 pub use view::{Recording, Run, Waiting};

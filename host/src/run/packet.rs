@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::Start;
+use super::{History, Start};
 use crate::capability::RunContext;
 use crate::capability::bindings::agent as wit;
 use crate::memory::{Because, Reason, Recall};
@@ -36,6 +36,9 @@ struct Outline<'a> {
     omitted_counts: Option<&'a BTreeMap<Reason, usize>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     lexical_only: Option<&'a str>,
+    /// In a thread's first packet. The later ones carry the same turns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    history: Option<Value>,
 }
 
 pub struct Packets<'a> {
@@ -59,6 +62,8 @@ impl<'a> Packets<'a> {
             observations: Vec::new(),
             tools: start.tools.iter().map(Into::into).collect(),
             memory: Vec::new(),
+            history: Vec::new(),
+            budget_tokens: start.context_tokens,
         };
         Self { start, run, readable, recall: Recall::default(), recalled_at: None, context }
     }
@@ -71,6 +76,8 @@ impl<'a> Packets<'a> {
         observations: Vec<Observation>,
     ) -> Result<&wit::Context, Halt> {
         let journal = &self.run.journal;
+        let is_first_of_a_turn = step == 1 && self.start.identity.thread.is_some();
+        let history = if is_first_of_a_turn { Some(self.load_history().await?) } else { None };
         let writes = Some(journal.tally().writes);
         if self.recalled_at != writes && !self.readable.is_empty() {
             self.recall = self.recall().await?;
@@ -89,6 +96,7 @@ impl<'a> Packets<'a> {
             observations: observations.iter().map(Observation::outline).collect(),
             tools_disclosed: self.start.tools.iter().map(|tool| tool.name.as_str()).collect(),
             memory_refs,
+            history,
             omitted_refs: &self.recall.omitted,
             memory_reasons: &self.recall.included,
             omitted_counts: self.recall.omitted_counts.as_ref(),
@@ -104,6 +112,20 @@ impl<'a> Packets<'a> {
         self.context.observations = observations.into_iter().map(for_agent).collect();
         (self.context.step, self.context.state_summary) = (step, state_summary);
         Ok(&self.context)
+    }
+
+    /// Returns its outline.
+    async fn load_history(&mut self) -> Result<Value, Halt> {
+        let (given, tokens) =
+            (self.start.unrecorded.history.as_ref(), self.start.context_tokens / 2);
+        let live = async {
+            Ok((History::recall(self.run, given, tokens as usize).await?, Effects::default()))
+        };
+        let history =
+            self.run.journal.exchange(0, EventType::HistoryRecalled, json!({}), live).await?;
+        let outline = history.outline();
+        self.context.history = history.turns.into_iter().map(Into::into).collect();
+        Ok(outline)
     }
 
     async fn recall(&self) -> Result<Recall, Halt> {

@@ -8,8 +8,9 @@ use serde_json::{Value, json};
 use super::gate::Ruling;
 use super::stop::{Stop, WaitKind};
 use super::{Recording, Tools};
-use crate::error::{Error, Result, bad_input};
+use crate::error::{Error, Result, bad_input, conflict};
 use crate::json::to_value;
+use crate::progress::{Follower, Progress};
 use crate::trace;
 use crate::vocabulary::{EventType, StopReason, Verdict};
 
@@ -20,6 +21,7 @@ pub struct Continuation {
     call_id: Option<String>,
     by: Option<String>,
     reason: Option<String>,
+    pub(crate) follower: Follower,
 }
 
 #[derive(Debug, Clone)]
@@ -28,6 +30,7 @@ enum Word {
     Answer(String),
     Resolution(bool),
     Resume,
+    Cancel,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -69,7 +72,7 @@ fn with_reason(text: &str, reason: Option<&str>) -> String {
 
 impl Continuation {
     fn new(word: Word) -> Self {
-        Self { word, call_id: None, by: None, reason: None }
+        Self { word, call_id: None, by: None, reason: None, follower: Follower::default() }
     }
 
     /// Lets one held call run, once.
@@ -97,6 +100,27 @@ impl Continuation {
         Self::new(Word::Resume)
     }
 
+    /// Ends the run for good. One that this host is driving first finishes a write that is under way.
+    pub fn cancel() -> Self {
+        Self::new(Word::Cancel)
+    }
+
+    /// As [`RunOptions::observer`](crate::RunOptions::observer), for the rest of the run.
+    pub fn observer(self, observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self { follower: Follower::new(observer), ..self }
+    }
+
+    pub(crate) fn followed_by(self, follower: Follower) -> Self {
+        Self { follower, ..self }
+    }
+
+    /// The run's stop, if this cancels it.
+    pub(crate) fn cancellation(&self) -> Option<Stop> {
+        let by = self.by.as_ref().map(|name| format!(" by {name}")).unwrap_or_default();
+        let why = with_reason(&format!("it was cancelled{by}."), self.reason.as_deref());
+        matches!(self.word, Word::Cancel).then(|| Stop::new(StopReason::Cancelled, why))
+    }
+
     /// Names the call. This may be left out only where the run has held just one in all.
     pub fn call(self, id: impl Into<String>) -> Self {
         Self { call_id: Some(id.into()), ..self }
@@ -112,15 +136,23 @@ impl Continuation {
         Self { reason: Some(text.into()), ..self }
     }
 
-    /// The record that this adds to the run. None where there is nothing to resume.
+    /// The record that this adds to the run. None where there is nothing to resume or cancel.
     pub(crate) fn to_record(&self, run: &Recording) -> Result<Option<(EventType, Value)>> {
         let (id, reason) = (&run.id, self.reason.clone());
         let Some(state) = run.stop_reason else {
-            return Err(bad_input!(
+            return Err(conflict!(
                 "run {id} is going on in another process, so this one did nothing. `bulkhead trace {id}` shows where it stands"
             ));
         };
         let (wanted, kind, said) = match &self.word {
+            Word::Cancel if state.is_final() && state != StopReason::Cancelled => {
+                return Err(conflict!("run {id} has ended with {state}, so it can't be cancelled"));
+            }
+            Word::Cancel => {
+                return Ok(
+                    (!state.is_final()).then(|| (EventType::Stop, to_value(&self.cancellation())))
+                );
+            }
             Word::Resume => {
                 return Ok((state == StopReason::Interrupted)
                     .then(|| (EventType::Resumed, json!({ "by": self.by }))));
@@ -158,11 +190,11 @@ impl Continuation {
         let waiting = match (state, stops.last()) {
             (StopReason::Blocked, Some(last)) => &last.waiting,
             (StopReason::Interrupted, _) => {
-                return Err(bad_input!(
+                return Err(conflict!(
                     "run {id} was interrupted, and waits for nobody. `bulkhead resume {id}` goes on with it"
                 ));
             }
-            _ => return Err(bad_input!("run {id} has ended with {state}, and waits for nobody")),
+            _ => return Err(conflict!("run {id} has ended with {state}, and waits for nobody")),
         };
         let needs = waiting
             .iter()
@@ -185,17 +217,17 @@ impl Continuation {
                 ));
             }
             (None, None) => {
-                return Err(bad_input!("run {id} does not wait for that. It waits on {needs}"));
+                return Err(conflict!("run {id} does not wait for that. It waits on {needs}"));
             }
         };
         if waiting.iter().any(|wait| wait.call_id == call_id && wait.kind == wanted) {
             Ok(call_id.to_owned())
         } else if ever_held.contains(call_id) {
-            Err(bad_input!(
+            Err(conflict!(
                 "{call_id} of run {id} has been decided already. The run now waits on {needs}"
             ))
         } else {
-            Err(bad_input!("run {id} holds no such call as `{call_id}`. It waits on {needs}"))
+            Err(conflict!("run {id} holds no such call as `{call_id}`. It waits on {needs}"))
         }
     }
 }
@@ -222,12 +254,14 @@ impl Tools {
         if kind != EventType::ApprovalDecided || record["approved"] != true {
             return Ok(());
         }
+        let held = run.to_run(&[])?.waiting.into_iter().find(|it| record["callId"] == it.call_id);
+        let arguments = held.and_then(|it| it.arguments).unwrap_or_default();
         for line in run.of_kind(EventType::PolicyDecision) {
             let ruling: Ruling = trace::parse(line)?;
             if record["callId"] == ruling.call_id
-                && let (Verdict::Deny, why) = self.review(&ruling)
+                && let (Verdict::Deny, why) = self.review(&ruling, &arguments)
             {
-                return Err(bad_input!(
+                return Err(conflict!(
                     "{} was not approved, and did not run: {why}. Put that back, or deny the call",
                     ruling.call_id
                 ));

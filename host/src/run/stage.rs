@@ -1,19 +1,19 @@
 //! Where a run takes place: taking its claim, driving it, and storing its stop.
 
-use std::pin::Pin;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde_json::Value;
-use tokio::sync::watch;
 
-use super::{Recording, Run, Start, Stop, Tools, drive};
+use super::control::Floor;
+use super::{Control, Recording, Run, Start, Stop, Tools, drive};
 use crate::capability::{Outside, RunContext};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::json;
 use crate::memory::{Embedder, Identity};
 use crate::model::Model;
-use crate::progress::{Observer, Progress};
+use crate::progress::{Follower, Observer, Progress};
 use crate::sandbox::LinkedAgent;
 use crate::secret::Redactor;
 use crate::store::{Batch, Claim, NewRun, Spent, Store, StoredRun};
@@ -31,12 +31,9 @@ pub struct Stage {
     pub model: Option<Arc<Model>>,
     pub embedder: Option<Arc<Embedder>>,
     pub observer: Observer,
-    pub interrupt: Interrupt,
+    pub follower: Follower,
+    pub control: Arc<Control>,
 }
-
-/// Tells runs to stop.
-#[derive(Clone, Default)]
-pub struct Interrupt(watch::Sender<bool>);
 
 /// A run that has come to a stop.
 pub struct Stopped {
@@ -53,6 +50,10 @@ impl Stopped {
 /// Ten random bytes: short enough to type, and too long to be masked as a card number.
 pub fn new_run_id() -> String {
     format!("{:020x}", rand::random::<u128>() >> 48)
+}
+
+pub fn is_run_id(text: &str) -> bool {
+    text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 /// What lists show of a run.
@@ -73,34 +74,69 @@ pub fn listing(
         tenant: redactor.label(&identity.tenant),
         task: (identity.task != id).then(|| redactor.label(&identity.task)),
         user: identity.user.as_deref().map(|user| redactor.label(user)),
+        thread: identity.thread.as_deref().map(|thread| redactor.label(thread)),
+        labels: BTreeMap::new(),
+        owner: identity.owner(),
+        request: None,
+        served: false,
         started_at,
     }
 }
 
+/// Stores the stop of a run that nobody is driving. That takes no agent, no tool and no key but the
+/// sealing key.
+pub async fn end(
+    store: &Store,
+    redactor: &Arc<Redactor>,
+    stored: &StoredRun,
+    start: &Start,
+    stop: &Stop,
+) -> Result<()> {
+    let id = &stored.summary.run_id;
+    let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), Some(stored));
+    writer.append(stored.summary.steps, 0, EventType::Stop, None, &json::to_value(stop));
+    let ended_task = (start.identity.task == *id).then(|| id.clone());
+    let last = Batch {
+        spent: stored.spent,
+        sync: true,
+        stop: Some(stop.reason),
+        ended_task,
+        ..writer.take_batch()
+    };
+    store.take_over(stored, last).await.map(drop)
+}
+
 impl Stage {
-    pub async fn begin(&self, id: String, start: &Start, agent: &LinkedAgent) -> Result<Stopped> {
-        let mut writer =
-            Writer::new(&id, &start.identity.tenant, self.redactor.clone(), Vec::new());
-        let first = writer.append(0, 0, EventType::RunStarted, None, json::to_value(start));
+    /// A run that is one call has no agent.
+    pub async fn begin(
+        &self,
+        id: String,
+        start: &Start,
+        agent: Option<&LinkedAgent>,
+    ) -> Result<Stopped> {
+        let _floor = self.wait_for_turn(start).await?;
+        let redactor = &self.redactor;
+        let mut writer = Writer::new(&id, &start.identity.tenant, redactor.clone(), None);
+        let first = writer.append(0, 0, EventType::RunStarted, None, &json::to_value(start));
         let listing = NewRun {
-            agent_digest: Some(agent.wasm.digest.to_string()),
-            eval_case: start.eval_case.as_deref().map(|case| self.redactor.label(case)),
-            ..listing(
-                &id,
-                &start.agent.name,
-                &start.goal,
-                &start.identity,
-                first.at,
-                &self.redactor,
-            )
+            agent_digest: agent.map(|agent| agent.wasm.digest.to_string()),
+            eval_case: start.eval_case.as_deref().map(|case| redactor.label(case)),
+            labels: start
+                .labels
+                .iter()
+                .map(|(name, value)| (name.clone(), redactor.label(value)))
+                .collect(),
+            request: start.unrecorded.request,
+            served: start.unrecorded.served,
+            ..listing(&id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
         };
-        let claim = self.store.begin_run(listing, writer.take_batch()).await?;
+        let claim = self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?;
         let recorder = self.recorder(&id, writer, claim, Spent::default());
         let journal = Journal::new(
             id,
             first.at,
             start.limits.clone(),
-            self.redactor.clone(),
+            redactor.clone(),
             Tape::default(),
             Some(recorder),
         );
@@ -112,22 +148,23 @@ impl Stage {
         &self,
         stored: &StoredRun,
         recording: Recording,
-        agent: &LinkedAgent,
+        agent: Option<&LinkedAgent>,
         (kind, mut said): (EventType, Value),
     ) -> Result<Stopped> {
         self.tools.check_approval(&recording, kind, &said)?;
         let (start, started_at) = (recording.start()?, recording.first()?.at);
         let Recording { id, lines, .. } = recording;
+        let _floor = self.wait_for_turn(&start).await?;
 
         self.redactor.scrubber().json(&mut said);
         let mut writer =
-            Writer::new(&id, &start.identity.tenant, self.redactor.clone(), stored.records.clone());
-        let shown = writer.append(stored.summary.steps, 0, kind, None, said.clone());
+            Writer::new(&id, &start.identity.tenant, self.redactor.clone(), Some(stored));
+        let shown = writer.append(stored.summary.steps, 0, kind, None, &said);
         let tape = Tape::new(lines.into_iter().chain([shown.with(json::to_raw(&said))]), false)?;
         let first = Batch { spent: stored.spent, sync: true, ..writer.take_batch() };
-        let recorder =
-            self.recorder(&id, writer, self.store.take_over(stored, first).await?, stored.spent);
-        Event::of(&id, &shown).inspect(|event| (self.observer)(Progress::Event(event)));
+        let claim = self.claim(&start, self.store.take_over(stored, first)).await?;
+        let recorder = self.recorder(&id, writer, claim, stored.spent);
+        Event::of(&id, &shown).inspect(|event| (recorder.observer)(Progress::Event(event)));
 
         let journal = Journal::new(
             id,
@@ -140,12 +177,50 @@ impl Stage {
         self.drive(&start, agent, journal).await
     }
 
-    fn recorder(&self, run_id: &str, writer: Writer, claim: Claim, spent: Spent) -> Recorder {
-        (self.observer)(Progress::Run { run_id });
-        Recorder { writer, claim, observer: self.observer.clone(), spent }
+    async fn wait_for_turn(&self, start: &Start) -> Result<Option<Floor<'_>>> {
+        if start.identity.thread.is_none() || start.eval_case.is_some() {
+            return Ok(None);
+        }
+        let floor = self.control.take_the_floor(start.identity.owner());
+        self.claim(start, async { Ok(Some(floor.await)) }).await
     }
 
-    async fn drive(&self, start: &Start, agent: &LinkedAgent, journal: Journal) -> Result<Stopped> {
+    /// A turn may wait long for the one before it, and gives up if the host is told to stop.
+    async fn claim<T>(
+        &self,
+        start: &Start,
+        claiming: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            claimed = claiming => claimed,
+            () = self.control.interrupted(), if start.identity.thread.is_some() => {
+                Err(Error::Host("the host was told to stop before this turn began".to_owned()))
+            }
+        }
+    }
+
+    fn recorder(&self, run_id: &str, writer: Writer, claim: Claim, spent: Spent) -> Recorder {
+        let of_host = self.observer.clone();
+        let observer = match self.follower.observer.clone() {
+            None => of_host,
+            Some(own) => Arc::new(move |progress: Progress| {
+                if !matches!(progress, Progress::Text { .. }) {
+                    of_host(progress);
+                }
+                own(progress);
+            }),
+        };
+        observer(Progress::Run { run_id });
+        Recorder { writer, claim, observer, wants_text: self.follower.wants_text, spent }
+    }
+
+    async fn drive(
+        &self,
+        start: &Start,
+        agent: Option<&LinkedAgent>,
+        journal: Journal,
+    ) -> Result<Stopped> {
         let outside = Some(Outside {
             store: self.store.clone(),
             model: self.model.clone(),
@@ -153,10 +228,12 @@ impl Stage {
         });
         let run = Arc::new(RunContext { journal, identity: start.identity.clone(), outside });
         let journal = &run.journal;
-        let mut stop =
-            self.interrupt.or(Box::pin(drive(start, agent, &run, Some(&self.tools)))).await;
+        let driving = Box::pin(drive(start, agent, &run, Some(&self.tools)));
+        let mut stop = self.control.watch(journal, driving).await;
         // A run that did not get as far as before has not ended, and must stay open to `resume`.
-        if !journal.is_live() && stop.reason != StopReason::Interrupted {
+        if !journal.is_live()
+            && !matches!(stop.reason, StopReason::Interrupted | StopReason::Cancelled)
+        {
             let why = stop.why.unwrap_or_default();
             stop = Stop::new(StopReason::Interrupted, format!("while catching up, {why}"));
         }
@@ -175,26 +252,5 @@ impl Stage {
         let lines = trace::originals(&id, &records, &self.redactor)?;
         let original = Recording { id, stop_reason: Some(stop.reason), lines };
         Ok(Stopped { original, masked: trace::masked(&records) })
-    }
-}
-
-impl Interrupt {
-    pub fn raise(&self) {
-        self.0.send_replace(true);
-    }
-
-    pub fn is_raised(&self) -> bool {
-        *self.0.borrow()
-    }
-
-    /// The run's own stop, unless this is raised first.
-    pub async fn or(&self, driving: Pin<Box<impl Future<Output = Stop>>>) -> Stop {
-        let mut raised = self.0.subscribe();
-        let told = || Stop::new(StopReason::Interrupted, "the host was told to stop");
-        tokio::select! {
-            biased;
-            _ = raised.wait_for(|yes| *yes) => told(),
-            stop = driving => stop,
-        }
     }
 }

@@ -1,13 +1,16 @@
 //! A run as its callers see it.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Start, WaitKind};
 use crate::error::{Result, bad_input};
 use crate::manifest::Limit;
-use crate::trace::{self, Event, Line, Tally, Usage};
+use crate::tool::Bound;
+use crate::trace::{self, Event, Line, Usage};
 use crate::vocabulary::{EventType, StopReason};
 
 /// A run's journal, from a store or a bundle, either masked or original.
@@ -35,6 +38,10 @@ pub struct Run {
     /// What it needs from a person, if it is blocked.
     pub waiting: Vec<Waiting>,
     pub goal: String,
+    pub tenant: String,
+    pub user: Option<String>,
+    pub thread: Option<String>,
+    pub labels: BTreeMap<String, String>,
     /// The eval case that this is a run of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_case: Option<String>,
@@ -50,6 +57,25 @@ pub struct Run {
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub erased: bool,
     pub events: Vec<Event>,
+    #[serde(skip)]
+    pub(crate) traceparent: Option<String>,
+}
+
+/// What a run's view takes from its first record. An erased run and a transcript lack most of it.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Heading {
+    goal: String,
+    tenant: String,
+    user: Option<String>,
+    thread: Option<String>,
+    labels: BTreeMap<String, String>,
+    eval_case: Option<String>,
+    manifest: Option<String>,
+    traceparent: Option<String>,
+    agent: Value,
+    versions: Value,
+    erased: bool,
 }
 
 /// One thing that a blocked run needs from a person.
@@ -62,6 +88,7 @@ pub struct Waiting {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tool: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    /// As the tool will get them, with those that the host fills.
     pub arguments: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub question: Option<String>,
@@ -90,7 +117,7 @@ impl Recording {
     /// The outcome comes from these records, and the events from `shown`. Data is read loosely,
     /// since a user's own pattern can mask any part of it.
     pub fn to_run(&self, shown: &[Line]) -> Result<Run> {
-        let start: Value = trace::parse(self.first()?)?;
+        let start: Heading = trace::parse(self.first()?)?;
         let stop: Value = self.last_stop().map(trace::parse).transpose()?.unwrap_or_default();
         let decision: Value = self
             .of_kind(EventType::Decision)
@@ -98,11 +125,13 @@ impl Recording {
             .map(trace::parse)
             .transpose()?
             .unwrap_or_default();
-        let mut tally = Tally::default();
-        self.of_kind(EventType::ModelCall).for_each(|line| tally.count(line.kind, &line.data));
+        let mut usage = Usage::default();
+        for line in self.of_kind(EventType::ModelCall) {
+            usage.add(&trace::parse(line)?);
+        }
 
         let died = self.stop_reason.is_some() && self.last_stop().is_none();
-        let erased = start["erased"] == true;
+        let erased = start.erased;
         let why_erased = erased.then(|| {
             "it had read an entry that was forgotten, so only its outline is left".to_owned()
         });
@@ -117,31 +146,50 @@ impl Recording {
                 .or(text(&stop["why"]))
                 .or(died.then(|| "its process ended before it did".to_owned())),
             limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
-            waiting: items(&stop["waiting"]).filter_map(|wait| waiting(wait, &decision)).collect(),
-            goal: text(&start["goal"]).unwrap_or_default(),
-            eval_case: text(&start["evalCase"]),
-            manifest: text(&start["manifest"]),
-            agent: text(&start["agent"]["name"]).unwrap_or_default(),
-            grants: items(&start["agent"]["grants"]).filter_map(text).collect(),
+            waiting: items(&stop["waiting"])
+                .filter_map(|wait| self.waiting(wait, &decision))
+                .collect(),
+            goal: start.goal,
+            tenant: start.tenant,
+            user: start.user,
+            thread: start.thread,
+            labels: start.labels,
+            eval_case: start.eval_case,
+            manifest: start.manifest,
+            traceparent: start.traceparent,
+            agent: text(&start.agent["name"]).unwrap_or_default(),
+            grants: items(&start.agent["grants"]).filter_map(text).collect(),
             started_at: self.first()?.at,
-            usage: tally.usage,
-            versions: start["versions"].clone(),
-            events: shown.iter().filter_map(|line| Event::of(&self.id, line)).collect(),
+            usage,
+            versions: start.versions,
+            events: trace::with_inferred(
+                shown.iter().filter_map(|line| Event::of(&self.id, line)).collect(),
+            ),
         })
     }
-}
 
-/// A held call is always one of the last decision's.
-fn waiting(wait: &Value, decision: &Value) -> Option<Waiting> {
-    let call = items(&decision["calls"]).find(|call| call["callId"] == wait["callId"]);
-    Some(Waiting {
-        call_id: text(&wait["callId"])?,
-        kind: wait["kind"].as_str()?.parse().ok()?,
-        tool: call.and_then(|call| text(&call["tool"])),
-        arguments: call.map(|call| call["arguments"].clone()),
-        question: text(&decision["question"]),
-        why: text(&wait["why"])?,
-    })
+    /// A held call is always one of the last decision's.
+    fn waiting(&self, wait: &Value, decision: &Value) -> Option<Waiting> {
+        let call = items(&decision["calls"]).find(|call| call["callId"] == wait["callId"]);
+        let arguments = call.map(|call| {
+            let mut rulings =
+                self.of_kind(EventType::PolicyDecision).rev().flat_map(trace::parse::<Value>);
+            let ruling =
+                rulings.find(|ruling| ruling["callId"] == wait["callId"]).unwrap_or_default();
+            Bound::deserialize(&ruling["bound"])
+                .unwrap_or_default()
+                .apply(&call["arguments"])
+                .into_owned()
+        });
+        Some(Waiting {
+            call_id: text(&wait["callId"])?,
+            kind: wait["kind"].as_str()?.parse().ok()?,
+            tool: call.and_then(|call| text(&call["tool"])),
+            arguments,
+            question: text(&decision["question"]),
+            why: text(&wait["why"])?,
+        })
+    }
 }
 
 fn text(value: &Value) -> Option<String> {

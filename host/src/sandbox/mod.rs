@@ -5,7 +5,6 @@ mod audit;
 mod cache;
 mod fault;
 mod inspect;
-mod limiter;
 mod meter;
 mod tool;
 
@@ -21,7 +20,6 @@ pub use audit::Role;
 pub use cache::Cache;
 pub use fault::Fault;
 pub use inspect::{Import, Inspection};
-pub use limiter::Limiter;
 pub use tool::LinkedTool;
 
 use crate::capability::{self, Capabilities, Grants, GuestState};

@@ -7,9 +7,19 @@ use super::{Scrubber, SealingKey};
 use crate::error::{Result, bad_input};
 use crate::manifest::{EnvName, Manifest};
 
-/// The values of the variables that a manifest names. One leaves here only as a header.
+/// The values of the variables that a manifest names. One leaves here only as a header, or in the
+/// environment of an MCP server that the manifest gives it to.
 pub struct Credentials {
     values: BTreeMap<String, SecretString>,
+}
+
+/// A credential on its way to a child process.
+pub struct Exposed(String, SecretString);
+
+impl Exposed {
+    pub fn give_to(&self, command: &mut std::process::Command) {
+        command.env(&self.0, self.1.expose_secret());
+    }
 }
 
 impl Credentials {
@@ -46,6 +56,16 @@ impl Credentials {
         Some(SealingKey::parse(value.expose_secret(), SealingKey::VARIABLE))
     }
 
+    pub fn for_process(&self, variable: &EnvName, program: &str) -> Result<Exposed> {
+        Ok(Exposed(variable.as_str().to_owned(), self.get(variable.as_str(), program)?.clone()))
+    }
+
+    fn get(&self, name: &str, needed_for: &str) -> Result<&SecretString> {
+        self.values.get(name).ok_or_else(|| {
+            bad_input!("the variable {name} is not set. Set it to the credential for {needed_for}")
+        })
+    }
+
     /// The variable's value after `prefix`, as a header that no `Debug` output shows.
     pub fn header(
         &self,
@@ -54,9 +74,7 @@ impl Credentials {
         needed_for: &str,
     ) -> Result<HeaderValue> {
         let name = variable.as_str();
-        let value = self.values.get(name).ok_or_else(|| {
-            bad_input!("the variable {name} is not set. Set it to the credential for {needed_for}")
-        })?;
+        let value = self.get(name, needed_for)?;
         let mut header = HeaderValue::from_str(&format!("{prefix}{}", value.expose_secret())).map_err(|_| {
             bad_input!("the variable {name} holds a line break or a control character, which a header can't carry")
         })?;

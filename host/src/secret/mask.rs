@@ -4,24 +4,27 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
+use aho_corasick::AhoCorasick;
 use regex::Regex;
 
 use crate::error::Result;
 use crate::manifest::Manifest;
 
-const TOKEN_FORMATS: &[&str] = &[
-    r"sk-[A-Za-z0-9_-]{20,}",
-    r"[sr]k_(?:live|test)_[A-Za-z0-9]{16,}",
-    r"gh[pousr]_[A-Za-z0-9]{30,}",
-    r"github_pat_[A-Za-z0-9_]{22,}",
-    r"glpat-[A-Za-z0-9_.-]{20,}",
-    r"xox[abeprs]-[A-Za-z0-9-]{10,}",
-    r"(?:AKIA|ASIA)[A-Z0-9]{16}",
-    r"AIza[A-Za-z0-9_-]{35}",
-    r"(?:hf|npm|gsk)_[A-Za-z0-9]{30,}",
-    r"eyJ[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*",
-    r"Bearer [A-Za-z0-9._~+/=-]{20,}",
+/// How each kind of token can start, and the pattern of its rest.
+const TOKEN_FORMATS: &[(&[&str], &str)] = &[
+    (&["sk-"], "[A-Za-z0-9_-]{20,}"),
+    (&["sk_live_", "sk_test_", "rk_live_", "rk_test_"], "[A-Za-z0-9]{16,}"),
+    (&["ghp_", "gho_", "ghu_", "ghs_", "ghr_", "hf_", "npm_", "gsk_"], "[A-Za-z0-9]{30,}"),
+    (&["github_pat_"], "[A-Za-z0-9_]{22,}"),
+    (&["glpat-"], "[A-Za-z0-9_.-]{20,}"),
+    (&["xoxa-", "xoxb-", "xoxe-", "xoxp-", "xoxr-", "xoxs-"], "[A-Za-z0-9-]{10,}"),
+    (&["AKIA", "ASIA"], "[A-Z0-9]{16}"),
+    (&["AIza"], "[A-Za-z0-9_-]{35}"),
+    (&["eyJ"], r"[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*"),
+    (&["Bearer "], "[A-Za-z0-9._~+/=-]{20,}"),
 ];
+/// A private key or an address has one of these.
+const OTHER_SIGNS: &[&str] = &["-----BEGIN ", "@", "%40", "u0040"];
 const PRIVATE_KEY: &str =
     r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\z)";
 /// A word may also start right after an escape, in JSON or a URL that is held as text.
@@ -35,7 +38,14 @@ fn built_in(pattern: &str) -> Regex {
 }
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    built_in(&format!("{WORD_START}({})|({PRIVATE_KEY})", TOKEN_FORMATS.join("|")))
+    let formats =
+        TOKEN_FORMATS.iter().map(|(starts, rest)| format!("(?:{}){rest}", starts.join("|")));
+    built_in(&format!("{WORD_START}({})|({PRIVATE_KEY})", formats.collect::<Vec<_>>().join("|")))
+});
+/// Text with none of these has no token and no address. Most processes then compile neither pattern.
+static SIGNS: LazyLock<AhoCorasick> = LazyLock::new(|| {
+    let starts = TOKEN_FORMATS.iter().flat_map(|(starts, _)| *starts);
+    AhoCorasick::new(starts.chain(OTHER_SIGNS)).expect("the signs are few and short")
 });
 static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
     let local = format!("[{LETTER}0-9_][{LETTER}0-9._%+'-]*");
@@ -68,10 +78,20 @@ impl Masker {
         })
     }
 
+    /// False only if no string or number in this JSON text has anything to mask. The built-in signs
+    /// have no character that JSON escapes, and a user's own pattern may.
+    pub fn may_find_in_json(&self, text: &str) -> bool {
+        !self.own_patterns.is_empty() || SIGNS.is_match(text) || has_many_digits(text)
+    }
+
     /// In order. Findings that overlap are joined, so that no part of either stays in view.
     pub fn find(&self, text: &str) -> Vec<Finding<'_>> {
-        let tokens = TOKEN.captures_iter(text).filter_map(|found| found.get(1).or(found.get(2)));
-        let cards = DIGITS.find_iter(text).flat_map(|digits| cards_in(text, digits.range()));
+        let has_a_sign = SIGNS.is_match(text);
+        let tokens = has_a_sign.then(|| TOKEN.captures_iter(text)).into_iter().flatten();
+        let tokens = tokens.filter_map(|found| found.get(1).or(found.get(2)));
+        let emails = has_a_sign.then(|| EMAIL.find_iter(text)).into_iter().flatten();
+        let digits = has_many_digits(text).then(|| DIGITS.find_iter(text)).into_iter().flatten();
+        let cards = digits.flat_map(|digits| cards_in(text, digits.range()));
         let own = self.own_patterns.iter().flat_map(|(kind, pattern)| {
             pattern
                 .find_iter(text)
@@ -80,11 +100,7 @@ impl Masker {
         });
         let mut findings: Vec<Finding> = own
             .chain(tokens.map(|it| Finding { kind: "token", span: it.range() }))
-            .chain(
-                EMAIL
-                    .find_iter(text)
-                    .map(|it| Finding { kind: "email", span: after_escape(text, it.range()) }),
-            )
+            .chain(emails.map(|it| Finding { kind: "email", span: after_escape(text, it.range()) }))
             .chain(cards.map(|span| Finding { kind: "card", span }))
             .collect();
         findings.sort_by_key(|finding| finding.span.start);
@@ -97,6 +113,21 @@ impl Masker {
         });
         findings
     }
+}
+
+/// Whether thirteen digits follow each other, with nothing between them but spaces and hyphens.
+fn has_many_digits(text: &str) -> bool {
+    let mut digits = 0;
+    text.bytes().any(|byte| {
+        digits = if byte.is_ascii_digit() {
+            digits + 1
+        } else if matches!(byte, b' ' | b'-') {
+            digits
+        } else {
+            0
+        };
+        digits == 13
+    })
 }
 
 /// In JSON that is held as text, the `n` of a `\n` before an address is no part of it.
@@ -174,6 +205,7 @@ mod tests {
             (&format!("key:{key}!"), &format!("token={key}")),
         ] {
             assert_eq!(found(text), [expected], "{text}");
+            assert!(Masker::default().may_find_in_json(&serde_json::json!([text]).to_string()));
         }
     }
 

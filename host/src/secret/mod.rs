@@ -9,13 +9,15 @@ mod mask;
 mod redact;
 mod scrub;
 mod seal;
+mod stream;
 
-pub use credentials::Credentials;
+pub use credentials::{Credentials, Exposed};
 pub use gaps::{is_masking_of, same_but_for_secrets};
 pub use mask::Masker;
 pub use redact::{Payload, Redacted, Redactor};
 pub use scrub::Scrubber;
 pub use seal::SealingKey;
+pub use stream::StreamScrubber;
 
 use serde_json::Value;
 

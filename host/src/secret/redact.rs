@@ -19,6 +19,13 @@ pub struct Payload {
     pub sealed: Option<Arc<[u8]>>,
 }
 
+impl Payload {
+    pub fn original_bytes(&self) -> usize {
+        let sealed = self.sealed.as_ref().map(|it| it.len().saturating_sub(SealingKey::OVERHEAD));
+        sealed.unwrap_or(self.shown.get().len())
+    }
+}
+
 /// What the trace store accepts. Only a [`Redactor`] can make one.
 #[derive(Debug)]
 pub struct Redacted<T>(T);
@@ -48,16 +55,22 @@ impl Redactor {
     }
 
     /// Destroys known secrets, masks the rest, and seals the original for the row named by `place`.
-    pub fn payload(&self, mut data: Value, place: &str) -> Redacted<Payload> {
+    pub fn payload(&self, data: &Value, place: impl FnOnce() -> String) -> Redacted<Payload> {
+        let original = to_raw(data);
+        // Most records have nothing to remove, and one pass over their text shows that.
+        if !self.scrubber.may_find_in_json(original.get())
+            && !self.masker.may_find_in_json(original.get())
+        {
+            return Redacted(Payload { shown: original, sealed: None });
+        }
+        let mut data = data.clone();
         self.scrubber.json(&mut data);
         let original = to_raw(&data);
-        Redacted(if self.mask_json(&mut data) {
-            Payload {
-                shown: to_raw(&data),
-                sealed: Some(self.key.seal(original.get().as_bytes(), place).into()),
-            }
-        } else {
-            Payload { shown: original, sealed: None }
+        let sealed =
+            self.mask_json(&mut data).then(|| self.key.seal(original.get().as_bytes(), &place()));
+        Redacted(Payload {
+            shown: if sealed.is_some() { to_raw(&data) } else { original },
+            sealed: sealed.map(Into::into),
         })
     }
 
@@ -140,11 +153,14 @@ mod tests {
     #[test]
     fn the_original_comes_back_without_known_secrets_and_only_in_its_own_place() {
         let door = redactor();
-        let stored =
-            door.payload(json!({ "to": "ana@example.com", "key": "hunter2-hunter2" }), "run/1");
+        let stored = door
+            .payload(&json!({ "to": "ana@example.com", "key": "hunter2-hunter2" }), || {
+                "run/1".to_owned()
+            });
         assert!(!stored.get().shown.get().contains("ana@"));
         let original = door.original(stored.get(), "run/1").unwrap();
         assert_eq!(original.get(), r#"{"to":"ana@example.com","key":"[redacted]"}"#);
+        assert_eq!(stored.get().original_bytes(), original.get().len());
         assert!(door.original(stored.get(), "run/2").is_err());
         assert!(redactor().original(stored.get(), "run/1").is_err());
     }

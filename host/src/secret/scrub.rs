@@ -3,10 +3,15 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use regex::bytes::{NoExpand, Regex, RegexBuilder};
+use regex_automata::MatchKind;
+use regex_automata::hybrid::dfa::DFA;
+use regex_automata::nfa::thompson;
+use regex_automata::util::syntax;
 use serde_json::Value;
 
 use crate::error::{Result, bad_input};
@@ -20,6 +25,8 @@ const SHORTEST_SECRET: usize = 6;
 pub struct Scrubber {
     pattern: Option<Regex>,
     lowercase: Vec<String>,
+    /// The same pattern, in a form that can say whether a text may be the start of a match.
+    automaton: OnceLock<Option<DFA>>,
 }
 
 impl Scrubber {
@@ -44,11 +51,30 @@ impl Scrubber {
         // The regex crate's own error would quote the pattern.
         let pattern = pattern
             .map_err(|_| bad_input!("the credentials are too long to scrub. Use shorter ones"))?;
-        Ok(Self { pattern: Some(pattern), lowercase })
+        Ok(Self { pattern: Some(pattern), lowercase, automaton: OnceLock::new() })
+    }
+
+    /// None where there are no secrets, and an error where they are too long for one.
+    pub(super) fn automaton(&self) -> Result<Option<&DFA>, ()> {
+        let Some(pattern) = &self.pattern else { return Ok(None) };
+        let build = || {
+            DFA::builder()
+                .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
+                .syntax(syntax::Config::new().unicode(false).utf8(false))
+                .thompson(thompson::Config::new().utf8(false))
+                .build(pattern.as_str())
+                .ok()
+        };
+        self.automaton.get_or_init(build).as_ref().map(Some).ok_or(())
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
         self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+    }
+
+    /// False only if no string or number in this JSON text has a secret. Escapes can hide one.
+    pub(super) fn may_find_in_json(&self, text: &str) -> bool {
+        self.pattern.is_some() && (text.contains('\\') || self.finds(text.as_bytes()))
     }
 
     /// For header names, which arrive in lower case however they were sent.
@@ -75,6 +101,14 @@ impl Scrubber {
             Cow::Borrowed(_) => Cow::Borrowed(text),
             Cow::Owned(bytes) => Cow::Owned(String::from_utf8_lossy(&bytes).into_owned()),
         }
+    }
+
+    /// The data without known secrets, or None where it can have none.
+    pub fn cleaned(&self, data: &impl serde::Serialize) -> Option<Value> {
+        self.pattern.as_ref().filter(|_| self.may_find_in_json(crate::json::to_raw(data).get()))?;
+        let mut data = crate::json::to_value(data);
+        self.json(&mut data);
+        Some(data)
     }
 
     pub fn json(&self, value: &mut Value) {

@@ -18,6 +18,8 @@ pub struct SealingKey {
 
 impl SealingKey {
     pub const VARIABLE: &str = "BULKHEAD_SEALING_KEY";
+    /// The nonce and the tag.
+    pub(super) const OVERHEAD: usize = NONCE_BYTES + 16;
     const FILE_NAME: &str = "sealing.key";
 
     fn from_bytes(key: &[u8]) -> Self {

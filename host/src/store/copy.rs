@@ -14,12 +14,14 @@ pub struct Finished {
 }
 
 impl Store {
-    /// The one run of a private store.
-    pub async fn only_run(&self) -> Result<Finished> {
+    /// Takes the one run out of a private store, which is then ready for the next.
+    pub async fn take_run(&self) -> Result<Finished> {
         self.submit(|db| {
-            let mut records = db.prepare("SELECT * FROM records ORDER BY seq")?;
+            let mut records = db.prepare_cached("SELECT * FROM records ORDER BY run, seq")?;
             let records = records.query_map([], after_the_key)?.collect::<Result<_, _>>()?;
-            Ok(Finished { run: db.query_row("SELECT * FROM runs", [], after_the_key)?, records })
+            let run = db.prepare_cached("SELECT * FROM runs")?.query_row([], after_the_key)?;
+            db.prepare_cached("DELETE FROM runs")?.execute([])?;
+            Ok(Finished { run, records })
         })
         .await
     }

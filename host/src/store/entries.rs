@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 
 use super::columns::{Json, Micros, Named, count};
-use super::{Entry, Store, erase};
+use super::{Entry, Store, forget};
 use crate::error::Result;
 use crate::{json, terms};
 
@@ -99,7 +99,7 @@ pub(super) fn replace(db: &Connection, old: &Kept, entry: &Entry) -> rusqlite::R
 }
 
 pub(super) fn remove(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
-    erase::note_departure(db, old)?;
+    forget::note_departure(db, old)?;
     unindex(db, old)?;
     db.prepare_cached("DELETE FROM entries WHERE key = ?1")?.execute([old.key]).map(drop)
 }

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use serde::Serialize;
 
 use super::columns::count;
-use super::{Entry, EntryOrigin, EntryState, Store, entries, erase};
+use super::{Entry, EntryOrigin, EntryState, Store, entries, forget};
 use crate::error::{Result, bad_input};
 use crate::vocabulary::Scope;
 
@@ -74,7 +74,7 @@ impl Store {
                 let (first_place, first_line): (i64, i64) = tx
                     .prepare_cached("INSERT INTO lines VALUES (?1, ?2, ?3) ON CONFLICT DO UPDATE SET line = line RETURNING place, line")?
                     .query_row((&entry.id, place, count(line)), |row| row.try_into())?;
-                if matches!(on_conflict, OnConflict::ReplaceSeeded(_)) && erase::was_forgotten(&tx, &tenant, &entry.id)? {
+                if matches!(on_conflict, OnConflict::ReplaceSeeded(_)) && forget::was_forgotten(&tx, &tenant, &entry.id)? {
                     continue;
                 }
                 let stored = entries::by_id(&tx, &tenant, &entry.id)?;

@@ -1,5 +1,6 @@
 //! All SQL and migrations. The interface speaks of runs and entries; no SQLite type leaves here.
 
+mod backup;
 mod claim;
 mod columns;
 mod components;
@@ -7,32 +8,40 @@ mod copy;
 mod entries;
 mod entry;
 mod erase;
+mod evals;
+mod forget;
 mod history;
 mod holder;
 mod import;
+mod listing;
 mod open;
 mod runs;
 mod search;
 mod selection;
+mod threads;
 mod vectors;
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-pub use claim::{Batch, Claim, NewRun};
+pub use claim::{Batch, Claim, NewRun, Request};
 pub use copy::Finished;
 pub use entries::Kept;
 pub use entry::{Entry, EntryOrigin, EntryState};
-pub use erase::{Forget, Forgotten, Pruned};
+pub use erase::Pruned;
+pub use evals::{EvalOutcome, EvalSummary, NewEval};
+pub use forget::{Forget, Forgotten, Receipt};
 pub use history::{Provenance, Rollback};
 pub use import::{Imported, Incoming, OnConflict};
-pub use runs::{Record, RunSummary, Spent, StoredRun};
+pub use listing::{RunFilter, Sample};
+pub use runs::{Counts, Record, RunSummary, Spent, StoredRun};
 pub use search::Postings;
 pub use selection::{Expiry, Selection, Viewer};
+pub use threads::Owner;
 
 use crate::error::{Error, Result};
 use crate::files;
@@ -45,14 +54,22 @@ pub struct Store(Arc<Shared>);
 
 struct Shared {
     folder: PathBuf,
-    worker: Option<(mpsc::Sender<Job>, JoinHandle<()>)>,
+    worker: Option<Worker>,
     holder: Arc<OnceLock<holder::Holder>>,
+}
+
+enum Worker {
+    Thread(mpsc::Sender<Job>, JoinHandle<()>),
+    /// A store in memory waits for no disk and no lock, so its caller does each job at once.
+    Caller(Mutex<Connection>),
 }
 
 /// Lets a job use `?` on both SQLite's errors and its own.
 enum Failure {
     Sqlite(rusqlite::Error),
     Ours(Error),
+    /// Rolls back a claim that must wait for its turn.
+    ThreadBusy,
 }
 
 impl From<rusqlite::Error> for Failure {
@@ -70,29 +87,30 @@ impl From<Error> for Failure {
 impl Store {
     pub async fn open(folder: &Path) -> Result<Self> {
         let folder = folder.to_owned();
-        files::unblock(move || Self::start(open::connect(&folder)?, folder, OnceLock::new())).await
-    }
-
-    /// An empty store in memory, which no other process can see.
-    pub async fn private() -> Result<Self> {
-        let holder = OnceLock::from(holder::Holder::sole());
-        files::unblock(|| Self::start(open::in_memory()?, "memory".into(), holder)).await
-    }
-
-    fn start(
-        mut connection: Connection,
-        folder: PathBuf,
-        holder: OnceLock<holder::Holder>,
-    ) -> Result<Self> {
-        let (jobs, queue) = mpsc::channel::<Job>();
+        let connect = {
+            let folder = folder.clone();
+            move || open::connect(&folder)
+        };
+        let (mut connection, (jobs, queue)) =
+            (files::unblock(connect).await?, mpsc::channel::<Job>());
         let thread = std::thread::Builder::new()
             .name("bulkhead-store".to_owned())
             .spawn(move || queue.into_iter().for_each(|job| job(&mut connection)))
             .map_err(|cause| Error::host("start the store's thread", cause))?;
         Ok(Self(Arc::new(Shared {
             folder,
-            worker: Some((jobs, thread)),
-            holder: Arc::new(holder),
+            worker: Some(Worker::Thread(jobs, thread)),
+            holder: Arc::default(),
+        })))
+    }
+
+    /// An empty store in memory, which no other process can see.
+    pub fn private() -> Result<Self> {
+        let (worker, holder) = (Worker::Caller(open::in_memory()?.into()), holder::Holder::sole());
+        Ok(Self(Arc::new(Shared {
+            folder: "memory".into(),
+            worker: Some(worker),
+            holder: Arc::new(holder.into()),
         })))
     }
 
@@ -132,9 +150,14 @@ impl Store {
         F: FnOnce(&mut Connection) -> Result<T, Failure> + Send + 'static,
     {
         let (reply, replied) = oneshot::channel();
-        if let Some((jobs, _)) = &self.0.worker {
+        let job = move |connection: &mut Connection| drop(reply.send(job(connection)));
+        match &self.0.worker {
             // A failed send drops `reply`, which the receiver reports.
-            let _ = jobs.send(Box::new(move |connection| drop(reply.send(job(connection)))));
+            Some(Worker::Thread(jobs, _)) => drop(jobs.send(Box::new(job))),
+            Some(Worker::Caller(connection)) => {
+                job(&mut connection.lock().unwrap_or_else(PoisonError::into_inner));
+            }
+            None => {}
         }
         let store = self.clone();
         async move {
@@ -145,6 +168,7 @@ impl Store {
                 match failure {
                     Failure::Sqlite(cause) => failed(&cause),
                     Failure::Ours(error) => error,
+                    Failure::ThreadBusy => failed(&"the thread is busy"),
                 }
             })
         }
@@ -154,7 +178,7 @@ impl Store {
 impl Drop for Shared {
     /// Waits for queued jobs, so that they are done before the holder's lock is let go.
     fn drop(&mut self) {
-        if let Some((jobs, thread)) = self.worker.take() {
+        if let Some(Worker::Thread(jobs, thread)) = self.worker.take() {
             drop(jobs);
             let _ = thread.join();
         }
@@ -167,11 +191,12 @@ mod tests {
 
     #[tokio::test]
     async fn a_read_that_nobody_waits_for_is_broken_off() {
-        let store = Store::private().await.unwrap();
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
         let endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n";
         let reading =
             store.read(move |db| Ok(db.query_row(endless, [], |row| row.get::<_, i64>(0))?));
         tokio::time::timeout(std::time::Duration::from_millis(20), reading).await.unwrap_err();
-        assert_eq!(store.runs(1).await.unwrap().len(), 0);
+        assert_eq!(store.runs(RunFilter::default()).await.unwrap().len(), 0);
     }
 }

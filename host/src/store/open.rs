@@ -11,9 +11,10 @@ use rusqlite_migration::{M, Migrations};
 use crate::error::{Error, Result, bad_input};
 use crate::files;
 
+pub const FILE_NAME: &str = "bulkhead.db";
 const MIGRATIONS: &[M] = &[M::up(include_str!("schema.sql"))];
 /// Longer than another process takes over the largest import.
-const BUSY_TIMEOUT: Duration = Duration::from_mins(10);
+pub const BUSY_TIMEOUT: Duration = Duration::from_mins(10);
 
 pub fn connect(folder: &Path) -> Result<Connection> {
     files::create_private_dir(folder).map_err(|cause| {
@@ -22,7 +23,7 @@ pub fn connect(folder: &Path) -> Result<Connection> {
             folder.display()
         )
     })?;
-    let path = folder.join("bulkhead.db");
+    let path = folder.join(FILE_NAME);
     let failed = |cause: rusqlite::Error| match cause.sqlite_error_code() {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => bad_input!(
             "{} is damaged, or is not a Bulkhead store. Restore it, or name another folder with --store",
@@ -65,7 +66,9 @@ pub fn connect(folder: &Path) -> Result<Connection> {
 pub fn in_memory() -> Result<Connection> {
     let doing = "make a store in memory";
     let mut connection = Connection::open_in_memory().map_err(|cause| Error::host(doing, cause))?;
-    keep_statements(&connection).map_err(|cause| Error::host(doing, cause))?;
+    keep_statements(&connection)
+        .and_then(|()| connection.execute_batch("PRAGMA foreign_keys = ON"))
+        .map_err(|cause| Error::host(doing, cause))?;
     Migrations::from_slice(MIGRATIONS)
         .to_latest(&mut connection)
         .map_err(|cause| Error::host(doing, cause))?;

@@ -1,5 +1,6 @@
 //! Reading runs.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
@@ -8,9 +9,9 @@ use rusqlite::{Connection, Row, TransactionBehavior};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::columns::{Json, Micros, Named, count};
+use super::columns::{Json, Micros, Named};
 use super::{Failure, Store, holder};
-use crate::error::{Result, bad_input};
+use crate::error::{Error, Result, bad_input};
 use crate::secret::Payload;
 use crate::vocabulary::{EventType, StopReason};
 
@@ -43,6 +44,18 @@ pub struct Spent {
     pub cpu: Duration,
 }
 
+/// What lists and charts know of a run without reading its records.
+#[derive(Debug, Clone, Default)]
+pub struct Counts {
+    /// The tools that it called or tried to.
+    pub tools: Vec<String>,
+    pub tool_errors: u32,
+    pub denials: u32,
+    pub input_tokens: u32,
+    pub output_tokens: u32,
+    pub untrusted: bool,
+}
+
 /// A run as lists show it. Its text is masked.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,10 +72,19 @@ pub struct RunSummary {
     pub tenant: String,
     pub task: Option<String>,
     pub user: Option<String>,
+    pub thread: Option<String>,
+    pub labels: BTreeMap<String, String>,
     pub started_at: Timestamp,
+    /// Without the time that it waited for a person.
+    pub duration_ms: f64,
     pub steps: u32,
+    /// The tools that it called or tried to.
+    pub tools: Vec<String>,
     /// Whether only its outline is left, since it had read an entry that was forgotten.
     pub erased: bool,
+    /// Grows with each thing that is stored of it.
+    #[serde(skip)]
+    pub(crate) records: u32,
 }
 
 pub struct StoredRun {
@@ -70,19 +92,18 @@ pub struct StoredRun {
     pub summary: RunSummary,
     pub agent_digest: Option<String>,
     pub spent: Spent,
+    pub counts: Counts,
     pub records: Vec<Record<Payload>>,
 }
 
 impl Store {
-    /// The newest first.
-    pub async fn runs(&self, limit: usize) -> Result<Vec<RunSummary>> {
-        let folder = self.0.folder.clone();
+    /// The run as lists show it, without reading its records.
+    pub async fn summary(&self, name: &str) -> Result<RunSummary> {
+        let (name, folder) = (name.to_owned(), self.0.folder.clone());
         self.submit(move |db| {
-            let dead = dead_holders(db, &folder)?;
-            let mut query = db.prepare_cached("SELECT * FROM runs ORDER BY key DESC LIMIT ?1")?;
-            Ok(query
-                .query_map([count(limit)], |row| summary(row, &dead))?
-                .collect::<Result<_, _>>()?)
+            let (dead, key) = (dead_holders(db, &folder)?, find(db, &name, &folder)?);
+            let mut query = db.prepare_cached("SELECT * FROM runs WHERE key = ?1")?;
+            Ok(query.query_row([key], |row| summary(row, &dead))?)
         })
         .await
     }
@@ -102,7 +123,16 @@ impl Store {
                     active: row.get::<_, Micros<_>>("active_us")?.0,
                     cpu: row.get::<_, Micros<_>>("cpu_us")?.0,
                 };
+                let counts = Counts {
+                    tools: tools(row)?,
+                    tool_errors: row.get("tool_errors")?,
+                    denials: row.get("denials")?,
+                    input_tokens: row.get("input_tokens")?,
+                    output_tokens: row.get("output_tokens")?,
+                    untrusted: row.get("untrusted")?,
+                };
                 Ok(StoredRun {
+                    counts,
                     key,
                     summary: summary(row, &dead)?,
                     agent_digest: row.get("component")?,
@@ -138,21 +168,36 @@ fn find(db: &Connection, name: &str, folder: &Path) -> Result<i64, Failure> {
     let folder = folder.display();
     match keys[..] {
         [key] => Ok(key),
-        [] => {
-            Err(bad_input!("there is no run `{name}` in {folder}. `bulkhead runs` lists them")
-                .into())
-        }
+        [] => Err(Error::NotFound(format!(
+            "there is no run `{name}` in {folder}. `bulkhead runs` lists them"
+        ))
+        .into()),
         _ => Err(bad_input!("more than one run starts with `{name}`. Give more of its id").into()),
     }
 }
 
-fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
-    let stored = row.get::<_, Option<Named<_>>>("stop_reason")?.map(|it| it.0);
-    let abandoned =
-        row.get::<_, Option<String>>("holder")?.is_none_or(|name| dead_holders.contains(&name));
+/// A run that has no stop, and that no living process holds, was interrupted.
+pub(super) fn stop_reason(
+    stored: Option<Named<StopReason>>,
+    holder: Option<String>,
+    dead_holders: &[String],
+) -> Option<StopReason> {
+    let abandoned = holder.is_none_or(|name| dead_holders.contains(&name));
+    stored.map(|it| it.0).or(abandoned.then_some(StopReason::Interrupted))
+}
+
+fn tools(row: &Row) -> rusqlite::Result<Vec<String>> {
+    Ok(row.get::<_, String>("tools")?.split_whitespace().map(str::to_owned).collect())
+}
+
+pub(super) fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
     Ok(RunSummary {
         run_id: row.get("id")?,
-        stop_reason: stored.or(abandoned.then_some(StopReason::Interrupted)),
+        stop_reason: stop_reason(row.get("stop_reason")?, row.get("holder")?, dead_holders),
+        thread: row.get("thread")?,
+        labels: row.get::<_, Option<Json<_>>>("labels")?.map(|it| it.0).unwrap_or_default(),
+        duration_ms: row.get::<_, f64>("active_us")? / 1e3,
+        tools: tools(row)?,
         eval_case: row.get("eval_case")?,
         agent: row.get("agent")?,
         goal: row.get("goal")?,
@@ -161,11 +206,12 @@ fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
         user: row.get("user")?,
         started_at: row.get::<_, Micros<_>>("started_us")?.0,
         erased: row.get("erased")?,
+        records: row.get("records")?,
         steps: row.get("steps")?,
     })
 }
 
-fn record(row: &Row) -> rusqlite::Result<Record<Payload>> {
+pub(super) fn record(row: &Row) -> rusqlite::Result<Record<Payload>> {
     Ok(Record {
         seq: row.get("seq")?,
         step: row.get("step")?,

@@ -3,13 +3,24 @@ CREATE TABLE runs (
     id TEXT NOT NULL UNIQUE,
     -- The agent's digest. A transcript has none.
     component TEXT,
-    -- These six are for lists, and are masked. The run's first record has the originals.
+    -- These eight are for lists, and are masked. The run's first record has the originals.
     eval_case TEXT,
     agent TEXT NOT NULL,
     goal TEXT NOT NULL,
     tenant TEXT NOT NULL,
     task TEXT,
     user TEXT,
+    thread TEXT,
+    labels TEXT,
+    -- Digests of the unmasked names, which find a run whatever is masked and under any sealing key.
+    tenant_key BLOB NOT NULL,
+    user_key BLOB,
+    thread_key BLOB,
+    -- Digests of an idempotency key, and of what was asked under it.
+    request_key BLOB,
+    request BLOB,
+    -- Whether a server that starts is to resume it.
+    served INTEGER NOT NULL,
     started_us INTEGER NOT NULL,
     -- Null from the start of a stretch of work until its stop, and so also after a crash.
     stop_reason TEXT,
@@ -19,10 +30,41 @@ CREATE TABLE runs (
     steps INTEGER NOT NULL DEFAULT 0,
     active_us INTEGER NOT NULL DEFAULT 0,
     cpu_us INTEGER NOT NULL DEFAULT 0,
+    -- Counted from its records, so that lists and charts read none. Each tool's name is between spaces.
+    tools TEXT NOT NULL DEFAULT ' ',
+    tool_errors INTEGER NOT NULL DEFAULT 0,
+    denials INTEGER NOT NULL DEFAULT 0,
+    input_tokens INTEGER NOT NULL DEFAULT 0,
+    output_tokens INTEGER NOT NULL DEFAULT 0,
+    untrusted INTEGER NOT NULL DEFAULT 0,
     -- Whether its payloads are gone, and only its outline is left.
     erased INTEGER NOT NULL DEFAULT 0
 ) STRICT;
 CREATE INDEX held_runs ON runs (holder) WHERE holder IS NOT NULL;
+CREATE INDEX waiting_runs ON runs (key) WHERE stop_reason = 'blocked' AND eval_case IS NULL;
+CREATE INDEX runs_by_user ON runs (user_key) WHERE user_key IS NOT NULL;
+CREATE INDEX runs_by_thread ON runs (thread_key, user_key, tenant_key) WHERE thread_key IS NOT NULL;
+CREATE UNIQUE INDEX runs_by_request ON runs (request_key) WHERE request_key IS NOT NULL;
+
+CREATE TABLE evals (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    ended_us INTEGER NOT NULL,
+    paths TEXT NOT NULL,
+    passed INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    blocking INTEGER NOT NULL
+) STRICT;
+CREATE TABLE eval_results (
+    eval INTEGER NOT NULL REFERENCES evals ON DELETE CASCADE,
+    -- Those that did not pass come first.
+    place INTEGER NOT NULL,
+    case_id TEXT NOT NULL,
+    status TEXT NOT NULL,
+    run_id TEXT,
+    -- May quote the run, and so goes when the run does.
+    reasons TEXT,
+    PRIMARY KEY (eval, place)
+) STRICT, WITHOUT ROWID;
 
 -- The journal. The trace is a view of it, so that each payload is stored once.
 CREATE TABLE records (

@@ -17,7 +17,7 @@ const MAX_PATTERNS: usize = 200;
 const PATTERN_WORK: usize = 100;
 
 pub struct Schema {
-    source: Value,
+    pub source: Value,
     validator: Validator,
 }
 
@@ -36,6 +36,16 @@ impl Schema {
             source: source.clone(),
             validator: validator.map_err(|cause| cause.to_string())?,
         })
+    }
+
+    /// The names of the arguments that a schema declares.
+    pub fn properties(schema: &Value) -> impl Iterator<Item = &str> {
+        schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str())
+    }
+
+    /// None where the check would take too much work.
+    pub fn fits(&self, arguments: &Value) -> Option<bool> {
+        Work::of(&self.source, arguments).map(|_| self.validator.is_valid(arguments))
     }
 
     /// Says what is wrong, so that a model can put it right.

@@ -15,7 +15,7 @@ use crate::vocabulary::{EventType, Source};
 #[non_exhaustive]
 pub struct Event {
     pub run_id: String,
-    /// Orders a run's events. Some numbers are skipped.
+    /// Orders a run's events. Some numbers are skipped, and an inferred event has its decision's.
     pub seq: u32,
     pub step: u32,
     #[serde(rename = "type")]
@@ -35,12 +35,10 @@ pub struct Event {
 impl Event {
     /// None for the records that are kept only for replay.
     pub(crate) fn of(run_id: &str, line: &Line) -> Option<Self> {
-        if matches!(line.kind, EventType::RunStarted | EventType::MemoryRecalled) {
+        if line.kind.is_hidden() {
             return None;
         }
-        let span = |kind: &str, number: u32| {
-            blake3::hash(format!("{run_id}/{kind}/{number}").as_bytes()).to_hex()[..16].to_owned()
-        };
+        let span = |kind, number| span_id(run_id, kind, number);
         let (span_id, parent_span_id) = match (line.kind, line.call) {
             (EventType::ModelCall, call) => (span("model", line.seq), Some(span("call", call))),
             (_, 0) => (span("call", 0), None),
@@ -60,10 +58,26 @@ impl Event {
         })
     }
 
+    /// An event that nobody reported, worked out from this one.
+    pub(crate) fn inferred(&self, kind: EventType, data: &Value) -> Self {
+        Self { kind, source: Source::Inferred, data: crate::json::to_raw(data), ..self.clone() }
+    }
+
+    /// When it began, which for most events is when it ended.
+    pub(crate) fn began(&self) -> Timestamp {
+        let took = Duration::try_from_secs_f64(self.duration_ms.unwrap_or(0.0) / 1e3);
+        self.at.checked_sub(took.unwrap_or_default()).unwrap_or(self.at)
+    }
+
     /// The event's data, parsed on each call.
     pub fn data(&self) -> Value {
         serde_json::from_str(self.data.get()).unwrap_or_default()
     }
+}
+
+/// Sixteen hex digits, the same in every process that goes on with the run.
+pub fn span_id(run_id: &str, kind: &str, number: u32) -> String {
+    blake3::hash(format!("{run_id}/{kind}/{number}").as_bytes()).to_hex()[..16].to_owned()
 }
 
 /// To the microsecond, as the store keeps it.

@@ -28,7 +28,10 @@ pub struct Journal {
     pub run_id: String,
     pub limits: Limits,
     pub redactor: Arc<Redactor>,
+    /// Held while a write is under way, so that a cancellation leaves none in doubt.
+    pub writing: tokio::sync::Mutex<()>,
     observer: Observer,
+    wants_text: bool,
     state: Mutex<State>,
 }
 
@@ -37,6 +40,8 @@ pub struct Recorder {
     pub writer: Writer,
     pub claim: Claim,
     pub observer: Observer,
+    /// Whether the observer takes the model's text as it comes.
+    pub wants_text: bool,
     pub spent: Spent,
 }
 
@@ -46,6 +51,7 @@ struct State {
     step: u32,
     tally: Tally,
     stopwatch: Stopwatch,
+    replies_streamed: u32,
     /// When the last host record that the run has passed was first written.
     time: Timestamp,
 }
@@ -72,8 +78,9 @@ impl Journal {
         tape: Tape,
         recorder: Option<Recorder>,
     ) -> Self {
+        let wants_text = recorder.as_ref().is_some_and(|it| it.wants_text);
         let (sink, observer, spent) = match recorder {
-            Some(Recorder { writer, claim, observer, spent }) => {
+            Some(Recorder { writer, claim, observer, spent, .. }) => {
                 (Some((writer, claim)), observer, spent)
             }
             None => (None, Arc::new(|_: Progress| ()) as Observer, Spent::default()),
@@ -82,13 +89,33 @@ impl Journal {
         if tape.is_empty() {
             stopwatch.go_live();
         }
-        let state =
-            State { tape, sink, step: 0, tally: Tally::default(), stopwatch, time: started_at };
-        Self { run_id, limits, redactor, observer, state: Mutex::new(state) }
+        let state = State {
+            tape,
+            sink,
+            step: 0,
+            tally: Tally::default(),
+            stopwatch,
+            replies_streamed: 0,
+            time: started_at,
+        };
+        Self {
+            run_id,
+            limits,
+            redactor,
+            writing: tokio::sync::Mutex::default(),
+            observer,
+            wants_text,
+            state: Mutex::new(state),
+        }
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// False in a replay.
+    pub fn is_recorded(&self) -> bool {
+        self.state().sink.is_some()
     }
 
     pub fn is_live(&self) -> bool {
@@ -129,6 +156,25 @@ impl Journal {
         (self.observer)(Progress::Waiting(&self.redactor.scrubber().text(what)));
     }
 
+    /// Where to send the text of the agent's next model reply, if anyone wants it as it comes.
+    pub fn text_sink(&self, call: u32) -> Option<impl Fn(&str) + Send + Sync> {
+        (self.wants_text && call == 0).then(|| {
+            let state = &mut *self.state();
+            state.replies_streamed += 1;
+            let reply = state.replies_streamed;
+            move |text: &str| {
+                if !text.is_empty() {
+                    (self.observer)(Progress::Text { run_id: &self.run_id, reply, text });
+                }
+            }
+        })
+    }
+
+    /// For a run that began with untrusted content which no record of its own has.
+    pub fn distrust(&self) {
+        self.state().tally.untrusted = true;
+    }
+
     /// Something that a guest did, or that follows from what is recorded. It is checked against the
     /// tape, or else recorded. Returns the data without known secrets.
     pub fn witness(
@@ -139,12 +185,12 @@ impl Journal {
     ) -> Result<Value, Halt> {
         let data = self.scrubbed(data);
         if self.state().tape.ignores(kind, call) {
-            self.state().pass(kind, &data);
+            self.state().tally.count(kind, &data, 0);
         } else if let Some((_, recorded)) = self.recorded(&[kind], &data)? {
             // What goes on from here is what a person was shown.
             return Ok(self.scrubbed(&recorded));
         } else {
-            self.append(call, kind, None, data.clone(), Effects::default());
+            self.append(call, kind, None, &data, Effects::default());
         }
         Ok(data)
     }
@@ -168,7 +214,7 @@ impl Journal {
             {
                 data.extend(reply);
             }
-            self.append(call, kind, Some(started.elapsed()), data.clone(), effects);
+            self.append(call, kind, Some(started.elapsed()), &data, effects);
         }
         Ok(read(kind, data)?)
     }
@@ -182,7 +228,7 @@ impl Journal {
         let state = &mut *self.state();
         match state.tape.take(state.step, kinds, request)? {
             Some((line, data)) => {
-                state.pass_again(&line);
+                state.pass_again(&line, &data);
                 Ok(Some((line.kind, data)))
             }
             None if state.sink.is_some() => Ok(None),
@@ -199,7 +245,9 @@ impl Journal {
     pub fn recorded_call(&self, call: u32) -> Vec<Line> {
         let state = &mut *self.state();
         std::iter::from_fn(|| {
-            state.tape.take_from_call(call).inspect(|line| state.pass_again(line))
+            let line = state.tape.take_from_call(call)?;
+            state.pass_again(&line, &parse(&line).unwrap_or_default());
+            Some(line)
         })
         .collect()
     }
@@ -218,7 +266,7 @@ impl Journal {
         data: &impl Serialize,
     ) -> Value {
         let data = self.scrubbed(data);
-        self.append(call, kind, duration, data.clone(), Effects::default());
+        self.append(call, kind, duration, &data, Effects::default());
         data
     }
 
@@ -233,20 +281,18 @@ impl Journal {
         call: u32,
         kind: EventType,
         duration: Option<Duration>,
-        data: Value,
+        data: &Value,
         effects: Effects,
     ) {
         let line = {
             let state = &mut *self.state();
-            let sequenced = tape::is_sequenced(kind, call);
-            if sequenced {
-                state.pass(kind, &data);
-            }
+
             let Some((writer, _)) = &mut state.sink else { return };
             writer.pending.written.extend(effects.written);
             writer.pending.read_ids.extend(effects.read_ids);
             let line = writer.append(state.step, call, kind, duration, data);
-            if sequenced {
+            if tape::is_sequenced(kind, call) {
+                state.tally.count(kind, data, writer.last_original_bytes());
                 state.set_time(&line);
             }
             line
@@ -292,12 +338,8 @@ impl Journal {
 }
 
 impl State {
-    fn pass(&mut self, kind: EventType, data: &Value) {
-        self.tally.count(kind, &json::to_raw(data));
-    }
-
-    fn pass_again(&mut self, line: &Line) {
-        self.tally.count(line.kind, &line.data);
+    fn pass_again(&mut self, line: &Line, data: &Value) {
+        self.tally.count(line.kind, data, line.data.get().len());
         self.set_time(line);
         if self.tape.is_empty() {
             self.stopwatch.go_live();

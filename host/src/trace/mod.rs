@@ -1,6 +1,7 @@
 //! The journal that a run writes and can be replayed from, and the events that are a view of it.
 
 mod event;
+mod infer;
 mod journal;
 mod stopwatch;
 mod tally;
@@ -13,7 +14,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-pub use event::Event;
+pub use event::{Event, span_id};
+pub use infer::with_inferred;
 pub use journal::{Effects, Journal, Recorder};
 pub use tally::{Tally, Usage};
 pub use tape::{Divergence, Happening, Tape};

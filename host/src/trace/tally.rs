@@ -1,8 +1,9 @@
 //! What a run has used so far. It is counted from records, so it adds up across continuations.
 
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::Value;
 
+use crate::store::Counts;
 use crate::vocabulary::{EventType, Source};
 
 /// Tokens, as the model's server counted them.
@@ -27,6 +28,14 @@ impl Usage {
         }
     }
 
+    /// Adds the usage in a `model_call` record.
+    pub(crate) fn add(&mut self, model_call: &Value) {
+        let more = Self::deserialize(&model_call["usage"]).unwrap_or_default();
+        self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
+        self.estimated |= more.estimated;
+    }
+
     pub fn total(self) -> usize {
         self.input_tokens.saturating_add(self.output_tokens)
     }
@@ -45,40 +54,50 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn count(&mut self, kind: EventType, data: &RawValue) {
-        #[derive(Default, Deserialize)]
-        struct ModelCall {
-            usage: Usage,
-        }
-
-        #[derive(Deserialize)]
-        struct Read {
-            untrusted: bool,
-        }
-
-        use EventType::{HttpRequest, MemoryRead, MemoryWrite};
-        self.bytes += data.get().len();
+    /// `bytes` is the size of the data as text.
+    pub fn count(&mut self, kind: EventType, data: &Value, bytes: usize) {
+        use EventType::{HttpRequest, MemoryRead, MemoryWrite, ModelCall};
+        self.bytes += bytes;
         if kind.source() == Source::Guest
-            || matches!(kind, MemoryRead | MemoryWrite | HttpRequest | EventType::ModelCall)
+            || matches!(kind, MemoryRead | MemoryWrite | HttpRequest | ModelCall)
         {
             self.events += 1;
         }
-        if matches!(
-            kind,
-            MemoryRead | EventType::MemoryRecalled | EventType::HttpSending | EventType::ToolResult
-        ) {
-            self.untrusted |=
-                serde_json::from_str(data.get()).is_ok_and(|Read { untrusted }| untrusted);
-        }
-        if kind == MemoryWrite {
-            self.writes += 1;
-        }
-        if kind == EventType::ModelCall {
-            let ModelCall { usage } = serde_json::from_str(data.get()).unwrap_or_default();
+        self.untrusted |= brings_untrusted(kind, data);
+        self.writes += usize::from(kind == MemoryWrite);
+        if kind == ModelCall {
             self.model_calls += 1;
-            self.usage.input_tokens = self.usage.input_tokens.saturating_add(usage.input_tokens);
-            self.usage.output_tokens = self.usage.output_tokens.saturating_add(usage.output_tokens);
-            self.usage.estimated |= usage.estimated;
+            self.usage.add(data);
         }
+    }
+}
+
+fn brings_untrusted(kind: EventType, data: &Value) -> bool {
+    kind.source() == Source::Host && data["untrusted"] == true
+}
+
+/// Adds a new record to what lists and charts know of its run.
+pub fn recount(counts: &mut Counts, kind: EventType, data: &Value) {
+    counts.untrusted |= brings_untrusted(kind, data);
+    match kind {
+        EventType::PolicyDecision => {
+            counts.denials += u32::from(data["verdict"] == "deny");
+            // With no component, the name is the agent's own invention.
+            if let (Some(tool), true) = (data["tool"].as_str(), data["component"].is_string())
+                && counts.tools.iter().all(|known| known != tool)
+            {
+                counts.tools.push(tool.to_owned());
+            }
+        }
+        EventType::ToolResult => counts.tool_errors += u32::from(data["status"] == "error"),
+        EventType::ModelCall => {
+            let mut usage = Usage::default();
+            usage.add(data);
+            let add =
+                |total: u32, more: usize| total.saturating_add(more.try_into().unwrap_or(u32::MAX));
+            counts.input_tokens = add(counts.input_tokens, usage.input_tokens);
+            counts.output_tokens = add(counts.output_tokens, usage.output_tokens);
+        }
+        _ => {}
     }
 }

@@ -5,11 +5,10 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::Line;
+use super::{Line, tally};
 use crate::error::Result;
-use crate::memory;
 use crate::secret::{Payload, Redactor};
-use crate::store::{Batch, Record};
+use crate::store::{Batch, Counts, Record, StoredRun};
 use crate::vocabulary::EventType;
 
 pub struct Writer {
@@ -17,6 +16,7 @@ pub struct Writer {
     tenant: String,
     redactor: Arc<Redactor>,
     records: Vec<Record<Payload>>,
+    counts: Counts,
     next_seq: u32,
     pub(super) pending: Batch,
 }
@@ -26,15 +26,18 @@ impl Writer {
         run_id: &str,
         tenant: &str,
         redactor: Arc<Redactor>,
-        stored: Vec<Record<Payload>>,
+        stored: Option<&StoredRun>,
     ) -> Self {
-        let next_seq = stored.last().map_or(0, |last| last.seq + 1);
+        let (records, counts) =
+            stored.map(|it| (it.records.clone(), it.counts.clone())).unwrap_or_default();
+        let next_seq = records.last().map_or(0, |last| last.seq + 1);
         let pending = Batch { after: next_seq, ..Batch::default() };
         Self {
             run_id: run_id.to_owned(),
             tenant: tenant.to_owned(),
             redactor,
-            records: stored,
+            records,
+            counts,
             next_seq,
             pending,
         }
@@ -47,16 +50,22 @@ impl Writer {
         call: u32,
         kind: EventType,
         duration: Option<Duration>,
-        data: Value,
+        data: &Value,
     ) -> Line {
+        tally::recount(&mut self.counts, kind, data);
         let seq = self.next_seq;
         self.next_seq += 1;
-        let data = self.redactor.payload(data, &place(&self.run_id, seq));
-        let record = Record { seq, step, call, kind, at: memory::now(), duration, data };
+        let data = self.redactor.payload(data, || place(&self.run_id, seq));
+        let record = Record { seq, step, call, kind, at: crate::time::now(), duration, data };
         let shown = record.with(record.data.get().shown.clone());
         self.records.push(record.with(record.data.get().clone()));
         self.pending.records.push(record);
         shown
+    }
+
+    /// The size of the last record before masking, which is what a replay counts too.
+    pub(super) fn last_original_bytes(&self) -> usize {
+        self.records.last().map_or(0, |record| record.data.original_bytes())
     }
 
     pub fn take_batch(&mut self) -> Batch {
@@ -64,7 +73,7 @@ impl Writer {
             &mut self.pending,
             Batch { after: self.next_seq, ..Batch::default() },
         );
-        Batch { tenant: self.tenant.clone(), ..batch }
+        Batch { tenant: self.tenant.clone(), counts: self.counts.clone(), ..batch }
     }
 
     /// All of the run's records, from every stretch of it.

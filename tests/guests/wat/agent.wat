@@ -6,7 +6,7 @@
     (memory (export "memory") 1)
     (func (export "realloc") (param i32 i32 i32 i32) (result i32) i32.const 1024)
     (func (export "decide")
-      (param i32 i32 i32 i32 i32 i32 i32 i32 i32 i32 i32 i32 i32 i32 i32) (result i32)
+      (param i32) (result i32)
       unreachable))
   (core instance $main (instantiate $main))
 
@@ -31,10 +31,19 @@
   (type $observation' (record
     (field "tool" (option string)) (field "status" $status) (field "content" string)))
   (export $observation "observation" (type $observation'))
+  (type $past' (record
+    (field "tool" (option string)) (field "arguments" string) (field "status" (option $status))
+    (field "content" string)))
+  (export $past "past" (type $past'))
+  (type $turn' (record
+    (field "goal" string) (field "calls" (list $past)) (field "answer" (option string))
+    (field "stop-reason" string)))
+  (export $turn "turn" (type $turn'))
   (type $context' (record
     (field "run-id" string) (field "step" u32) (field "goal" string) (field "instructions" string)
     (field "state-summary" string) (field "observations" (list $observation))
-    (field "tools" (list $spec)) (field "memory" (list $entry))))
+    (field "tools" (list $spec)) (field "memory" (list $entry)) (field "history" (list $turn))
+    (field "budget-tokens" u32)))
   (export $context "context" (type $context'))
   (type $call' (record (field "tool" string) (field "arguments" string)))
   (export $call "call" (type $call'))

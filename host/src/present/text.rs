@@ -22,7 +22,12 @@ pub fn line(text: &str) -> String {
 
 /// With its line breaks. Later lines are marked, so that none passes for the host's own.
 pub fn lines(text: &str) -> String {
-    text.lines().map(|it| line(&it.replace('\t', "    "))).collect::<Vec<_>>().join("\n  | ")
+    block(text).replace('\n', "\n  | ")
+}
+
+/// With its line breaks, for a place that has a frame of its own.
+pub fn block(text: &str) -> String {
+    text.lines().map(|it| line(&it.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
 }
 
 /// On one line, and cut short if it is long.

@@ -1,9 +1,10 @@
-//! Dates as people write them.
+//! Dates and ages as people write them.
 
 use jiff::Timestamp;
 use jiff::civil::DateTime;
 use jiff::fmt::{rfc2822, strtime};
 use jiff::tz::TimeZone;
+use serde::Deserialize;
 use serde_json::Value;
 
 const DATES: &[&str] = &[
@@ -20,6 +21,40 @@ const DATES: &[&str] = &[
     "%m/%d/%Y",
 ];
 const TIMES: &[&str] = &["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"];
+
+/// Such as "30 days" or "12h".
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Age(jiff::Span);
+
+impl Age {
+    pub fn ago(self) -> Timestamp {
+        let utc = TimeZone::UTC;
+        let then = utc.to_datetime(Timestamp::now()).checked_sub(self.0);
+        then.and_then(|then| utc.to_timestamp(then)).unwrap_or(Timestamp::MIN)
+    }
+}
+
+impl TryFrom<String> for Age {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let span =
+            text.trim().to_lowercase().parse::<jiff::Span>().ok().filter(jiff::Span::is_positive);
+        span.map(Self).ok_or_else(|| {
+            format!(r#"`{text}` is not an age. Write one such as "30 days" or "12 hours""#)
+        })
+    }
+}
+
+/// An age, or else a date.
+pub fn parse_moment(text: &str) -> Result<Timestamp, String> {
+    let moment =
+        Age::try_from(text.to_owned()).ok().map(Age::ago).or_else(|| from_text(text.trim()));
+    moment.ok_or_else(|| {
+        format!(r#"`{text}` is neither an age, such as "2 days", nor a date, such as 2026-01-31"#)
+    })
+}
 
 /// The present, as exactly as the store keeps it.
 pub fn now() -> Timestamp {

@@ -1,0 +1,36 @@
+//! A thread's earlier turns, as chat messages.
+
+use bulkhead_guest::Turn;
+use bulkhead_guest::model::{AssistantMessage, Message, ModelCall, ToolMessage};
+
+use crate::chat::result_text;
+
+pub fn messages(turns: &[Turn]) -> Vec<Message> {
+    let assistant =
+        |content, calls| Message::Assistant(AssistantMessage { content, calls, extra: None });
+    let mut messages = Vec::new();
+    for turn in turns {
+        messages.push(Message::User(turn.goal.clone()));
+        let is_waiting = turn.stop_reason == "blocked";
+        for call in &turn.calls {
+            let Some(name) = call.tool.clone() else { continue };
+            // Nine letters and digits, the only form that Mistral's templates accept.
+            let id = format!("past{:05}", messages.len());
+            let content = match call.status {
+                Some(status) => result_text(status, &call.content),
+                None if is_waiting => "This waits for a person. Do not call it again.".to_owned(),
+                None => "The turn ended before this had a result.".to_owned(),
+            };
+            let arguments = call.arguments.clone();
+            messages.push(assistant(
+                None,
+                vec![ModelCall { id: id.clone(), name, arguments, extra: None }],
+            ));
+            messages.push(Message::Tool(ToolMessage { call_id: id, content }));
+        }
+        // Many servers refuse a user's message that follows a tool's, or another of the user's.
+        let ending = || format!("(No answer: the turn stopped as {}.)", turn.stop_reason);
+        messages.push(assistant(Some(turn.answer.clone().unwrap_or_else(ending)), Vec::new()));
+    }
+    messages
+}

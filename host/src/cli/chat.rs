@@ -1,0 +1,89 @@
+//! `bulkhead chat`.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::args::ChatArgs;
+use super::screen::Screen;
+use super::{App, prompt, report, signals};
+use crate::present::text;
+use crate::progress::Follower;
+use crate::{Error, Progress, Result, Run, RunOptions, run};
+
+/// Prints the model's text as it comes.
+struct Typist {
+    screen: Arc<Screen>,
+    /// The number of the reply on the current line, and its text so far.
+    current: Mutex<Option<(u32, String)>>,
+}
+
+impl Typist {
+    fn follower(self: &Arc<Self>) -> Follower {
+        let typist = self.clone();
+        Follower::new(move |progress| {
+            if let Progress::Text { reply, text, .. } = progress {
+                typist.add(reply, text);
+            }
+        })
+    }
+
+    fn add(&self, reply: u32, piece: &str) {
+        let mut current = self.current.lock().unwrap_or_else(PoisonError::into_inner);
+        let ended = current.take_if(|(number, _)| *number != reply).map_or("", |_| "\n");
+        let start = if current.is_none() { "agent> " } else { "" };
+        current.get_or_insert((reply, String::new())).1.push_str(piece);
+        let lines: Vec<String> = piece.split('\n').map(text::line).collect();
+        let _ = self.screen.write(&format!("{ended}{start}{}", lines.join("\n     | ")));
+    }
+
+    /// Ends the line, and returns what was on it.
+    fn finish(&self) -> Option<String> {
+        let (_, typed) = self.current.lock().unwrap_or_else(PoisonError::into_inner).take()?;
+        let _ = self.screen.write("\n");
+        Some(typed)
+    }
+}
+
+impl App {
+    pub(super) async fn chat(&self, args: ChatArgs) -> Result<()> {
+        let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
+        self.host.stage(Some(&agent.linked), None).await?;
+        let thread = args.thread.unwrap_or_else(run::new_run_id);
+        self.screen.share();
+        self.screen.tell(&format!(
+            "To come back to this conversation, pass --thread {}. Ctrl-D ends it.",
+            text::shell_word(&thread)
+        ));
+
+        let typist = Arc::new(Typist { screen: self.screen.clone(), current: Mutex::default() });
+        let follower = if self.common.json { Follower::default() } else { typist.follower() };
+        let options =
+            RunOptions { thread: Some(thread), follower: follower.clone(), ..args.whose.into() };
+        let interrupted = signals::interrupt_on_signal(&self.host);
+        while let Some(line) = interrupted.run_until_cancelled(prompt::next_turn()).await.flatten()
+        {
+            let line = line.map_err(|cause| Error::unreadable("the input".as_ref(), &cause))?;
+            if line.trim().is_empty() {
+                continue;
+            }
+            let mut run = self.host.run(&agent, options.clone().goal(line.trim())).await?;
+            self.show_turn(&run, &typist)?;
+            while let Some(decided) = self.ask_about(&run, &interrupted).await {
+                run = self.host.proceed(&run.run_id, decided.followed_by(follower.clone())).await?;
+                self.show_turn(&run, &typist)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn show_turn(&self, run: &Run, typist: &Typist) -> Result<()> {
+        let typed = typist.finish();
+        let Some(answer) = run.answer.as_deref().filter(|_| !self.common.json) else {
+            return self.show(run, |run| report::outcome(run, Some(&self.common)));
+        };
+        if typed.is_none_or(|typed| typed.trim() != answer.trim()) {
+            typist.add(0, answer);
+            typist.finish();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! Wording that the terminal and the dashboard share.
+
+pub mod event;
+pub mod text;
+
+use crate::{Comparison, Source};
+use text::counted;
+
+pub fn duration(millis: f64) -> String {
+    match millis {
+        ..1e3 => format!("{millis:.1} ms"),
+        ..12e4 => format!("{:.1} s", millis / 1e3),
+        ..72e5 => format!("{:.0} min", millis / 6e4),
+        _ => format!("{:.1} h", millis / 36e5),
+    }
+}
+
+/// With enough places to show a cost of one call.
+pub fn amount(cost: f64) -> String {
+    if cost > 0.0 && cost < 1.0 { format!("{cost:.4}") } else { format!("{cost:.2}") }
+}
+
+pub fn missed(comparison: &Comparison) -> String {
+    format!(
+        "the wrapper missed {}",
+        counted(comparison.missed.len(), "internal decision", "internal decisions")
+    )
+}
+
+pub fn drift_warning(comparison: &Comparison) -> Option<&'static str> {
+    let is_inferred = comparison.missed.iter().any(|event| event.source == Source::Inferred);
+    is_inferred.then_some("The agent emitted nothing, so its decisions are inferred, and can drift from what it really did.")
+}

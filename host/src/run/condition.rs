@@ -1,0 +1,171 @@
+//! A policy rule's condition: a JSON Schema over a call's arguments.
+//!
+//! JSON Schema passes what it does not apply to: `maximum` holds for a text, and for a value that is
+//! not there. Here, each value that the condition speaks of must be there, and of a fitting type.
+
+use std::mem::discriminant;
+
+use serde_json::Value;
+
+use crate::names;
+use crate::tool::Schema;
+
+/// Each keyword that a condition may have, and the type of value that it applies to. An unknown one
+/// is an error, since a misspelt `maximum` would hold for every amount.
+const KEYWORDS: &[(&str, Option<&str>)] = &[
+    ("properties", Some("object")),
+    ("required", Some("object")),
+    ("items", Some("array")),
+    ("contains", Some("array")),
+    ("minItems", Some("array")),
+    ("maxItems", Some("array")),
+    ("minimum", Some("number")),
+    ("maximum", Some("number")),
+    ("exclusiveMinimum", Some("number")),
+    ("exclusiveMaximum", Some("number")),
+    ("multipleOf", Some("number")),
+    ("pattern", Some("string")),
+    ("minLength", Some("string")),
+    ("maxLength", Some("string")),
+    ("type", None),
+    ("const", None),
+    ("enum", None),
+    ("allOf", None),
+    ("anyOf", None),
+    ("oneOf", None),
+    ("not", None),
+    ("description", None),
+];
+
+pub struct Condition {
+    pub source: Value,
+    schema: Schema,
+}
+
+impl Condition {
+    /// `parameters` is the tool's own schema.
+    pub fn new(source: &Value, parameters: &Value) -> Result<Self, String> {
+        let schema = Schema::new(source)?;
+        check(source, parameters)?;
+        Ok(Self { source: source.clone(), schema })
+    }
+
+    /// None where a value that it speaks of is missing or ill-typed.
+    pub fn holds(&self, arguments: &Value) -> Option<bool> {
+        applies(&self.source, arguments).then(|| self.schema.fits(arguments))?
+    }
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn check(condition: &Value, parameters: &Value) -> Result<(), String> {
+    let keywords = condition.as_object().filter(|it| !it.is_empty());
+    for (keyword, inner) in keywords.ok_or("each part of it must be a table with a keyword")? {
+        match keyword.as_str() {
+            "properties" => {
+                for (name, inner) in inner.as_object().into_iter().flatten() {
+                    let declared = &parameters["properties"];
+                    if declared.is_object() && declared.get(name).is_none() {
+                        let fix = names::suggest(name, Schema::properties(parameters));
+                        return Err(format!("`{name}` is not an argument of the tool. {fix}"));
+                    }
+                    check(inner, &declared[name])?;
+                }
+            }
+            "items" | "contains" => check(inner, &parameters["items"])?,
+            "allOf" | "anyOf" | "oneOf" | "not" => {
+                list(inner).iter().try_for_each(|it| check(it, parameters))?;
+            }
+            _ if KEYWORDS.iter().any(|(known, _)| known == keyword) => {}
+            _ if parameters["properties"].get(keyword).is_some() => {
+                return Err(format!("`{keyword}` is an argument, so put it under `properties`"));
+            }
+            _ => {
+                let fix = names::suggest(keyword, KEYWORDS.iter().map(|(known, _)| *known));
+                return Err(format!(
+                    "`{keyword}` is not a keyword that a condition can have. {fix}"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn is_of_type(value: &Value, name: &str) -> bool {
+    match value {
+        Value::Null => name == "null",
+        Value::Bool(_) => name == "boolean",
+        Value::Number(number) => {
+            name == "number"
+                || (name == "integer" && number.as_f64().is_some_and(|it| it.fract() == 0.0))
+        }
+        Value::String(_) => name == "string",
+        Value::Array(_) => name == "array",
+        Value::Object(_) => name == "object",
+    }
+}
+
+fn applies(condition: &Value, value: &Value) -> bool {
+    condition.as_object().into_iter().flatten().all(|(keyword, inner)| {
+        let needed =
+            KEYWORDS.iter().find(|(known, _)| known == keyword).and_then(|(_, needed)| *needed);
+        needed.is_none_or(|name| is_of_type(value, name))
+            && match keyword.as_str() {
+                "properties" => inner.as_object().into_iter().flatten().all(|(name, inner)| {
+                    value.get(name).is_some_and(|value| applies(inner, value))
+                }),
+                "required" => list(inner)
+                    .iter()
+                    .filter_map(Value::as_str)
+                    .all(|name| value.get(name).is_some()),
+                "items" | "contains" => list(value).iter().all(|item| applies(inner, item)),
+                "allOf" | "anyOf" | "oneOf" | "not" => {
+                    list(inner).iter().all(|it| applies(it, value))
+                }
+                "type" => {
+                    list(inner).iter().filter_map(Value::as_str).any(|name| is_of_type(value, name))
+                }
+                "const" => discriminant(inner) == discriminant(value),
+                "enum" => list(inner).iter().any(|it| discriminant(it) == discriminant(value)),
+                _ => true,
+            }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_missing_or_ill_typed_value_gets_no_answer_however_the_condition_is_put() {
+        let of_amount = |rule: Value| json!({ "properties": { "amount": rule } });
+        for (source, holds_for_ten) in [
+            (of_amount(json!({ "maximum": 50 })), true),
+            (of_amount(json!({ "exclusiveMinimum": 50 })), false),
+            (of_amount(json!({ "not": { "minimum": 51 } })), true),
+            (of_amount(json!({ "enum": [10, 20] })), true),
+            (json!({ "not": of_amount(json!({ "type": "integer", "minimum": 51 })) }), true),
+        ] {
+            let condition = Condition::new(&source, &json!({})).unwrap();
+            assert_eq!(condition.holds(&json!({ "amount": 10 })), Some(holds_for_ten), "{source}");
+            assert_eq!(
+                condition.holds(&json!({ "amount": 500 })),
+                Some(!holds_for_ten),
+                "{source}"
+            );
+            for odd in [
+                json!({}),
+                json!({ "amount": "500" }),
+                json!({ "amount": null }),
+                json!({ "amount": [500] }),
+                json!([]),
+            ] {
+                assert_eq!(condition.holds(&odd), None, "{source} of {odd}");
+            }
+        }
+    }
+}

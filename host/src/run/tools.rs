@@ -1,0 +1,47 @@
+//! The project's tools as they are today, and the policy over them.
+
+use std::sync::Arc;
+
+use super::Policy;
+use super::start::ToolVersions;
+use crate::error::Error;
+use crate::json;
+use crate::tool::{Runner, Toolbox};
+use crate::vocabulary::ToolSpec;
+
+#[derive(Clone)]
+pub struct Tools {
+    pub toolbox: Arc<Toolbox>,
+    pub policy: Arc<Policy>,
+    /// Gets every call in place of its tool.
+    pub stand_in: Option<Arc<dyn Runner>>,
+    /// Those that an agent is told of.
+    pub disclosed: Arc<[ToolSpec]>,
+    pub versions: Arc<ToolVersions>,
+}
+
+impl Tools {
+    pub fn new(toolbox: Arc<Toolbox>, policy: Arc<Policy>) -> Self {
+        let versions = Arc::new(ToolVersions {
+            tools: toolbox
+                .iter()
+                .map(|tool| (tool.spec.name.clone(), tool.version.to_string()))
+                .collect(),
+            tool_schemas: json::digest_of(
+                &toolbox.iter().map(|tool| &tool.spec).collect::<Vec<_>>(),
+            ),
+            policy: policy.digest(),
+        });
+        let disclosed = toolbox
+            .iter()
+            .filter(|tool| policy.discloses(tool))
+            .map(|tool| tool.spec.clone())
+            .collect();
+        Self { toolbox, policy, stand_in: None, disclosed, versions }
+    }
+
+    /// A replay has no tools, and ends before it would need them.
+    pub fn present(tools: Option<&Self>) -> Result<&Self, Error> {
+        tools.ok_or_else(|| Error::Host("a replay can't run a tool".to_owned()))
+    }
+}

@@ -1,0 +1,38 @@
+//! Copying a store while others write to it.
+
+use std::path::Path;
+
+use rusqlite::{Connection, OpenFlags};
+
+use super::{Store, open};
+use crate::error::{Result, bad_input};
+use crate::files;
+
+impl Store {
+    /// Writes one moment of the store to a new file, whole or not at all, and returns its size. It has
+    /// a connection of its own, so no run waits for it.
+    pub async fn backup(&self, file: &Path) -> Result<u64> {
+        let (source, file) = (self.0.folder.join(open::FILE_NAME), file.to_owned());
+        if file.symlink_metadata().is_ok() {
+            return Err(bad_input!("{} exists already. Name a new file", file.display()));
+        }
+        files::unblock(move || {
+            copy(&source, &file)
+                .map_err(|cause| bad_input!("can't write {}: {cause}", file.display()))
+        })
+        .await
+    }
+}
+
+fn copy(source: &Path, file: &Path) -> anyhow::Result<u64> {
+    let staged = files::stage(file, b"").map_err(|cause| anyhow::anyhow!(cause.kind()))?;
+    let name = staged.path().to_str().ok_or_else(|| anyhow::anyhow!("its path is not UTF-8"))?;
+    let db = Connection::open_with_flags(source, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    db.busy_timeout(open::BUSY_TIMEOUT)?;
+    db.execute("VACUUM INTO ?1", [name])?;
+    // A run that was going on has since done more, so after a restore no server may resume it unasked.
+    let unserve = "UPDATE runs SET served = 0, holder = NULL WHERE coalesce(stop_reason, 'interrupted') = 'interrupted'";
+    Connection::open(name)?.execute(unserve, [])?;
+    staged.as_file().sync_all()?;
+    Ok(staged.persist_noclobber(file)?.metadata()?.len())
+}

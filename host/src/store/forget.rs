@@ -1,0 +1,223 @@
+//! Forgetting entries and users, and finding each run that has a copy of their words.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use rusqlite::{Connection, OptionalExtension, Params};
+use serde::Serialize;
+
+use super::entries::{self, Kept};
+use super::{Entry, Owner, Store, history};
+use crate::error::Result;
+use crate::json;
+use crate::vocabulary::Scope;
+
+/// Keeps only what the host chose from a fixed set. A tool's name counts once it is known to be a tool's.
+const OUTLINE: &str = "UPDATE records SET sealed = NULL, data = json_patch('{}', json_object(
+        'erased', json('true'), 'callId', data -> 'callId', 'kind', data -> 'kind', 'verdict', data -> 'verdict',
+        'status', data -> 'status', 'stopReason', data -> 'stopReason', 'usage', data -> 'usage',
+        'tool', iif(type = 'tool_started' OR (type = 'policy_decision' AND data ->> 'component' IS NOT NULL), data -> 'tool', NULL)))
+    WHERE run = (SELECT key FROM runs WHERE id = ?1)";
+/// Of a run that has not ended for good.
+const IS_OPEN: &str = "coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted')";
+const OWNED: &str =
+    "shelf IN (SELECT key FROM shelves WHERE tenant = ?1 AND owner = ?2 AND scope != 'task')";
+
+/// What to forget.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Forget {
+    /// One entry, by its id, and the earlier versions that it corrects.
+    Entry(String),
+    /// Every entry that this user owns.
+    User(String),
+}
+
+impl Forget {
+    fn digest(&self, tenant: &str) -> String {
+        match self {
+            Self::Entry(id) => json::digest_of(&(tenant, "entry", id)),
+            Self::User(user) => json::digest_of(&(tenant, "user", user)),
+        }
+    }
+}
+
+/// What was forgotten, or in a dry run would be.
+#[derive(Debug, Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Forgotten {
+    pub dry_run: bool,
+    pub entries: Vec<String>,
+    /// The runs that read or wrote them. Only their outline is left.
+    pub erased_runs: Vec<String>,
+    /// Those of them that had not ended, and now have.
+    pub ended_runs: Vec<String>,
+}
+
+/// What was erased of a user, or in a dry run would be. It has none of their words.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Receipt {
+    pub dry_run: bool,
+    pub at: Timestamp,
+    pub tenant: String,
+    pub user: String,
+    /// Those that the user owned, or that their runs wrote.
+    pub entries: Vec<String>,
+    pub threads: u32,
+    /// The user's runs, which are deleted.
+    pub runs: Vec<String>,
+    /// Those of them that waited for a person. Their held calls will never run.
+    pub pending_approvals: Vec<String>,
+    /// Others' runs that had read one of the entries. Only their outline is left.
+    pub erased_runs: Vec<String>,
+}
+
+impl Store {
+    pub async fn forget(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
+        let tenant = tenant.to_owned();
+        self.erase(dry_run, move |tx| {
+            let departed = departed(tx, &tenant, &what)?;
+            let doomed = match &what {
+                Forget::Entry(id)
+                    if !departed.is_empty() && entries::by_id(tx, &tenant, id)?.is_none() =>
+                {
+                    Vec::new()
+                }
+                Forget::Entry(id) => history::versions(tx, &tenant, id)?,
+                Forget::User(user) => entries::find(tx, OWNED, (&tenant, user))?,
+            };
+            Ok(forget_entries(tx, &doomed, departed, dry_run)?)
+        })
+        .await
+    }
+
+    pub async fn forget_user(&self, tenant: &str, user: &str, dry_run: bool) -> Result<Receipt> {
+        const THEIRS: &str = "FROM runs WHERE user_key = ?1 AND tenant_key = ?2";
+        let (tenant, user) = (tenant.to_owned(), user.to_owned());
+        self.erase(dry_run, move |tx| {
+            let owner = Owner::new(&tenant, Some(&user), None);
+            let keys = (owner.user, owner.tenant);
+            let runs = ids(tx, &format!("SELECT id {THEIRS} ORDER BY key"), keys)?;
+            let pending_approvals = ids(tx, &format!("SELECT id {THEIRS} AND stop_reason = 'blocked'"), keys)?;
+            let threads = tx.query_row(&format!("SELECT count(DISTINCT thread_key) {THEIRS}"), keys, |row| row.get(0))?;
+
+            let doomed = format!(
+                "tenant = ?1 AND ({OWNED} OR owner GLOB ?3 || '*' OR origin ->> 'runId' IN (SELECT value FROM json_each(?4)))"
+            );
+            let doomed = entries::find(tx, &doomed, (&tenant, &user, owner.task_prefix(), json::to_value(&runs).to_string()))?;
+            let departed = departed(tx, &tenant, &Forget::User(user.clone()))?;
+            let Forgotten { entries, mut erased_runs, .. } = forget_entries(tx, &doomed, departed, dry_run)?;
+            let own = BTreeSet::from_iter(&runs);
+            erased_runs.retain(|id| !own.contains(id));
+            if !dry_run {
+                // A process that is driving one of these can store no more of it.
+                tx.execute(&format!("DELETE {THEIRS}"), keys)?;
+            }
+            Ok(Receipt { dry_run, at: Timestamp::now(), tenant, user, entries, threads, runs, pending_approvals, erased_runs })
+        })
+        .await
+    }
+
+    /// Those of the entries that have not been forgotten.
+    pub async fn not_forgotten(&self, tenant: &str, entries: Vec<Entry>) -> Result<Vec<Entry>> {
+        let tenant = tenant.to_owned();
+        self.read(move |db| {
+            let keep = |entry: Entry| {
+                was_forgotten(db, &tenant, &entry.id).map(|was| (!was).then_some(entry)).transpose()
+            };
+            Ok(entries.into_iter().filter_map(keep).collect::<Result<_, _>>()?)
+        })
+        .await
+    }
+}
+
+fn ids(db: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<Vec<String>> {
+    db.prepare_cached(sql)?.query_map(values, |row| row.get(0))?.collect()
+}
+
+fn departed(db: &Connection, tenant: &str, what: &Forget) -> rusqlite::Result<Vec<String>> {
+    let sql = "SELECT id FROM runs WHERE key IN (SELECT run FROM departed WHERE name = ?1)";
+    ids(db, sql, [what.digest(tenant)])
+}
+
+fn forget_entries(
+    tx: &Connection,
+    doomed: &[Kept],
+    departed: Vec<String>,
+    dry_run: bool,
+) -> rusqlite::Result<Forgotten> {
+    let entries = doomed.iter().map(|it| it.entry.id.clone()).collect();
+    let mut report = Forgotten { dry_run, entries, ..Forgotten::default() };
+    let mut holders = holding_the_text(tx, doomed)?;
+    holders.extend(departed);
+    // A turn's packet has a copy of the turns before it.
+    let later_turns = "SELECT later.id FROM (SELECT min(key) AS first, thread_key, user_key, tenant_key FROM runs
+            WHERE id IN (SELECT value FROM json_each(?1)) AND eval_case IS NULL GROUP BY 2, 3, 4) AS it
+        JOIN runs AS later ON later.thread_key = it.thread_key AND later.user_key IS it.user_key
+            AND later.tenant_key = it.tenant_key AND later.key > it.first";
+    holders.extend(ids(tx, later_turns, [json::to_value(&holders).to_string()])?);
+    for id in holders {
+        let mut query = tx.prepare_cached(&format!("SELECT {IS_OPEN} FROM runs WHERE id = ?1"))?;
+        if let Some(is_open) = query.query_row([&id], |row| row.get::<_, bool>(0)).optional()? {
+            report.ended_runs.extend(is_open.then(|| id.clone()));
+            report.erased_runs.push(id);
+        }
+    }
+    if dry_run {
+        return Ok(report);
+    }
+
+    // Taking the claim away stops a process that is driving the run, before it stores any more.
+    let end = format!(
+        "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NULL, thread = NULL, labels = NULL, holder = NULL,
+         records = records + 1, stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"
+    );
+    for id in &report.erased_runs {
+        tx.prepare_cached(OUTLINE)?.execute([id])?;
+        tx.prepare_cached(&end)?.execute([id])?;
+    }
+    for kept in doomed {
+        entries::remove(tx, kept)?;
+        let name = Forget::Entry(kept.entry.id.clone()).digest(&kept.tenant);
+        tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([name])?;
+    }
+    tx.execute("DELETE FROM departed WHERE (SELECT erased FROM runs WHERE key = run)", [])?;
+    Ok(report)
+}
+
+pub(super) fn was_forgotten(db: &Connection, tenant: &str, id: &str) -> rusqlite::Result<bool> {
+    db.prepare_cached("SELECT 1 FROM forgotten WHERE digest = ?1")?
+        .exists([Forget::Entry(id.to_owned()).digest(tenant)])
+}
+
+/// Keeps track of the runs whose traces have the text of an entry that is about to go.
+pub(super) fn note_departure(
+    db: &Connection,
+    Kept { key, tenant, entry, .. }: &Kept,
+) -> rusqlite::Result<()> {
+    let sql = "INSERT OR IGNORE INTO departed SELECT ?1, run FROM entry_reads WHERE entry = ?2 UNION SELECT ?1, key FROM runs WHERE id = ?3";
+    let user = entry.owner.clone().filter(|_| entry.scope != Scope::Task).map(Forget::User);
+    for name in user.into_iter().chain([Forget::Entry(entry.id.clone())]) {
+        db.prepare_cached(sql)?.execute((name.digest(tenant), key, entry.writer()))?;
+    }
+    Ok(())
+}
+
+/// The runs that read or wrote any of these entries.
+fn holding_the_text(db: &Connection, doomed: &[Kept]) -> rusqlite::Result<BTreeSet<String>> {
+    let mut runs = BTreeSet::from_iter(history::readers(db, doomed)?);
+    runs.extend(doomed.iter().filter_map(|it| it.entry.writer().map(str::to_owned)));
+    // An eval's run reads its own copy of an entry, from the seed or from its case.
+    let sql = "SELECT runs.id FROM runs JOIN records ON run = runs.key, json_each(data, '$.entries') AS entry
+        WHERE eval_case IS NOT NULL AND records.type IN ('memory_recalled', 'memory_read')
+            AND entry.value ->> 'id' IN (SELECT value FROM json_each(?1))
+            AND (sealed IS NOT NULL OR entry.value ->> 'text' IN (SELECT value FROM json_each(?2)))";
+    let all = |field: fn(&Entry) -> &str| {
+        doomed.iter().map(|it| field(&it.entry)).collect::<serde_json::Value>().to_string()
+    };
+    runs.extend(ids(db, sql, [all(|it| &it.id), all(|it| &it.text)])?);
+    Ok(runs)
+}

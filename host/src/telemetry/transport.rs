@@ -1,0 +1,91 @@
+//! The exporter's requests, sent through the host's own network code.
+
+use std::fmt;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use opentelemetry_http::{Bytes, HttpClient, HttpError};
+use tokio::runtime::Handle;
+
+use crate::net::{self, Network, Request};
+use crate::progress::{Observer, Progress};
+use crate::secret::Scrubber;
+
+const DEFAULT_TIMEOUT_MS: u64 = 10_000;
+const MAX_REPLY_BYTES: usize = 1 << 20;
+
+pub struct Transport {
+    network: Arc<Network>,
+    observer: Observer,
+    /// The exporter has a thread of its own, with no reactor.
+    runtime: Handle,
+    timeout: Duration,
+    warned: Once,
+}
+
+impl Transport {
+    pub fn new(network: Arc<Network>, observer: Observer) -> Self {
+        let millis = super::otlp_variable("TIMEOUT")
+            .and_then(|it| it.parse().ok())
+            .unwrap_or(DEFAULT_TIMEOUT_MS);
+        Self {
+            network,
+            observer,
+            runtime: Handle::current(),
+            timeout: Duration::from_millis(millis),
+            warned: Once::new(),
+        }
+    }
+
+    async fn send(
+        &self,
+        request: http::Request<Bytes>,
+    ) -> Result<http::Response<Bytes>, HttpError> {
+        let (head, body) = request.into_parts();
+        let request = Request {
+            method: head.method,
+            url: head.uri.to_string().parse()?,
+            headers: head.headers,
+            body: body.into(),
+        };
+        let (network, timeout) = (self.network.clone(), self.timeout);
+        let sending = async move {
+            tokio::time::timeout(
+                timeout,
+                network.send(request, &Scrubber::default(), net::up_to(MAX_REPLY_BYTES)),
+            )
+            .await
+        };
+        let answer = self.runtime.spawn(sending).await???;
+        let mut response = http::Response::new(answer.body.into());
+        (*response.status_mut(), *response.headers_mut()) = (answer.status, answer.headers);
+        Ok(response)
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Transport {
+    async fn send_bytes(
+        &self,
+        request: http::Request<Bytes>,
+    ) -> Result<http::Response<Bytes>, HttpError> {
+        let sent = self.send(request).await;
+        let trouble = match &sent {
+            Ok(response) if response.status().is_success() => return sent,
+            Ok(response) => format!("it answered {}", response.status()),
+            Err(cause) => cause.to_string(),
+        };
+        self.warned.call_once(|| {
+            (self.observer)(Progress::Warning(&format!(
+                "can't send spans to the collector: {trouble}"
+            )));
+        });
+        sent
+    }
+}
+
+impl fmt::Debug for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Transport")
+    }
+}

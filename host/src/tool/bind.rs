@@ -1,0 +1,124 @@
+//! Arguments that the host fills from the run. An agent neither sees them nor can set them.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::manifest::Binding;
+use crate::memory::Identity;
+
+/// Each bound name, with the tool's own schema for it. A tool that has no such argument gets none.
+#[derive(Clone)]
+pub struct Bindings(Vec<(String, Binding, Option<Value>)>);
+
+/// The values for one call. A null only takes the name away.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Bound(Map<String, Value>);
+
+impl Bindings {
+    pub(super) fn new(bind: &BTreeMap<String, Binding>, parameters: &Value) -> Self {
+        let declared = |name: &String| parameters["properties"].get(name).cloned();
+        Self(bind.iter().map(|(name, binding)| (name.clone(), *binding, declared(name))).collect())
+    }
+
+    /// The schema as an agent is told of it.
+    pub(super) fn hide_in(&self, parameters: &Value) -> Value {
+        let (mut shown, is_free) =
+            (parameters.clone(), |name: &str| self.0.iter().all(|it| it.0 != name));
+        if let Some(Value::Object(properties)) = shown.get_mut("properties") {
+            properties.retain(|name, _| is_free(name));
+        }
+        if let Some(Value::Array(required)) = shown.get_mut("required") {
+            required.retain(|name| name.as_str().is_none_or(is_free));
+        }
+        shown
+    }
+
+    pub fn fill(&self, run_id: &str, identity: &Identity) -> Result<Bound, String> {
+        let fill = |(name, binding, schema): &(String, Binding, Option<Value>)| {
+            let Some(schema) = schema else { return Ok((name.clone(), Value::Null)) };
+            let text = match binding {
+                Binding::User => identity.user.as_deref(),
+                Binding::Tenant => Some(identity.tenant.as_str()),
+                Binding::Thread => identity.thread.as_deref(),
+                Binding::Task => Some(identity.task.as_str()),
+                Binding::RunId => Some(run_id),
+            };
+            let text = text.ok_or_else(|| {
+                format!("its `{name}` is bound to {binding}, and this run has none")
+            })?;
+            // Only as it would be printed, or the users `7` and `07` would be one customer.
+            let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+            let number =
+                number.filter(|_| schema["type"] == "integer" || schema["type"] == "number");
+            Ok((name.clone(), number.map_or_else(|| text.into(), Value::from)))
+        };
+        self.0.iter().map(fill).collect::<Result<_, _>>().map(Bound)
+    }
+}
+
+impl Bound {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whatever the agent put under a bound name goes, in any letter case, since some JSON readers
+    /// ignore that.
+    pub fn apply<'a>(&self, arguments: &'a Value) -> Cow<'a, Value> {
+        let Some(given) = arguments.as_object().filter(|_| !self.is_empty()) else {
+            return Cow::Borrowed(arguments);
+        };
+        let fold = |name: &str| name.to_lowercase().to_uppercase();
+        let free =
+            given.iter().filter(|(name, _)| self.0.keys().all(|bound| fold(bound) != fold(name)));
+        let filled = self.0.iter().filter(|(_, value)| !value.is_null());
+        Cow::Owned(free.chain(filled).map(|(name, value)| (name.clone(), value.clone())).collect())
+    }
+
+    /// Only an object has a place for the bound values.
+    pub fn check(&self, arguments: &Value) -> Result<(), String> {
+        if self.is_empty() || arguments.is_object() {
+            Ok(())
+        } else {
+            Err("they must be an object".to_owned())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn bound(user: &str, parameters: &Value) -> Bound {
+        let bindings = Bindings::new(&[("customer".to_owned(), Binding::User)].into(), parameters);
+        let (tenant, task) = (String::new(), String::new());
+        let identity = Identity {
+            tenant,
+            task,
+            user: Some(user.to_owned()),
+            thread: None,
+            scopes: Vec::new(),
+        };
+        bindings.fill("", &identity).unwrap()
+    }
+
+    #[test]
+    fn no_spelling_of_a_bound_name_gets_through() {
+        let given = json!({ "customer": "bob", "CUSTOMER": "bob", "cuſtomer": "bob", "id": 1 });
+        let declared = json!({ "properties": { "customer": {} } });
+        assert_eq!(*bound("ana", &declared).apply(&given), json!({ "id": 1, "customer": "ana" }));
+        assert_eq!(*bound("ana", &json!({})).apply(&given), json!({ "id": 1 }));
+        assert!(bound("ana", &declared).check(&json!([{ "customer": "bob" }])).is_err());
+    }
+
+    #[test]
+    fn an_id_becomes_a_number_only_where_that_loses_nothing() {
+        let schema = json!({ "properties": { "customer": { "type": "integer" } } });
+        assert_eq!(bound("7", &schema).0["customer"], 7);
+        assert_eq!(bound("07", &schema).0["customer"], "07");
+    }
+}

@@ -1,0 +1,113 @@
+//! Responses: a run at its stop, at once, or as server-sent events.
+
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
+use http::header::{ACCEPT, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, StatusCode};
+use serde_json::{Value, json};
+
+use crate::json::to_raw;
+use crate::web::Refusal;
+use crate::web::driver::{Update, Updates};
+
+/// How the client asked to be answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    AtTheStop,
+    AtOnce,
+    Stream,
+}
+
+impl Manner {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let has = |name: &str, part| {
+            headers
+                .get_all(name)
+                .iter()
+                .filter_map(|it| it.to_str().ok())
+                .any(|it| it.to_lowercase().contains(part))
+        };
+        if has(ACCEPT.as_str(), "text/event-stream") {
+            Self::Stream
+        } else if has("prefer", "respond-async") {
+            Self::AtOnce
+        } else {
+            Self::AtTheStop
+        }
+    }
+
+    /// A request that is turned down gets its status, even if it asked for a stream.
+    pub async fn answer(self, mut updates: Updates) -> Result<Response, Refusal> {
+        Ok(match (self, updates.next().await?) {
+            (Self::Stream, first) => {
+                let rest = stream::unfold(updates, async |mut updates| {
+                    Some((updates.next().await, updates))
+                });
+                event_stream(stream::iter([Ok(first)]).chain(rest))
+            }
+            (_, Update::Stopped(run)) => Json(run).into_response(),
+            (Self::AtOnce, Update::Accepted(id)) => (
+                StatusCode::ACCEPTED,
+                [(LOCATION, format!("/v1/runs/{id}"))],
+                Json(json!({ "runId": id })),
+            )
+                .into_response(),
+            _ => Json(updates.stopped().await?).into_response(),
+        })
+    }
+}
+
+/// It ends after the run's stop, or an error.
+pub fn event_stream(
+    updates: impl Stream<Item = Result<Update, Refusal>> + Send + 'static,
+) -> Response {
+    let events = stream::unfold(Some(Box::pin(updates)), async |updates| {
+        let mut updates = updates?;
+        let update = updates.next().await?;
+        let goes_on = !matches!(update, Ok(Update::Stopped(_)) | Err(_));
+        Some((Ok::<_, Infallible>(event(update)), goes_on.then_some(updates)))
+    });
+    // The header tells nginx to pass each event on as it comes.
+    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
+        .into_response()
+}
+
+fn event(update: Result<Update, Refusal>) -> sse::Event {
+    let named = |name, data: std::sync::Arc<serde_json::value::RawValue>| {
+        sse::Event::default().event(name).data(data.get())
+    };
+    match update {
+        Ok(Update::Accepted(id)) => named("run", to_raw(&json!({ "runId": id }))),
+        Ok(Update::Event(event)) => named("event", to_raw(&event)).id(event.seq.to_string()),
+        Ok(Update::Text { reply, text }) => {
+            named("text", to_raw(&json!({ "reply": reply, "text": text })))
+        }
+        Ok(Update::Stopped(run)) => named("done", to_raw(&run)),
+        Err(refusal) => named("error", to_raw(&refusal.body())),
+    }
+}
+
+impl Refusal {
+    fn body(&self) -> Value {
+        let code =
+            self.status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
+        json!({ "error": { "code": code, "message": self.message } })
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let header = match self.status {
+            StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some([(RETRY_AFTER, "1")])
+            }
+            _ => None,
+        };
+        (self.status, header, Json(self.body())).into_response()
+    }
+}

@@ -1,0 +1,221 @@
+//! One function for each route.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::rejection::BytesRejection;
+use axum::extract::{Path, RawQuery, State};
+use axum::response::Response;
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::reply::{Manner, event_stream};
+use super::tokens::Caller;
+use super::{Api, MAX_BODY_MIB};
+use crate::error::bad_input;
+use crate::web::driver::{Update, stopping};
+use crate::web::{Refusal, filter, whole_run_id};
+use crate::{Continuation, DEFAULT_TENANT, Receipt, Run, RunOptions, names};
+
+type Answer<T> = Result<T, Refusal>;
+type Body = Result<Bytes, BytesRejection>;
+
+/// How often a follower looks for a run's new events. The run may be another process's.
+const POLL: Duration = Duration::from_millis(100);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "an object")]
+struct NewRun {
+    goal: String,
+    tenant: Option<String>,
+    user: Option<String>,
+    thread: Option<String>,
+    task: Option<String>,
+    labels: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
+struct Word {
+    call_id: Option<String>,
+    by: Option<String>,
+    reason: Option<String>,
+    text: Option<String>,
+    happened: Option<bool>,
+}
+
+/// No body at all counts as `{}`.
+fn parse<T: DeserializeOwned>(body: Body) -> Answer<T> {
+    let body = body.map_err(|cause| match cause.status() {
+        status @ StatusCode::PAYLOAD_TOO_LARGE => {
+            Refusal::new(status, format!("the body is larger than the limit of {MAX_BODY_MIB} MiB"))
+        }
+        status => Refusal::new(status, cause.body_text()),
+    })?;
+    let parsed = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body });
+    Ok(parsed
+        .map_err(|cause| bad_input!("the body is not valid: {}", names::explain_json(&cause)))?)
+}
+
+fn header(headers: &HeaderMap, name: &str) -> Option<String> {
+    headers.get(name).map(|value| value.as_bytes().escape_ascii().to_string())
+}
+
+pub async fn start(
+    State(api): State<Arc<Api>>,
+    caller: Caller,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Response> {
+    caller.check_is_backend()?;
+    let NewRun { goal, tenant, user, thread, task, labels } = parse(body)?;
+    let options = RunOptions {
+        goal: Some(goal),
+        tenant,
+        user,
+        thread,
+        task,
+        labels: labels.unwrap_or_default(),
+        idempotency_key: header(&headers, "idempotency-key"),
+        traceparent: header(&headers, "traceparent"),
+        served: true,
+        ..RunOptions::default()
+    };
+    let (manner, own) = (Manner::of(&headers), api.clone());
+    let work = |follower| async move {
+        own.host.run(&own.agent, RunOptions { follower, ..options }).await
+    };
+    manner.answer(api.driver.drive(Some(api.driver.slot()?), manner == Manner::Stream, work)).await
+}
+
+pub async fn proceed(
+    State(api): State<Arc<Api>>,
+    caller: Caller,
+    Path((id, action)): Path<(String, String)>,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Response> {
+    match action.as_str() {
+        "approve" | "deny" | "resolve" => caller.check_may_approve()?,
+        "answer" | "cancel" | "resume" => caller.check_is_backend()?,
+        _ => {
+            return Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                "a run takes approve, deny, answer, resolve, cancel or resume",
+            ));
+        }
+    }
+    whole_run_id(&id)?;
+    let Word { call_id, by, reason, text, happened } = parse(body)?;
+    let said = match (action.as_str(), text, happened) {
+        ("approve", None, None) => Continuation::approve(),
+        ("deny", None, None) => Continuation::deny(),
+        ("cancel", None, None) => Continuation::cancel(),
+        ("resume", None, None) => Continuation::resume(),
+        ("answer", Some(text), None) => Continuation::answer(text),
+        ("resolve", None, Some(happened)) => Continuation::resolve(happened),
+        _ => {
+            return Err(bad_input!(
+                "answer needs `text`, resolve needs `happened`, and no other route takes either"
+            )
+            .into());
+        }
+    };
+    let said = call_id.into_iter().fold(said, Continuation::call);
+    let said =
+        reason.into_iter().fold(by.into_iter().fold(said, Continuation::by), Continuation::reason);
+    // A full server must still be able to end a run.
+    let slot = (action != "cancel").then(|| api.driver.slot()).transpose()?;
+    let (manner, host) = (Manner::of(&headers), api.host.clone());
+    let work = |follower| async move { host.proceed(&id, said.followed_by(follower)).await };
+    manner.answer(api.driver.drive(slot, manner == Manner::Stream, work)).await
+}
+
+pub async fn list(
+    State(api): State<Arc<Api>>,
+    _: Caller,
+    RawQuery(query): RawQuery,
+) -> Answer<Json<Value>> {
+    let (runs, next) =
+        api.host.page_of_runs(filter::read(&filter::pairs(query.as_deref()))?).await?;
+    Ok(Json(json!({ "runs": runs, "next": next })))
+}
+
+pub async fn one(
+    State(api): State<Arc<Api>>,
+    _: Caller,
+    Path(id): Path<String>,
+) -> Answer<Json<Run>> {
+    Ok(Json(api.host.outcome(whole_run_id(&id)?).await?))
+}
+
+pub async fn events(
+    State(api): State<Arc<Api>>,
+    _: Caller,
+    Path(id): Path<String>,
+    headers: HeaderMap,
+) -> Answer<Response> {
+    api.host.store().await?.summary(whole_run_id(&id)?).await?;
+    let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok()).unwrap_or(0);
+    let batches = stream::unfold((api, id, seen), async |(api, id, mut seen)| {
+        let batch = news(&api, &id, &mut seen).await;
+        let batch =
+            batch.map_or_else(|refusal| vec![Err(refusal)], |it| it.into_iter().map(Ok).collect());
+        Some((stream::iter(batch), (api, id, seen)))
+    });
+    Ok(event_stream(batches.flatten()))
+}
+
+/// Waits for the run's events after the one numbered `seen`, or for its stop.
+async fn news(api: &Api, id: &str, seen: &mut u32) -> Answer<Vec<Update>> {
+    loop {
+        let summary = api.host.store().await?.summary(id).await?;
+        if summary.stop_reason.is_some() || summary.records > *seen + 1 {
+            let run = api.host.outcome(id).await?;
+            let new = run.events.iter().filter(|event| event.seq > *seen);
+            let mut updates: Vec<Update> =
+                new.map(|event| Update::Event(Box::new(event.clone()))).collect();
+            *seen = run
+                .events
+                .last()
+                .map_or(0, |event| event.seq)
+                .max(summary.records.saturating_sub(1));
+            updates.extend(run.stop_reason.map(|_| Update::Stopped(Box::new(run))));
+            return Ok(updates);
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+pub async fn forget(
+    State(api): State<Arc<Api>>,
+    caller: Caller,
+    Path(user): Path<String>,
+    RawQuery(query): RawQuery,
+) -> Answer<Json<Receipt>> {
+    caller.check_is_backend()?;
+    let (mut tenant, mut dry_run) = (DEFAULT_TENANT.to_owned(), false);
+    for (key, value) in filter::pairs(query.as_deref()) {
+        match (key.as_str(), value.parse()) {
+            ("tenant", _) => tenant = value,
+            ("dryRun", Ok(flag)) => dry_run = flag,
+            _ => {
+                return Err(bad_input!(
+                    "this takes `tenant`, and `dryRun` as true or false. Nothing was forgotten"
+                )
+                .into());
+            }
+        }
+    }
+    Ok(Json(api.host.forget_user_as(&tenant, &user, dry_run).await?))
+}
+
+pub async fn health(State(api): State<Arc<Api>>) -> Answer<Json<Value>> {
+    if api.driver.is_draining() { Err(stopping()) } else { Ok(Json(json!({ "status": "ok" }))) }
+}
