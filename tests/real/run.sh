@@ -36,6 +36,9 @@ servers=(@modelcontextprotocol/server-{filesystem,everything}@2026.8.31)
 install_servers() {
   npm install --prefix "$1" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error \
     "${servers[@]}"
+  # No setting keeps its listener on loopback.
+  sed -i.orig 's/listen(PORT, ()/listen(PORT, "127.0.0.1", ()/' \
+    "$1/node_modules/@modelcontextprotocol/server-everything/dist/transports/streamableHttp.js"
 }
 
 phoenix=(arize-phoenix==20.26.1 'opentelemetry-sdk<1.46')

@@ -1,0 +1,38 @@
+#!/usr/bin/env bash
+# Builds Bulkhead, measures it, and prints a Markdown table. Needs Linux, python3 and GNU time.
+#
+#   benchmarks/run.sh [--only bulkhead] [--quick]     against LangGraph and Mastra
+#   benchmarks/run.sh growth [SECTION...] [--quick]   at the usual size and at ten times that
+#
+# Set BULKHEAD and BULKHEAD_BASELINE to use those executables, and build nothing.
+set -euo pipefail
+
+# Prints the path of the executable of this name that a cargo command builds.
+built() {
+  local name="$1"
+  shift
+  cargo "$@" --message-format json-render-diagnostics | python3 -c '
+import json, sys
+built = [it for it in map(json.loads, sys.stdin) if it.get("executable")]
+paths = [it["executable"] for it in built if it["target"]["name"] == sys.argv[1]]
+print(paths[0] if paths else sys.exit(f"cargo did not build {sys.argv[1]}"))' "$name"
+}
+
+BULKHEAD="${BULKHEAD:+$(realpath "$BULKHEAD")}"
+BULKHEAD_BASELINE="${BULKHEAD_BASELINE:+$(realpath "$BULKHEAD_BASELINE")}"
+cd "$(dirname "$0")/.."
+
+script=compare
+if [[ "${1:-}" == growth ]]; then
+  script=growth
+  shift
+elif [[ "$*" != *--only* ]]; then
+  source benchmarks/peers/install.sh
+fi
+
+# The bench goes first: it builds the command too, with the features of the dev-dependencies.
+[[ -n "$BULKHEAD_BASELINE" ]] ||
+  BULKHEAD_BASELINE="$(built baseline bench -p host --bench baseline --no-run)"
+[[ -n "$BULKHEAD" ]] || BULKHEAD="$(built bulkhead build --release -p host)"
+export BULKHEAD BULKHEAD_BASELINE
+exec python3 "benchmarks/$script.py" "$@"

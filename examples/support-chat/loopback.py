@@ -1,0 +1,47 @@
+"""The HTTP plumbing that the order API and the stand-in model share."""
+
+import contextlib
+import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
+
+Json = dict[str, Any]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
+    def read_json(self) -> Json | None:
+        """The request's body, if that is a JSON object."""
+        try:
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))))
+        except ValueError:
+            return None
+        return body if isinstance(body, dict) else None
+
+    def send_json(self, status: int, body: Json) -> None:
+        data = json.dumps(body).encode()
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Length", str(len(data)))
+        self.end_headers()
+        self.wfile.write(data)
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    # The default, 5, drops connections when many conversations start at once.
+    request_queue_size = 512
+
+    def __init__(self, port: int, handler: type[Handler]) -> None:
+        super().__init__(("127.0.0.1", port), handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+
+    def run(self, name: str) -> None:
+        print(f"{name} is listening on {self.url}", flush=True)
+        with self, contextlib.suppress(KeyboardInterrupt):
+            self.serve_forever()

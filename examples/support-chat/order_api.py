@@ -1,0 +1,83 @@
+"""A shop's order API, kept in memory. It needs the bearer token in ORDERS_KEY.
+
+GET  /customers/{customer}/orders/{id}
+POST /customers/{customer}/orders/{id}/refund    {"amount": 12.5}
+"""
+
+import hmac
+import os
+import re
+import sys
+import threading
+from dataclasses import asdict, dataclass
+from urllib.parse import unquote, urlsplit
+
+from loopback import Handler, Json, Server
+
+PORT = 8421
+ROUTE = re.compile(r"/customers/([^/]+)/orders/([^/]+)(/refund)?")
+
+
+@dataclass
+class Order:
+    id: str
+    customer: str
+    item: str
+    total: float
+    status: str
+    refunded: float = 0
+
+
+def sample_orders() -> list[Order]:
+    return [
+        Order("A-1001", "ana", "espresso machine", 120, "delivered"),
+        Order("A-1002", "ana", "milk jug", 18.5, "delivered"),
+        Order("B-2001", "bob", "telescope", 340, "on its way"),
+    ]
+
+
+class OrderApi(Server):
+    def __init__(self, port: int, key: str, orders: list[Order]) -> None:
+        super().__init__(port, OrderHandler)
+        self.key = key
+        self.orders = {(order.customer, order.id): order for order in orders}
+        self.lock = threading.Lock()
+
+    def answer(self, method: str, target: str, body: Json | None) -> tuple[int, Json]:
+        route = ROUTE.fullmatch(urlsplit(target).path)
+        if not route or method != ("POST" if route[3] else "GET"):
+            return 404, {"error": "no such route"}
+        order = self.orders.get((unquote(route[1]), unquote(route[2])))
+        if not order:
+            return 404, {"error": "no such order"}
+        with self.lock:
+            return refund(order, body or {}) if method == "POST" else (200, asdict(order))
+
+
+def refund(order: Order, body: Json) -> tuple[int, Json]:
+    amount = body.get("amount", 0)
+    if type(amount) not in (int, float) or not 0 < amount <= order.total:
+        return 422, {"error": f"the amount must be above 0, and at most {order.total}"}
+    if order.refunded:
+        return 409, {"error": "the order has been refunded already"}
+    order.refunded = amount
+    return 200, asdict(order)
+
+
+class OrderHandler(Handler):
+    server: OrderApi
+
+    def do_GET(self) -> None:
+        body = self.read_json()
+        given = self.headers.get("Authorization", "")
+        if hmac.compare_digest(given.encode(), f"Bearer {self.server.key}".encode()):
+            self.send_json(*self.server.answer(self.command, self.path, body))
+        else:
+            self.send_json(401, {"error": "wrong key"})
+
+    do_POST = do_GET
+
+
+if __name__ == "__main__":
+    key = os.environ.get("ORDERS_KEY") or sys.exit("Set ORDERS_KEY to the key that callers need.")
+    OrderApi(PORT, key, sample_orders()).run("The order API")
