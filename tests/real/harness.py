@@ -22,6 +22,8 @@ NPM_BIN = WORK / "npm/node_modules/.bin"
 
 # Exit codes.
 STOPPED, BAD_INPUT, NOT_GRANTED, WAITING = 1, 2, 3, 4
+# Only there so that a hang fails.
+PATIENCE_S = 120
 
 Json = dict[str, Any]
 Env = Mapping[str, str]
@@ -34,7 +36,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def wait_until(probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:
+def wait_until(probe: Callable[[], T | None], what: str, timeout: float = PATIENCE_S) -> T:
     """Returns the first true value that `probe` gives."""
     deadline = time.monotonic() + timeout
     while not (found := probe()):
@@ -68,7 +70,9 @@ class Running:
     def output(self) -> str:
         return self.log.read_text(encoding="utf-8", errors="replace")
 
-    def wait_until(self, probe: Callable[[], T | None], what: str, timeout: float = 60) -> T:
+    def wait_until(
+        self, probe: Callable[[], T | None], what: str, timeout: float = PATIENCE_S
+    ) -> T:
         """As `wait_until`, but fails as soon as the command has ended."""
 
         def while_alive() -> T | None:
@@ -78,10 +82,10 @@ class Running:
 
         return wait_until(while_alive, what, timeout)
 
-    def wait_for_output(self, pattern: str, timeout: float = 60) -> re.Match[str]:
+    def wait_for_output(self, pattern: str, timeout: float = PATIENCE_S) -> re.Match[str]:
         return self.wait_until(lambda: re.search(pattern, self.output()), pattern, timeout)
 
-    def wait_for_port(self, port: int, timeout: float = 60) -> None:
+    def wait_for_port(self, port: int, timeout: float = PATIENCE_S) -> None:
         def is_open() -> bool:
             with socket.socket() as probe:
                 return probe.connect_ex(("127.0.0.1", port)) == 0

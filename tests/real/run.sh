@@ -14,28 +14,11 @@ if [[ -n "${BULKHEAD:-}" ]]; then
   [[ "$BULKHEAD" == /* ]] || BULKHEAD="$PWD/$BULKHEAD"
 fi
 cd "$(dirname "$0")/../.."
-work="$PWD/target/real"
-
-# once FOLDER VERSIONS INSTALLER: runs INSTALLER, unless it has already put VERSIONS in FOLDER.
-once() {
-  local folder="$work/$1" versions="$2" installer="$3"
-  [[ -f "$folder/.installed" && "$(<"$folder/.installed")" == "$versions" ]] && return
-  echo "Installing into $folder" >&2
-  mkdir -p "$folder"
-  "$installer" "$folder"
-  echo "$versions" >"$folder/.installed"
-}
-
-install_python() {
-  python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --disable-pip-version-check \
-    --requirement tests/real/requirements-suite.txt
-}
+source tests/real/install.sh
 
 servers=(@modelcontextprotocol/server-{filesystem,everything}@2026.8.31)
 install_servers() {
-  npm install --prefix "$1" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error \
-    "${servers[@]}"
+  install_npm "$1" "${servers[@]}"
   # No setting keeps its listener on loopback.
   sed -i.orig 's/listen(PORT, ()/listen(PORT, "127.0.0.1", ()/' \
     "$1/node_modules/@modelcontextprotocol/server-everything/dist/transports/streamableHttp.js"
@@ -49,18 +32,10 @@ install_phoenix() {
   sed -i.orig 's/\[::\]:/127.0.0.1:/' "$1"/lib/python*/site-packages/phoenix/server/grpc_server.py
 }
 
-install_chromium() {
-  if [[ "$EUID" != 0 ]] || ! command -v apt-get >/dev/null; then
-    echo "Put chromium on the PATH. On Debian: sudo apt-get install chromium" >&2
-    exit 2
-  fi
-  apt-get update -qq
-  apt-get install -y -qq chromium
-}
-
-once py "$(cat tests/real/requirements{,-suite}.txt)" install_python
 once npm "${servers[*]}" install_servers
-command -v chromium >/dev/null || install_chromium
+need chromium
+need ps procps
+need shellcheck
 
 pytest=("$work/py/bin/pytest" --rootdir . -o testpaths=tests/real -o "cache_dir=$work/pytest")
 # Phoenix is large, so it waits until a test needs it. The real run reports any error of this one.

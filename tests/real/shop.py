@@ -11,7 +11,7 @@ from http.client import HTTPConnection, HTTPResponse
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from harness import REPO, Env, Json, Project, Running
+from harness import PATIENCE_S, REPO, Env, Json, Project, Running
 
 sys.path.append(str(REPO / "examples/support-chat"))
 
@@ -28,8 +28,6 @@ TOKEN = "token-of-the-web-backend"
 APPROVER = "token-of-the-back-office"
 ORDERS_KEY = "key-of-the-order-api"
 ENV = {"BULKHEAD_TOKEN": TOKEN, "BULKHEAD_APPROVER_TOKEN": APPROVER, "ORDERS_KEY": ORDERS_KEY}
-# Only there so that a hang fails.
-PATIENCE_S = 180
 
 
 class Request(NamedTuple):

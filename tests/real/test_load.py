@@ -20,8 +20,8 @@ from enum import Enum, auto
 from http.client import HTTPException
 from typing import TypeVar
 
-from harness import Json, Project, events
-from shop import APPROVER, PATIENCE_S, TOKEN, Api, Order, Request, Shop, open_shop
+from harness import PATIENCE_S, Json, Project, events
+from shop import APPROVER, TOKEN, Api, Order, Request, Shop, open_shop
 
 CONVERSATIONS = 200
 MODEL_DELAY_S = (0.1, 0.5)

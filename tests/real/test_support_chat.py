@@ -12,11 +12,10 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from harness import BAD_INPUT, Json, Project, events, wait_until
+from harness import BAD_INPUT, PATIENCE_S, Json, Project, events, wait_until
 from shop import (
     APPROVER,
     ENV,
-    PATIENCE_S,
     Api,
     Request,
     Shop,

@@ -3,7 +3,7 @@
 
 const POLL_MS = 700;
 
-/** Follows a run that can still change, and keeps what the reader has opened. */
+/** Follows a run that can still change, and keeps what the reader has opened or focused. */
 async function follow() {
   const live = document.querySelector("[data-live]");
   if (!(live instanceof HTMLElement)) return;
@@ -23,9 +23,19 @@ async function refresh() {
   for (const { id } of document.querySelectorAll("details[open]")) {
     fresh.getElementById(id)?.setAttribute("open", "");
   }
-  const focused = document.activeElement?.closest("details")?.id;
+  const focused = document.activeElement;
   document.body.replaceChildren(...fresh.body.children);
-  if (focused) document.getElementById(focused)?.querySelector("summary")?.focus();
+  if (focused) successorOf(focused)?.focus({ preventScroll: true });
+}
+
+/**
+ * Never a button: the new one may decide on a call that the reader has not seen.
+ * @param {Element} old
+ */
+function successorOf(old) {
+  const row = old.closest("details");
+  if (row) return document.getElementById(row.id)?.querySelector("summary");
+  return [...document.links].findLast((link) => link.isEqualNode(old));
 }
 
 /**
@@ -35,7 +45,9 @@ async function refresh() {
 function moveBetweenBars(event) {
   const bar = event.target;
   if (!(bar instanceof SVGAElement)) return;
-  const next = { ArrowLeft: bar.previousElementSibling, ArrowRight: bar.nextElementSibling }[event.key];
+  const next = { ArrowLeft: bar.previousElementSibling, ArrowRight: bar.nextElementSibling }[
+    event.key
+  ];
   if (next instanceof SVGAElement) next.focus();
 }
 

@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# Installs the Python packages under target/real. It is sourced, from the top of the checkout.
+
+work="$PWD/target/real"
+
+# once FOLDER VERSIONS INSTALLER: runs INSTALLER, unless it has already put VERSIONS in FOLDER.
+once() {
+  local folder="$work/$1" versions="$2" installer="$3"
+  [[ -f "$folder/.installed" && "$(<"$folder/.installed")" == "$versions" ]] && return
+  echo "Installing into $folder" >&2
+  mkdir -p "$folder"
+  "$installer" "$folder"
+  echo "$versions" >"$folder/.installed"
+}
+
+install_python() {
+  python3 -m venv "$1"
+  "$1/bin/pip" install --quiet --disable-pip-version-check \
+    --requirement tests/real/requirements-suite.txt
+}
+
+install_npm() {
+  npm install --prefix "$1" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error \
+    "${@:2}"
+}
+
+# need PROGRAM [PACKAGE]: installs its Debian package, if the program is missing.
+need() {
+  command -v "$1" >/dev/null && return
+  if [[ "$EUID" != 0 ]] || ! command -v apt-get >/dev/null; then
+    echo "Put $1 on the PATH. On Debian: sudo apt-get install ${2:-$1}" >&2
+    exit 2
+  fi
+  apt-get update -qq
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${2:-$1}" >/dev/null
+}
+
+once py "$(cat tests/real/requirements{,-suite}.txt)" install_python
