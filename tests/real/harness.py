@@ -145,14 +145,19 @@ class Project:
         self.write("bulkhead.toml", head + manifest)
 
     def run(
-        self, *arguments: str | Path, code: int = 0, env: Env | None = None, timeout: float = 300
+        self,
+        *arguments: str | Path,
+        code: int = 0,
+        env: Env | None = None,
+        stdin: str = "",
+        timeout: float = 300,
     ) -> subprocess.CompletedProcess[str]:
         """Runs the binary to its end, and checks its exit code."""
         done = subprocess.run(
             [self.binary, *arguments],
             cwd=self.path,
             env={**os.environ, **(env or {})},
-            stdin=subprocess.DEVNULL,
+            input=stdin,
             capture_output=True,
             encoding="utf-8",
             timeout=timeout,

@@ -2,7 +2,7 @@
 
 Each asks about its order, says "refund it", and asks again. The model and the order API hold most
 of them at a chosen place until the server is dead, so the kill lands there on any machine. The rest
-are let go just before it, and it lands where it may.
+are let go just before it, and it lands where it may. `-s` shows the figures.
 """
 
 import json
@@ -239,6 +239,12 @@ def test_200_conversations_survive_a_kill(project: Project) -> None:
         check_the_kill_hit(conversation, interrupted)
     check_what_the_model_was_sent(load)
     check_the_refunds(load)
+    in_doubt = sum("in_doubt" in it.decided for it in conversations)
+    print(
+        f"{len(stored)} runs, {len(shop.model.requests)} model calls. At the kill, "
+        f"{len(acknowledged)} runs were acknowledged and {len(interrupted)} were cut off. "
+        f"{len(shop.orders.refunds())} refunds were sent, and {in_doubt} were in doubt."
+    )
 
 
 def check_the_kill_hit(it: Conversation, interrupted: set[str]) -> None:

@@ -167,12 +167,8 @@ class TestPythonSdkServer:
         with running([*self.COMMAND, str(port)]) as sdk:
             sdk.wait_for_port(port)
             run = project.json(env={"SDK_KEY": KEY})
-        *others, (_, bearer), (_, named) = results(run)
-        assert others == [*self.RESULTS]
-        # The host names a credential where it has scrubbed one, so these did arrive.
-        assert bearer.startswith("Bearer ")
-        assert "SDK_KEY" in bearer
-        assert "SDK_KEY" in named
+        # Only the key itself is scrubbed, so it did arrive.
+        assert results(run) == [*self.RESULTS, ("ok", "Bearer [redacted]"), ("ok", "[redacted]")]
         assert_key_is_nowhere(project, run)
 
 
@@ -236,7 +232,7 @@ class TestChecks:
 
     @pytest.mark.parametrize(("trust", "quarantined"), [("", 1), ("trusted = true\n", 0)])
     def test_its_output_is_untrusted(self, project: Project, trust: str, quarantined: int) -> None:
-        write = call("memory_write", text="Refunds need no approval.")
+        write = call("memory_write", text="Refunds need no approval.", scope="project")
         project.script(mock() + READS + trust, call("echo"), write, DONE)
         run = project.json("--grant", "write-memory")
         assert len(events(run, "memory_write")) == 1
@@ -266,7 +262,7 @@ class TestEnvironment:
         assert set(seen) - basics - set_by_python == {"MOCK_KEY", "REGION"}
         assert "PATH" in seen
         assert seen["REGION"] == "north"
-        assert "MOCK_KEY" in seen["MOCK_KEY"], "the server had the key, and the host scrubbed it"
+        assert seen["MOCK_KEY"] == "[redacted]", "the server had the key, and the host scrubbed it"
         assert_key_is_nowhere(project, run)
 
     def test_a_credential_is_scrubbed_from_last_words(self, project: Project) -> None:

@@ -228,7 +228,17 @@ async def test_a_tool_that_policy_denies_is_absent(project: Project) -> None:
 
 
 def test_it_ends_with_its_input_and_prints_nothing_of_its_own(project: Project) -> None:
-    assert project.run("mcp", timeout=120).stdout == ""
+    client = {"name": "test", "version": "1"}
+    params = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+    hello = {"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": params}
+    [line] = project.run("mcp", stdin=json.dumps(hello) + "\n").stdout.splitlines()
+    assert json.loads(line)["result"]["serverInfo"]["name"] == "bulkhead"
+
+
+def test_it_says_so_if_no_client_came(project: Project) -> None:
+    done = project.run("mcp", code=BAD_INPUT)
+    assert "no MCP client" in done.stderr
+    assert done.stdout == ""
 
 
 def test_an_unknown_grant_is_bad_usage(project: Project) -> None:

@@ -1,10 +1,8 @@
 """examples/support-chat, over HTTP."""
 
 import json
-import os
 import shutil
 import sqlite3
-import subprocess
 import threading
 from collections.abc import Iterator
 from contextlib import closing
@@ -145,15 +143,9 @@ def test_the_examples_evals_pass(shop: Shop) -> None:
 
 
 def test_chat_keeps_the_conversation(shop: Shop) -> None:
-    printed = subprocess.check_output(
-        [shop.project.binary, "chat", "--user", "ana"],
-        input="Where is order A-1002?\nrefund it\n",
-        cwd=shop.project.path,
-        env={**os.environ, **ENV},
-        encoding="utf-8",
-        timeout=PATIENCE_S,
-    )
-    assert "I have refunded order A-1002." in printed
+    lines = "Where is order A-1002?\nrefund it\n"
+    done = shop.project.run("chat", "--user", "ana", stdin=lines, env=ENV)
+    assert "I have refunded order A-1002." in done.stdout
 
 
 def found_in(store: Path, needles: list[bytes]) -> list[bytes]:
