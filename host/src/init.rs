@@ -7,6 +7,7 @@ use include_dir::{Dir, DirEntry, include_dir};
 
 use crate::error::{Error, Result, bad_input};
 
+const IGNORED: &str = ".gitignore";
 static TEMPLATES: Dir = include_dir!("$CARGO_MANIFEST_DIR/templates");
 
 /// Makes `folder` from the template of this name, and returns its files. It replaces nothing.
@@ -14,7 +15,10 @@ pub fn create(folder: &Path, template: &str) -> Result<Vec<PathBuf>> {
     let root = TEMPLATES
         .get_dir(template)
         .ok_or_else(|| Error::Host(format!("there is no template `{template}`")))?;
-    let files = files_in(root, root.path());
+    let mut files = files_in(root, root.path());
+    // A repository has one already, and the store must still stay out of it.
+    let ignored =
+        files.extract_if(.., |(path, _)| path == IGNORED && folder.join(path).is_file()).next();
     if let Some((taken, _)) =
         files.iter().find(|(path, _)| folder.join(path).symlink_metadata().is_ok())
     {
@@ -28,6 +32,17 @@ pub fn create(folder: &Path, template: &str) -> Result<Vec<PathBuf>> {
             files[..=done].iter().for_each(|(path, _)| drop(fs::remove_file(folder.join(path))));
             bad_input!("can't write {}: {}", folder.join(path).display(), cause.kind())
         })?;
+    }
+    if let Some((path, lines)) = ignored {
+        let file = fs::File::options().append(true).open(folder.join(&path));
+        file.and_then(|mut file| io::Write::write_all(&mut file, &[b"\n", lines].concat()))
+            .map_err(|cause| {
+                bad_input!(
+                    "the project was made, but can't add `.bulkhead/` to {}: {}",
+                    folder.join(&path).display(),
+                    cause.kind()
+                )
+            })?;
     }
     Ok(files.into_iter().map(|(path, _)| path).collect())
 }

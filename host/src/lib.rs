@@ -18,6 +18,7 @@ mod capability;
 pub mod cli;
 mod error;
 mod eval;
+mod event;
 mod files;
 mod host;
 mod init;
@@ -47,9 +48,8 @@ pub use wasmtime;
 
 pub use capability::{Capability, GuestState};
 pub use error::{Error, Result};
-pub use eval::{
-    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Incident, Severity,
-};
+pub use eval::{CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Severity};
+pub use event::Event;
 pub use host::{
     Agent, AgentOptions, DEFAULT_TENANT, Exported, Host, HostBuilder, Replay, RunOptions, RunRef,
 };
@@ -59,9 +59,9 @@ pub use progress::Progress;
 pub use run::{Comparison, Continuation, Run, WaitKind, Waiting, WrapperSpan};
 pub use sandbox::{Import, Inspection, Role};
 pub use store::{
-    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Provenance, Pruned, Receipt,
-    Rollback, RunFilter, RunSummary,
+    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Pruned, Receipt, RunFilter,
+    RunSummary,
 };
 pub use tool::NativeTool;
-pub use trace::{Divergence, Event, Happening, Usage};
+pub use trace::{Divergence, Happening, Usage};
 pub use vocabulary::{EventType, Scope, SideEffect, Source, StopReason, Tier};

@@ -74,7 +74,7 @@ impl Server {
             (Some(answer), _) => return CallToolResult::success(vec![ContentBlock::text(answer)]),
             (_, Some(held)) if held.kind == WaitKind::Approval => format!(
                 "This call has not run, and waits for approval: {}. {person} `bulkhead approve {id}{flags}`, or in \
-                 `bulkhead ui`. It then runs once, so do not send it again.",
+                 `bulkhead ui{flags}`. It then runs once, so do not send it again.",
                 held.why
             ),
             (_, Some(held)) => format!(

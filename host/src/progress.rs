@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::trace::Event;
+use crate::event::Event;
 
 /// One thing that has just happened, or is about to take time.
 #[derive(Debug, Clone, Copy)]

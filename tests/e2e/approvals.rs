@@ -284,7 +284,7 @@ fn an_approval_does_not_cover_another_reach_and_a_run_keeps_to_its_own_manifest(
     project.order_as(&["--manifest", "test.toml"], &json!([send("hello")])).stops("blocked");
     assert_contains(
         &project.cli(&["approve", "last", "--manifest", "bulkhead.toml"]).error(2),
-        "folders or origins of send_message have changed",
+        "grants, folders, origins or bindings of send_message have changed",
     );
     project.json(&["approve", "last"]).stops("success");
     assert_eq!(

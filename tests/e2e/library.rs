@@ -2,7 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
-use bulkhead::{AgentOptions, Capability, Error, Progress, RunOptions, RunRef, StopReason};
+use bulkhead::{
+    AgentOptions, Binding, Capability, Continuation, Error, NativeTool, Progress, RunOptions,
+    RunRef, StopReason,
+};
 
 use crate::support::*;
 
@@ -81,4 +84,28 @@ async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
         &project.cli(&["notes.wasm", "--grant", "scratch-notes"]).error(2),
         "unknown grant",
     );
+}
+
+#[tokio::test]
+async fn a_native_tool_passes_through_the_schema_the_binding_and_policy() {
+    let project = Project::puppet("");
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let kept = calls.clone();
+    let schema =
+        json!({ "type": "object", "properties": { "amount": { "type": "number" }, "to": {} } });
+    let pay = NativeTool::new("pay", "Pays.", schema, move |arguments| {
+        kept.lock().unwrap().push(arguments);
+        async { Ok("paid".to_owned()) }
+    });
+    let host = project.builder().tool(pay.bind("to", Binding::User)).build().unwrap();
+    let agent = host.agent(AgentOptions::default()).await.unwrap();
+    let goal = json!([["call", "pay", { "amount": "all" }], ["call", "pay", { "amount": 5, "to": "bob" }]]);
+    let run =
+        host.run(&agent, RunOptions::default().user("ana").goal(goal.to_string())).await.unwrap();
+    assert_eq!((run.stop_reason, calls.lock().unwrap().len()), (Some(StopReason::Blocked), 0));
+
+    let run = host.proceed(&run.run_id, Continuation::approve()).await.unwrap();
+    assert_contains(&run.answer.unwrap(), "paid");
+    assert_eq!(*calls.lock().unwrap(), [json!({ "amount": 5, "to": "ana" })]);
+    project.cli(&["replay", "last"]).exits(0);
 }

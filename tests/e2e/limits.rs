@@ -233,8 +233,9 @@ async fn json_from_a_model_is_bounded_in_one_reply_and_over_a_chat() {
         let mut message = calling(&[("lookup_policy", json!({ "topic": "x" }))]);
         message["padding"] = json!(vec![0; values]);
         let server = server::in_turn(vec![completion(&message, "tool_calls")]).await;
+        let agent = "goal = 'x'\n[agent]\ncontext_tokens = 1000000\n";
         let run =
-            Project::new(&format!("goal = 'x'\n{}{SUPPORT}", model_table(&server.uri()))).json(&[]);
+            Project::new(&format!("{agent}{}{SUPPORT}", model_table(&server.uri()))).json(&[]);
         assert_contains(&run.stops("agent_failure").text("why"), "more than 200000");
         assert_eq!(server::requests(&server).await.len(), requests);
     }

@@ -69,14 +69,12 @@ def test_a_run_is_one_tree_with_its_token_counts(project: Project, phoenix: str)
     # The kinds and `llm.*` are what Phoenix made of the GenAI attributes.
     assert [span["span_kind"] for span in (root, *children)] == ["AGENT", "LLM", "TOOL", "LLM"]
     shown = [
-        {
-            "inputTokens": span["attributes"]["llm.token_count.prompt"],
-            "outputTokens": span["attributes"]["llm.token_count.completion"],
-        }
+        [span["attributes"][f"llm.token_count.{part}"] for part in ("prompt", "completion")]
         for span in children
         if span["span_kind"] == "LLM"
     ]
-    assert shown == [chat["usage"] for chat in events(run, "model_call")]
-    assert all(count > 0 for usage in shown for count in usage.values())
+    usages = [chat["usage"] for chat in events(run, "model_call")]
+    assert shown == [[usage["inputTokens"], usage["outputTokens"]] for usage in usages]
+    assert all(count > 0 for counts in shown for count in counts)
 
     assert run["answer"] not in json.dumps(spans), "content is off by default"

@@ -46,7 +46,7 @@ pub async fn read(
             Lookup::Search { query, limit } => reader.search(query, *limit as usize).await?,
             Lookup::Get { id } => reader.get(id).await?,
         };
-        let effects = Effects::reading(&found.entries);
+        let effects = Effects::reading(found.ids());
         Ok((found, effects))
     };
     let found = run.journal.exchange(call, EventType::MemoryRead, request, live).await?;

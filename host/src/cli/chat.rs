@@ -4,10 +4,10 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::args::ChatArgs;
 use super::screen::Screen;
-use super::{App, prompt, report, signals};
+use super::{App, Exit, prompt, report, signals};
 use crate::present::text;
 use crate::progress::Follower;
-use crate::{Error, Progress, Result, Run, RunOptions, run};
+use crate::{Error, Progress, Result, Run, RunOptions, StopReason, run};
 
 /// Prints the model's text as it comes.
 struct Typist {
@@ -44,7 +44,8 @@ impl Typist {
 }
 
 impl App {
-    pub(super) async fn chat(&self, args: ChatArgs) -> Result<()> {
+    /// From a pipe, it fails if any turn did.
+    pub(super) async fn chat(&self, args: ChatArgs) -> Result<Exit> {
         let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
         self.host.stage(Some(&agent.linked), None).await?;
         let thread = args.thread.unwrap_or_else(run::new_run_id);
@@ -58,7 +59,7 @@ impl App {
         let follower = if self.common.json { Follower::default() } else { typist.follower() };
         let options =
             RunOptions { thread: Some(thread), follower: follower.clone(), ..args.whose.into() };
-        let interrupted = signals::interrupt_on_signal(&self.host);
+        let (interrupted, mut exit) = (signals::interrupt_on_signal(&self.host), Exit::Success);
         while let Some(line) = interrupted.run_until_cancelled(prompt::next_turn()).await.flatten()
         {
             let line = line.map_err(|cause| Error::unreadable("the input".as_ref(), &cause))?;
@@ -71,8 +72,13 @@ impl App {
                 run = self.host.proceed(&run.run_id, decided.followed_by(follower.clone())).await?;
                 self.show_turn(&run, &typist)?;
             }
+            let has_failed =
+                !matches!(run.stop_reason, Some(StopReason::Success | StopReason::Blocked));
+            if has_failed && !prompt::can_ask() {
+                exit = Exit::Stopped;
+            }
         }
-        Ok(())
+        Ok(exit)
     }
 
     fn show_turn(&self, run: &Run, typist: &Typist) -> Result<()> {

@@ -9,9 +9,10 @@ use serde_json::json;
 
 use super::args::GrantArgs;
 use super::{App, Exit, signals};
+use crate::eval::Incident;
 use crate::present::text::{self, counted, line};
 use crate::{
-    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Incident, Result, Severity, StopReason,
+    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Result, Severity, StopReason,
 };
 
 #[derive(Args)]

@@ -98,7 +98,10 @@ fn runs(runs: &[RunSummary], limit: usize) -> String {
             state,
             run.steps.to_string(),
             run.agent.clone(),
-            text::brief(&run.goal, 60),
+            match &run.eval_case {
+                Some(case) => text::brief(&format!("(eval {case}) {}", run.goal), 60),
+                None => text::brief(&run.goal, 60),
+            },
         ]
     };
     let table = text::table(

@@ -8,9 +8,10 @@ use serde_json::json;
 
 use super::{App, prompt};
 use crate::present::text::{self, counted, line};
+use crate::store::Provenance;
 use crate::{
-    Entry, EntryOrigin, EntryState, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance,
-    Result, Scope, Tier,
+    Entry, EntryOrigin, EntryState, Error, Forget, Forgotten, Memory, MemoryFilter, Result, Scope,
+    Tier,
 };
 
 const RESULTS_SHOWN: usize = 10;
@@ -65,7 +66,7 @@ pub enum MemoryCommand {
     Forget {
         #[arg(required_unless_present = "user", conflicts_with = "user")]
         id: Option<String>,
-        /// Every entry of this user's
+        /// Every entry of this user's. `bulkhead forget` also erases their runs and threads
         #[arg(long, value_name = "NAME")]
         user: Option<String>,
         /// Only say what would go

@@ -84,6 +84,12 @@ impl App {
 }
 
 fn receipt(it: &Receipt) -> String {
+    if it.runs.is_empty() && it.entries.is_empty() && it.erased_runs.is_empty() {
+        return line(&format!(
+            "nothing is stored of the user {} in the tenant {}",
+            it.user, it.tenant
+        ));
+    }
     let verb = if it.dry_run { "would forget" } else { "forgot" };
     [
         line(&format!(

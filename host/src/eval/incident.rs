@@ -58,7 +58,11 @@ pub struct Incident {
 impl Host {
     /// Writes a case with the run's goal, memory, model replies and tool results, all masked. It has no
     /// policy, so it tests the project's. Returns its file, and how it comes out today.
-    pub async fn add_case(&self, run: &str, incident: Incident) -> Result<(PathBuf, CaseResult)> {
+    pub(crate) async fn add_case(
+        &self,
+        run: &str,
+        incident: Incident,
+    ) -> Result<(PathBuf, CaseResult)> {
         let stored = self.store().await?.run(run).await?;
         let id = &stored.summary.run_id;
         if stored.agent_digest.is_none() || stored.summary.stop_reason.is_none() {

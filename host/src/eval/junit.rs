@@ -12,7 +12,7 @@ const SUITE: &str = "bulkhead eval";
 
 impl EvalReport {
     /// Every case that did not pass is a failure or an error there, whether or not it fails the gate.
-    pub fn write_junit(&self, file: impl AsRef<Path>) -> Result<()> {
+    pub(crate) fn write_junit(&self, file: impl AsRef<Path>) -> Result<()> {
         let mut suite = TestSuite::new(SUITE);
         suite.add_test_cases(self.results.iter().map(test_case));
         let mut report = Report::new(SUITE);

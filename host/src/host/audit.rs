@@ -135,7 +135,10 @@ impl Host {
             }
             ToolKind::McpHttp(endpoint) => {
                 party.reaches(&endpoint.url, &["GET", "POST", "DELETE"], table.secret_variables());
-                party.name = party.origins.keys().cloned().collect();
+                party.name = party
+                    .origins
+                    .keys()
+                    .fold("the MCP server at ".to_owned(), |name, origin| name + origin);
             }
             ToolKind::Rest(request) => {
                 (party.name, party.kind) = (table.name.clone().unwrap_or_default(), "rest");

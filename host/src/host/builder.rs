@@ -31,7 +31,7 @@ pub struct HostBuilder {
 
 impl HostBuilder {
     /// Where a store is kept unless another folder is named.
-    pub const DEFAULT_STORE: &str = ".bulkhead";
+    pub(crate) const DEFAULT_STORE: &str = ".bulkhead";
 
     pub(super) fn new(manifest: Manifest) -> Self {
         Self {

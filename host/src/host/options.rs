@@ -131,6 +131,9 @@ impl Host {
     ) -> Result<Start> {
         options.check()?;
         let (manifest, request) = (&self.0.manifest, options.request());
+        if options.goal.as_ref().is_some_and(|goal| goal.trim().is_empty()) {
+            return Err(bad_input!("the goal is blank. Say what the agent is to do"));
+        }
         let goal =
             options.goal.or_else(|| manifest.goal.clone()).filter(|goal| !goal.trim().is_empty());
         let goal = goal.ok_or_else(|| {

@@ -16,7 +16,7 @@ impl Host {
     }
 
     /// What [`prune`](Self::prune) would do.
-    pub async fn prune_dry_run(&self) -> Result<Pruned> {
+    pub(crate) async fn prune_dry_run(&self) -> Result<Pruned> {
         self.prune_as(true).await
     }
 
@@ -28,7 +28,7 @@ impl Host {
     }
 
     /// Withdraws the entries that a run wrote, and lists the runs that had read them.
-    pub async fn rollback(&self, run: &str) -> Result<Rollback> {
+    pub(crate) async fn rollback(&self, run: &str) -> Result<Rollback> {
         let store = self.store().await?;
         // Entries outlast the run that wrote them, and keep its whole id.
         let stored = store.run(run).await.map(|it| it.summary.run_id);

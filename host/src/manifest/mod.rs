@@ -47,7 +47,7 @@ pub struct Manifest {
 
 impl Manifest {
     /// The name that a manifest has unless another is given.
-    pub const FILE_NAME: &str = "bulkhead.toml";
+    pub(crate) const FILE_NAME: &str = "bulkhead.toml";
 
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {

@@ -73,6 +73,10 @@ pub struct Found {
 }
 
 impl Found {
+    pub fn ids(&self) -> Vec<String> {
+        self.entries.iter().map(|entry| entry.id.clone()).collect()
+    }
+
     fn new(entries: Vec<Entry>, lexical_only: Option<String>) -> Self {
         let untrusted = entries.iter().any(Entry::is_untrusted);
         Self { entries: entries.into_iter().map(Note::from).collect(), untrusted, lexical_only }

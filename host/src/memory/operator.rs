@@ -64,7 +64,7 @@ impl Memory {
     }
 
     /// As [`import`](Self::import), but an entry replaces the one that has its id.
-    pub async fn import_replacing(&self, file: impl AsRef<Path>) -> Result<Imported> {
+    pub(crate) async fn import_replacing(&self, file: impl AsRef<Path>) -> Result<Imported> {
         self.import_as(file.as_ref(), OnConflict::Replace).await
     }
 
@@ -101,7 +101,7 @@ impl Memory {
     }
 
     /// Embeds every live entry that has no vector yet, and returns how many that was.
-    pub async fn embed(&self) -> Result<usize> {
+    pub(crate) async fn embed(&self) -> Result<usize> {
         let embedder = self.embedder.as_ref().ok_or_else(|| {
             bad_input!(
                 "the manifest has no [memory.embeddings]. Add it, with `base_url` and `name`"
@@ -165,7 +165,7 @@ impl Memory {
     }
 
     /// Where an entry came from, and which runs read it.
-    pub async fn why(&self, id: &str) -> Result<Provenance> {
+    pub(crate) async fn why(&self, id: &str) -> Result<Provenance> {
         let mut why = self.store.provenance(&self.tenant, id).await?;
         why.entry.text = self.scrubber.text(&why.entry.text).into_owned();
         why.history = self.scrubbed(why.history);
@@ -178,7 +178,7 @@ impl Memory {
     }
 
     /// What [`forget`](Self::forget) would do.
-    pub async fn forget_dry_run(&self, what: Forget) -> Result<Forgotten> {
+    pub(crate) async fn forget_dry_run(&self, what: Forget) -> Result<Forgotten> {
         self.store.forget(&self.tenant, what, true).await
     }
 

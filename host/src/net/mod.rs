@@ -206,7 +206,7 @@ pub fn api_headers(
     credentials: &Credentials,
     key: Option<&EnvName>,
     needed_for: &str,
-) -> crate::Result<HeaderMap> {
+) -> crate::error::Result<HeaderMap> {
     let mut headers =
         HeaderMap::from_iter([(CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
     if let Some(variable) = key {

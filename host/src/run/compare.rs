@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::Run;
-use crate::trace::Event;
+use crate::event::Event;
 use crate::vocabulary::{EventType, StopReason};
 
 /// What a wrapper sees of a run, beside all that happened in it.

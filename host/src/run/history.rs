@@ -14,7 +14,7 @@ use crate::trace::{self, Line};
 use crate::vocabulary::{EventType, StopReason, ToolStatus};
 
 const TURNS_READ_AT_ONCE: usize = 16;
-const BYTES_PER_TOKEN: usize = 4;
+
 /// What a message costs besides its text.
 const MESSAGE_BYTES: usize = 16;
 
@@ -65,7 +65,7 @@ impl History {
         given: Option<&GivenTurns>,
         tokens: usize,
     ) -> Result<Self> {
-        let mut room = tokens.saturating_mul(BYTES_PER_TOKEN);
+        let mut room = tokens.saturating_mul(trace::Usage::BYTES_PER_TOKEN);
         if let Some(GivenTurns { turns, untrusted }) = given {
             let mut history =
                 Self { pruned_turns: turns.len(), untrusted: *untrusted, ..Self::default() };

@@ -132,7 +132,7 @@ impl<'a> Packets<'a> {
         let live = async {
             let reader = self.run.reader(self.readable).await?;
             let recall = reader.recall(&self.start.goal, self.start.packet).await?;
-            let effects = Effects::reading(&recall.found.entries);
+            let effects = Effects::reading(recall.found.ids());
             Ok((recall, effects))
         };
         self.run.journal.exchange(0, EventType::MemoryRecalled, json!({}), live).await

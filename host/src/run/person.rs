@@ -213,7 +213,7 @@ impl Continuation {
             (None, Some(only)) if ever_held.len() == 1 => only,
             (None, Some(_)) => {
                 return Err(bad_input!(
-                    "run {id} has held more than one call, so name the one that you mean with --call. It waits on {needs}"
+                    "run {id} has held more than one call, so name the one that you mean with --call, or `callId` over HTTP. It waits on {needs}"
                 ));
             }
             (None, None) => {

@@ -10,6 +10,7 @@ use super::control::Floor;
 use super::{Control, Recording, Run, Start, Stop, Tools, drive};
 use crate::capability::{Outside, RunContext};
 use crate::error::{Error, Result};
+use crate::event::Event;
 use crate::json;
 use crate::memory::{Embedder, Identity};
 use crate::model::Model;
@@ -17,7 +18,7 @@ use crate::progress::{Follower, Observer, Progress};
 use crate::sandbox::LinkedAgent;
 use crate::secret::Redactor;
 use crate::store::{Batch, Claim, NewRun, Spent, Store, StoredRun};
-use crate::trace::{self, Event, Journal, Line, Recorder, Tape, Writer};
+use crate::trace::{self, Journal, Line, Recorder, Tape, Writer};
 use crate::vocabulary::{EventType, StopReason};
 
 /// How much of a goal the list of runs has.

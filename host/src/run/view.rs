@@ -8,9 +8,10 @@ use serde_json::Value;
 
 use super::{Start, WaitKind};
 use crate::error::{Result, bad_input};
+use crate::event::Event;
 use crate::manifest::Limit;
 use crate::tool::Bound;
-use crate::trace::{self, Event, Line, Usage};
+use crate::trace::{self, Line, Usage};
 use crate::vocabulary::{EventType, StopReason};
 
 /// A run's journal, from a store or a bundle, either masked or original.

@@ -48,6 +48,12 @@ impl Wasm {
     pub async fn read(path: &Path) -> Result<Self> {
         let path = path.to_owned();
         files::unblock(move || {
+            if path.try_exists().is_ok_and(|exists| !exists) {
+                return Err(bad_input!(
+                    "{} does not exist. Build it, or check the path",
+                    path.display()
+                ));
+            }
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             Ok(Self::new(&name, files::read_bytes(&path, MAX_COMPONENT_MIB)?))
         })

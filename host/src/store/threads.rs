@@ -58,7 +58,7 @@ impl Store {
         let run_id = run_id.to_owned();
         self.read(move |db| {
             let sql = format!(
-                "SELECT count(*) FILTER (other.key < it.key), total(other.untrusted) > 0
+                "SELECT count(*) FILTER (WHERE other.key < it.key), total(other.untrusted) > 0
                  FROM runs AS it JOIN runs AS other ON {SAME_THREAD} WHERE it.id = ?1"
             );
             Ok(db.prepare_cached(&sql)?.query_row([run_id], |row| row.try_into())?)

@@ -11,9 +11,9 @@ use opentelemetry::{Array, Context, InstrumentationScope, KeyValue, SpanId, Trac
 use opentelemetry_sdk::trace::{Config, SamplingDecision, SpanData, SpanEvents, SpanLinks};
 use serde_json::{Value, json};
 
+use crate::event::{Event, span_id};
 use crate::run::Run;
 use crate::secret::Redactor;
-use crate::trace::{Event, span_id};
 use crate::vocabulary::{EventType, Source, StopReason};
 
 /// Fields of a host event whose values the host chose from a fixed set, or counted.

@@ -73,6 +73,8 @@ impl HttpClient for Transport {
         let trouble = match &sent {
             Ok(response) if response.status().is_success() => return sent,
             Ok(response) => format!("it answered {}", response.status()),
+            // The process is ending, and the flush has said so.
+            Err(cause) if cause.is::<tokio::task::JoinError>() => return sent,
             Err(cause) => cause.to_string(),
         };
         self.warned.call_once(|| {

@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use super::Event;
+use crate::event::Event;
 use crate::vocabulary::{EventType, Source};
 
 /// For one decision. The packet lists every tool.

@@ -14,11 +14,12 @@ use serde_json::Value;
 
 use super::stopwatch::Stopwatch;
 use super::tape::{self, Tape};
-use super::{Event, Halt, Line, Tally, Writer, parse, read};
+use super::{Halt, Line, Tally, Writer, parse, read};
 use crate::error::Result;
+use crate::event::Event;
 use crate::json;
 use crate::manifest::{Breach, Limit, Limits};
-use crate::memory::Note;
+
 use crate::progress::{Observer, Progress};
 use crate::secret::{Payload, Redactor};
 use crate::store::{Batch, Claim, Entry, Record, Spent};
@@ -64,8 +65,8 @@ pub struct Effects {
 }
 
 impl Effects {
-    pub fn reading(entries: &[Note]) -> Self {
-        Self { written: None, read_ids: entries.iter().map(|entry| entry.id.clone()).collect() }
+    pub fn reading(read_ids: Vec<String>) -> Self {
+        Self { written: None, read_ids }
     }
 }
 

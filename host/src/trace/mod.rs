@@ -1,6 +1,5 @@
 //! The journal that a run writes and can be replayed from, and the events that are a view of it.
 
-mod event;
 mod infer;
 mod journal;
 mod stopwatch;
@@ -14,7 +13,6 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-pub use event::{Event, span_id};
 pub use infer::with_inferred;
 pub use journal::{Effects, Journal, Recorder};
 pub use tally::{Tally, Usage};

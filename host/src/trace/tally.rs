@@ -19,11 +19,12 @@ pub struct Usage {
 }
 
 impl Usage {
+    pub(crate) const BYTES_PER_TOKEN: usize = 4;
+
     pub(crate) fn estimate(input_bytes: usize, output_bytes: usize) -> Self {
-        const BYTES_PER_TOKEN: usize = 4;
         Self {
-            input_tokens: input_bytes / BYTES_PER_TOKEN,
-            output_tokens: output_bytes / BYTES_PER_TOKEN,
+            input_tokens: input_bytes / Self::BYTES_PER_TOKEN,
+            output_tokens: output_bytes / Self::BYTES_PER_TOKEN,
             estimated: true,
         }
     }

@@ -2,11 +2,13 @@
 
 mod outcome;
 mod project;
+mod served;
 pub mod server;
 
 pub use outcome::Outcome;
 pub use project::{Project, repository};
 pub use serde_json::{Value, json};
+pub use served::{Served, TOKEN};
 
 pub const SUPPORT: &str = "[[tools]]\ncomponent = 'guests/support.wasm'\n";
 pub const OUTBOX: &str = "[[tools]]\ncomponent = 'guests/outbox.wasm'\ndirs = [{ host = 'outbox', guest = '/outbox', write = true }]\n";

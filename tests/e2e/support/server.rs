@@ -1,9 +1,9 @@
 //! Servers on loopback that a test starts for itself.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use serde_json::{Value, json};
 use wiremock::matchers::any;
@@ -83,5 +83,54 @@ impl Mute {
 
     pub fn requests(&self) -> usize {
         self.requests.load(Ordering::SeqCst)
+    }
+}
+
+/// A model that answers "done", and not before it is released.
+pub struct HeldModel {
+    pub url: String,
+    requests: Arc<AtomicUsize>,
+    released: Arc<OnceLock<()>>,
+}
+
+impl HeldModel {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let model = Self { url, requests: Arc::default(), released: Arc::default() };
+        let shared = (model.requests.clone(), model.released.clone());
+        std::thread::spawn(move || {
+            for mut stream in listener.incoming().flatten() {
+                let (requests, released) = shared.clone();
+                std::thread::spawn(move || {
+                    let mut reader = BufReader::new(&stream);
+                    let head = reader
+                        .by_ref()
+                        .lines()
+                        .map_while(Result::ok)
+                        .take_while(|it| !it.is_empty());
+                    let length = head
+                        .filter_map(|it| it.strip_prefix("content-length: ")?.parse::<usize>().ok())
+                        .sum();
+                    let _ = reader.read_exact(&mut vec![0; length]);
+                    requests.fetch_add(1, Ordering::SeqCst);
+                    released.wait();
+                    let body = json!({ "choices": [{ "message": super::saying("done"), "finish_reason": "stop" }] });
+                    let _ = write!(
+                        stream,
+                        "HTTP/1.1 200 OK\r\ncontent-type: application/json\r\nconnection: close\r\n\r\n{body}"
+                    );
+                });
+            }
+        });
+        model
+    }
+
+    pub fn requests(&self) -> usize {
+        self.requests.load(Ordering::SeqCst)
+    }
+
+    pub fn release(&self) {
+        self.released.set(()).unwrap();
     }
 }

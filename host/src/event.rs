@@ -1,3 +1,5 @@
+//! A record of a run, as people and programs are shown it.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -6,7 +8,7 @@ use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Line;
+use crate::store::Record;
 use crate::vocabulary::{EventType, Source};
 
 /// One thing that happened in a run.
@@ -34,7 +36,7 @@ pub struct Event {
 
 impl Event {
     /// None for the records that are kept only for replay.
-    pub(crate) fn of(run_id: &str, line: &Line) -> Option<Self> {
+    pub(crate) fn of(run_id: &str, line: &Record<Arc<RawValue>>) -> Option<Self> {
         if line.kind.is_hidden() {
             return None;
         }

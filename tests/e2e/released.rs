@@ -1,0 +1,83 @@
+//! What each released format left in `tests/fixtures` still opens and runs.
+
+use std::path::Path;
+
+use crate::support::*;
+
+fn copy(from: &Path, project: &Project, to: &str) {
+    for file in from.read_dir().unwrap().map(Result::unwrap) {
+        let to = format!("{to}{}", file.file_name().display());
+        match std::fs::read(file.path()) {
+            Ok(bytes) => project.write(&to, bytes),
+            Err(_) => copy(&file.path(), project, &format!("{to}/")),
+        }
+    }
+}
+
+fn each_format() -> Vec<Project> {
+    let folders =
+        repository().join("tests/fixtures").read_dir().unwrap().map(|it| it.unwrap().path());
+    let open = |folder: std::path::PathBuf| {
+        let project = Project::bare();
+        copy(&folder, &project, "");
+        std::fs::rename(project.path("store"), project.path(".bulkhead")).unwrap();
+        project
+    };
+    let projects: Vec<_> = folders.filter(|path| path.is_dir()).map(open).collect();
+    assert!(!projects.is_empty());
+    projects
+}
+
+/// An object may have gained keys since.
+#[track_caller]
+fn assert_still_has(now: &Value, then: &Value) {
+    match (now, then) {
+        (Value::Object(_), Value::Object(then)) => {
+            then.iter().for_each(|(key, then)| assert_still_has(now.get(key).expect(key), then))
+        }
+        (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
+            now.iter().zip(then).for_each(|(now, then)| assert_still_has(now, then))
+        }
+        _ => assert_eq!(now, then),
+    }
+}
+
+#[test]
+fn a_store_shows_what_it_showed_then_and_each_run_replays() {
+    for project in each_format() {
+        for line in project.read("printed.jsonl").lines() {
+            let then: Value = line.parse().unwrap();
+            let command: Vec<&str> = then["command"].as_str().unwrap().split(' ').collect();
+            assert_still_has(&project.json(&command).value(), &then["printed"]);
+        }
+        for run in project.runs() {
+            project.cli(&["replay", run["runId"].as_str().unwrap()]).exits(0);
+        }
+    }
+}
+
+#[test]
+fn a_run_that_was_held_then_is_approved_now() {
+    for project in each_format() {
+        project.json(&["approve", "last", "--manifest", "bulkhead.toml"]).stops("success");
+        assert_eq!(project.sent()[0]["to"], "ana@example.com");
+    }
+}
+
+#[test]
+fn a_bundle_replays_with_no_store() {
+    for project in each_format() {
+        project.cli(&["replay", "run.bundle", "--store", "empty"]).exits(0);
+    }
+}
+
+#[test]
+fn the_built_guests_take_a_new_turn_in_a_stored_thread() {
+    for project in each_format() {
+        let run = project.json(&["--user", "ana", "--thread", "order-7"]).stops("blocked");
+        let packet = run.data("context_built").remove(0);
+        assert_eq!(packet["history"]["turns"].as_array().unwrap().len(), 2);
+        assert_eq!(packet["memoryRefs"], json!(["policy"]));
+        project.json(&["approve", "last"]).stops("success");
+    }
+}

@@ -1,0 +1,89 @@
+//! The export over OTLP.
+
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
+use opentelemetry_proto::tonic::common::v1::any_value::Value::IntValue;
+use opentelemetry_proto::tonic::trace::v1::Span;
+use prost::Message;
+use wiremock::{MockServer, ResponseTemplate};
+
+use crate::support::server::{Mute, completion, model_table};
+use crate::support::*;
+
+const ENDPOINT: &str = "OTEL_EXPORTER_OTLP_ENDPOINT";
+
+async fn spans(collector: &MockServer) -> Vec<Span> {
+    let mut spans = Vec::new();
+    for request in server::requests(collector).await {
+        assert_eq!(request.url.path(), "/v1/traces");
+        assert_eq!(request.headers["content-type"], "application/x-protobuf");
+        let export = ExportTraceServiceRequest::decode(&*request.body).unwrap();
+        spans.extend(
+            export.resource_spans.into_iter().flat_map(|it| it.scope_spans).flat_map(|it| it.spans),
+        );
+    }
+    spans.sort_by_key(|span| span.start_time_unix_nano);
+    spans
+}
+
+#[tokio::test]
+async fn a_run_is_one_tree_under_its_caller_even_across_an_approval() {
+    let collector = server::responding(ResponseTemplate::new(200)).await;
+    let sending = calling(&[("send_message", json!({ "to": "ana", "text": "hi" }))]);
+    let model = server::in_turn(vec![
+        completion(&sending, "tool_calls"),
+        completion(&saying("Sent."), "stop"),
+    ])
+    .await;
+    let project = Project::new(&format!("goal = 'x'\n{}{OUTBOX}", model_table(&model.uri())))
+        .with_variable(ENDPOINT, &collector.uri());
+    let caller = format!(r#"TRACEPARENT=00-{}-{}-01 "$@""#, "11".repeat(16), "22".repeat(8));
+    project.in_shell(&caller, &["--json"]).stops("blocked");
+    project.json(&["approve", "last"]).stops("success");
+    project.cli(&["replay", "last"]).exits(0);
+
+    let spans = spans(&collector).await;
+    let (root, rest) = spans.split_first().unwrap();
+    assert!(root.name.starts_with("invoke_agent ") && root.parent_span_id == [0x22; 8]);
+    assert!(root.events.iter().any(|event| event.name == "tool_selected"));
+    for span in rest {
+        let parents: Vec<_> = spans.iter().filter(|it| it.span_id == span.parent_span_id).collect();
+        assert!(parents.len() == 1 && parents[0].name == root.name, "{}", span.name);
+        assert_eq!(span.trace_id, [0x11; 16]);
+    }
+    assert!(rest.iter().any(|span| span.name == "execute_tool send_message"));
+    let tokens =
+        rest.iter().filter(|span| span.name == "chat mock").flat_map(|span| &span.attributes);
+    let tokens = tokens
+        .filter(|it| it.key.starts_with("gen_ai.usage."))
+        .map(|it| it.value.clone().unwrap().value.unwrap());
+    assert_eq!(tokens.collect::<Vec<_>>(), [11, 7, 11, 7].map(IntValue));
+}
+
+#[tokio::test]
+async fn content_is_off_by_default_and_masked_when_on() {
+    let words = "quokka, ana@example.com";
+    let orders = json!([["emit", "note", json!(words).to_string()], ["call", "lookup_policy", { "topic": words }], ["call", words, {}]]);
+    for is_on in [false, true] {
+        let collector = server::responding(ResponseTemplate::new(200)).await;
+        let project =
+            Project::puppet(SUPPORT).with_variable(ENDPOINT, &collector.uri()).with_variable(
+                "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT",
+                if is_on { "true" } else { "" },
+            );
+        project.order(&orders).stops("refused");
+        project.order(&json!([["answer", words]])).stops("success");
+        let sent = format!("{:?}", spans(&collector).await);
+        assert_contains(&sent, "execute_tool lookup_policy");
+        assert_eq!((sent.contains("quokka"), sent.contains("ana@example.com")), (is_on, false));
+    }
+}
+
+#[test]
+fn a_dead_collector_fails_no_run() {
+    for collector in [Mute::holding_on(), Mute::hanging_up()] {
+        let project = Project::example().with_variable(ENDPOINT, &collector.url());
+        let warnings = project.json(&[]).stops("success").stderr;
+        assert!(warnings.contains("collector") && !warnings.contains("task"), "{warnings}");
+        assert!(collector.requests() > 0);
+    }
+}
