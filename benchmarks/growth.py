@@ -149,7 +149,7 @@ def runs(work: Path, count: int) -> Figures:
         "runs": newest,
         f"runs/{newest}": "lookup_policy",
         "approvals": "",
-        "memory": "mem_1",
+        "memory": "",
         "evals": "",
     }
     with server(project, "ui") as (url, _):
