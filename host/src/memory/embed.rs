@@ -123,8 +123,7 @@ impl Embedder {
         let total = missing.len().min(most);
         for (number, keys) in missing[..total].chunks(BATCH).enumerate() {
             (self.observer)(Progress::Counted { what: "embedding", done: number * BATCH, total });
-            let entries: Vec<_> =
-                store.windows(&any_age, keys.to_vec(), 0).await?.into_iter().flatten().collect();
+            let entries: Vec<_> = store.entries_at(&any_age, keys.to_vec()).await?;
             let vectors = self
                 .embed(&entries.iter().map(|it| it.entry.text.as_str()).collect::<Vec<_>>())
                 .await?;

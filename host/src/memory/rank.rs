@@ -15,6 +15,8 @@ const LENT: [f64; 3] = [1.0, 0.4, 0.2];
 const EMBEDDING_WEIGHT: f64 = 0.6;
 /// How many entries are read in full, at the least.
 const CANDIDATES: usize = 50;
+/// Scoring this much takes about as long as handing it to another thread.
+const MAX_BYTES_SCORED_IN_PLACE: usize = 4 << 10;
 
 /// The best first. `similarities` may be empty.
 pub async fn rank(
@@ -25,32 +27,36 @@ pub async fn rank(
     limit: usize,
 ) -> Result<Vec<Entry>> {
     let terms = terms::of_query(query);
-    let postings = store.postings(selection, &terms).await?;
-    let rarities: Vec<f64> =
-        postings.terms.iter().map(|term| rarity(term.frequency, postings.entries)).collect();
-
-    let mut rough = HashMap::<i64, f64>::new();
-    for (term, rarity) in postings.terms.iter().zip(&rarities) {
-        for key in &term.keys {
-            *rough.entry(*key).or_default() += rarity;
-        }
-    }
     let likeness = scaled(similarities);
     let wanted = CANDIDATES.max(limit.saturating_mul(2));
-    let mut keys = [best(&rough, wanted), best(&likeness, wanted)].concat();
-    keys.sort_unstable();
-    keys.dedup();
-    if keys.is_empty() {
-        return Ok(Vec::new());
-    }
+    let nearest = best(&likeness, wanted);
+    let choose = move |postings: &Postings| {
+        let mut rough = HashMap::<i64, f64>::new();
+        for (term, rarity) in postings.terms.iter().zip(rarities(postings)) {
+            for key in &term.keys {
+                *rough.entry(*key).or_default() += rarity;
+            }
+        }
+        let mut keys = [best(&rough, wanted), nearest].concat();
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    };
+    let (postings, windows) = store.search(selection, &terms, choose, LENT.len() - 1).await?;
 
-    let windows = store.windows(selection, keys, LENT.len() - 1).await?;
-    files::unblock(move || Ok(Scorer { terms, rarities, postings, likeness }.best(windows, limit)))
-        .await
+    let bytes: usize = windows.iter().flatten().map(|it| it.entry.text.len()).sum();
+    let scorer = Scorer { terms, rarities: rarities(&postings).collect(), postings, likeness };
+    if bytes <= MAX_BYTES_SCORED_IN_PLACE {
+        return Ok(scorer.best(windows, limit));
+    }
+    files::unblock(move || Ok(scorer.best(windows, limit))).await
 }
 
-fn rarity(frequency: i64, entries: i64) -> f64 {
-    (((entries - frequency).max(0) as f64 + 0.5) / (frequency as f64 + 0.5)).ln_1p()
+fn rarities(postings: &Postings) -> impl Iterator<Item = f64> {
+    postings.terms.iter().map(|term| {
+        let without = (postings.entries - term.frequency).max(0);
+        ((without as f64 + 0.5) / (term.frequency as f64 + 0.5)).ln_1p()
+    })
 }
 
 /// The newest wins a tie.

@@ -72,8 +72,10 @@ impl Reader<'_> {
         .into_iter()
         .unzip();
         let candidates = usize::from(budget.entries) + MAX_OMISSIONS;
-        let mut groups = self.store.newest(selections, candidates).await?;
-        let (relevant, lexical_only) = self.rank(goal, candidates).await?;
+        let (mut groups, (relevant, lexical_only)) = tokio::try_join!(
+            self.store.newest(selections, candidates),
+            self.rank(goal, candidates)
+        )?;
 
         let (mut recall, mut taken, mut seen, mut room) =
             (Recall::default(), Vec::new(), HashSet::new(), budget.tokens);

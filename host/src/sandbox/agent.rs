@@ -5,7 +5,9 @@ use std::sync::Arc;
 use wasmtime::Store;
 
 use super::meter::metered;
-use super::{Compiled, Fault, Role, Sandbox, Wasm, new_store};
+use super::pool::{Prepared, Slot};
+use super::runtime::new_store;
+use super::{Compiled, Fault, Role, Sandbox, Wasm};
 use crate::capability::bindings::agent::{Context, Decision};
 use crate::capability::bindings::{IsAgent, IsAgentPre};
 use crate::capability::{Caller, Grants, GuestState, Reach, RunContext};
@@ -18,13 +20,15 @@ pub struct LinkedAgent {
     pub grants: Grants,
     pub readable_tiers: Vec<Tier>,
     pub uses_model: bool,
-    pre: IsAgentPre<GuestState>,
+    pre: Arc<Prepared<IsAgentPre<GuestState>>>,
 }
 
 pub struct AgentInstance {
     run: Arc<RunContext>,
     store: Store<GuestState>,
     exports: IsAgent,
+    /// Dropped after the store.
+    _slot: Slot,
 }
 
 impl Sandbox {
@@ -35,8 +39,7 @@ impl Sandbox {
         remedy: impl Fn(&[&str]) -> String,
     ) -> Result<LinkedAgent> {
         let compiled: Compiled = self.compile(wasm).await?;
-        let pre = IsAgentPre::new(self.link(&compiled, Role::Agent, &grants, &remedy)?)
-            .map_err(|cause| compiled.incompatible(&cause))?;
+        let pre = Arc::new(self.link(&compiled, Role::Agent, IsAgentPre::new, &grants, &remedy)?);
         let uses_model = self.needed_grants(&compiled).contains(&"model");
         let readable_tiers = grants.readable_tiers(&self.capabilities);
         Ok(LinkedAgent { wasm: compiled.wasm, grants, readable_tiers, uses_model, pre })
@@ -58,14 +61,12 @@ impl LinkedAgent {
         };
         let state =
             GuestState::new(Reach::Agent { caller, seed }, &journal.limits).map_err(Fault::Trap)?;
-        let mut store = new_store(self.pre.engine(), state, &journal.limits);
-        let exports = metered(
-            &journal.limits,
-            |cpu| journal.charge(cpu),
-            self.pre.instantiate_async(&mut store),
-        )
-        .await?;
-        Ok(AgentInstance { run: run.clone(), store, exports })
+        let (pre, slot) = self.pre.lease(&journal.limits).await;
+        let mut store = new_store(pre.engine(), state, &journal.limits);
+        let exports =
+            metered(&journal.limits, |cpu| journal.charge(cpu), pre.instantiate_async(&mut store))
+                .await?;
+        Ok(AgentInstance { run: run.clone(), store, exports, _slot: slot })
     }
 }
 

@@ -36,12 +36,12 @@ impl Sandbox {
             {
                 Some(capability) => Need::Grant(capability),
                 None if capability::is_inert(name) => Need::Inert,
-                None if has_only_types(&self.engine, item) => Need::TypesOnly,
+                None if has_only_types(&self.runtime.engine, item) => Need::TypesOnly,
                 None => Need::Unknown,
             };
         let signature = compiled.component.component_type();
         signature
-            .imports(&self.engine)
+            .imports(&self.runtime.engine)
             .map(|(name, item)| (name.to_owned(), need(name, &item.ty)))
             .collect()
     }
@@ -63,7 +63,7 @@ impl Sandbox {
 
     pub(super) fn roles(&self, compiled: &Compiled) -> Vec<Role> {
         let signature = compiled.component.component_type();
-        let names = signature.exports(&self.engine).map(|(name, _)| unversioned(name));
+        let names = signature.exports(&self.runtime.engine).map(|(name, _)| unversioned(name));
         names.filter_map(|name| name.strip_prefix("bulkhead:agent/")?.parse().ok()).collect()
     }
 

@@ -6,14 +6,15 @@ mod cache;
 mod fault;
 mod inspect;
 mod meter;
+mod pool;
+mod runtime;
 mod tool;
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
-use wasmtime::component::{Component, InstancePre, Linker};
-use wasmtime::{Config, Engine, Store, UpdateDeadline, WasmFeatures};
+use wasmtime::InstanceAllocationStrategy;
+use wasmtime::component::{Component, InstancePre};
 
 pub use agent::LinkedAgent;
 pub use audit::Role;
@@ -22,11 +23,13 @@ pub use fault::Fault;
 pub use inspect::{Import, Inspection};
 pub use tool::LinkedTool;
 
-use crate::capability::{self, Capabilities, Grants, GuestState};
+use crate::capability::{Capabilities, Grants, GuestState};
 use crate::error::{Error, Result, bad_input};
-use crate::manifest::Limits;
+
 use crate::progress::{Observer, Progress};
 use crate::{files, json};
+use pool::{Pool, Prepared};
+use runtime::Runtime;
 
 const MAX_COMPONENT_MIB: usize = 128;
 
@@ -81,11 +84,11 @@ pub struct Compiled {
 }
 
 pub struct Sandbox {
-    engine: Engine,
+    runtime: Runtime,
+    pool: Arc<Pool>,
     pub capabilities: Capabilities,
     pub cache: Cache,
     observer: Observer,
-    linkers: Mutex<HashMap<Vec<String>, Arc<Linker<GuestState>>>>,
 }
 
 impl Sandbox {
@@ -94,26 +97,16 @@ impl Sandbox {
         cache: Option<PathBuf>,
         observer: Observer,
     ) -> Result<Self> {
-        let mut config = Config::new();
-        config
-            .epoch_interruption(true)
-            // A replay on another machine must compute the same.
-            .cranelift_nan_canonicalization(true)
-            .relaxed_simd_deterministic(true)
-            .wasm_features(WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::GC, false)
-            // A backtrace has names that the guest chose, and release builds strip them anyway.
-            .wasm_backtrace_max_frames(None);
-        let engine =
-            Engine::new(&config).map_err(|cause| Error::host("start the Wasm engine", cause))?;
-        meter::start_ticking(&engine)?;
-        let cache = Cache::open(cache, &engine, &observer);
-        Ok(Self { engine, capabilities, cache, observer, linkers: Mutex::default() })
+        let runtime = Runtime::new(InstanceAllocationStrategy::OnDemand)?;
+        let cache = Cache::open(cache, &runtime.engine, &observer);
+        let pool = Arc::new(Pool::new(capabilities.clone()));
+        Ok(Self { runtime, pool, capabilities, cache, observer })
     }
 
     pub async fn compile(&self, wasm: Wasm) -> Result<Compiled> {
         wasm.check_header()?;
         let (engine, cache, observer) =
-            (self.engine.clone(), self.cache.clone(), self.observer.clone());
+            (self.runtime.engine.clone(), self.cache.clone(), self.observer.clone());
         files::unblock(move || {
             if let Some(component) = cache.component(&engine, &wasm.digest) {
                 return Ok(Compiled { wasm, component });
@@ -133,33 +126,21 @@ impl Sandbox {
     }
 
     /// `remedy` says how to give a missing grant, which depends on where the grants came from.
-    fn link(
+    fn link<P>(
         &self,
         compiled: &Compiled,
         role: Role,
+        typed: fn(InstancePre<GuestState>) -> wasmtime::Result<P>,
         grants: &Grants,
         remedy: &dyn Fn(&[&str]) -> String,
-    ) -> Result<InstancePre<GuestState>> {
+    ) -> Result<Prepared<P>> {
         self.check_role(compiled, role)?;
         self.check_imports(compiled, role, grants, remedy)?;
-        self.linker(grants)?
+        self.runtime
+            .linker(grants, &self.capabilities)?
             .instantiate_pre(&compiled.component)
+            .and_then(|linked| Prepared::new(linked, typed, grants.clone(), self.pool.clone()))
             .map_err(|cause| compiled.incompatible(&cause))
-    }
-
-    /// Has the granted interfaces, and no others to deny.
-    fn linker(&self, grants: &Grants) -> Result<Arc<Linker<GuestState>>> {
-        let mut linkers = self.linkers.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(linker) = linkers.get(&grants.names()) {
-            return Ok(linker.clone());
-        }
-        let mut linker = Linker::new(&self.engine);
-        capability::link_inert(&mut linker).map_err(|cause| Error::host("link WASI", cause))?;
-        for capability in grants.capabilities(&self.capabilities) {
-            (capability.link)(&mut linker)
-                .map_err(|cause| Error::host(format_args!("link {}", capability.name), cause))?;
-        }
-        Ok(linkers.entry(grants.names()).or_insert(Arc::new(linker)).clone())
     }
 }
 
@@ -170,18 +151,6 @@ impl Compiled {
             self.wasm.name
         )
     }
-}
-
-fn new_store(engine: &Engine, state: GuestState, limits: &Limits) -> Store<GuestState> {
-    let mut store = Store::new(engine, state);
-    store.limiter(|state| &mut state.limiter);
-    store.set_hostcall_fuel(limits.max_transfer_bytes);
-    store.set_max_component_handles(limits.max_handles);
-    store.set_epoch_deadline(1);
-    store.epoch_deadline_callback(|_| {
-        Ok(UpdateDeadline::YieldCustom(1, Box::pin(tokio::task::yield_now())))
-    });
-    store
 }
 
 #[cfg(test)]
@@ -198,7 +167,12 @@ mod tests {
             .unwrap();
         let links = |names: &[&str]| {
             let grants = Grants::parse(&sandbox.capabilities, names).unwrap();
-            sandbox.linker(&grants).unwrap().instantiate_pre(&agent.component).is_ok()
+            sandbox
+                .runtime
+                .linker(&grants, &sandbox.capabilities)
+                .unwrap()
+                .instantiate_pre(&agent.component)
+                .is_ok()
         };
         assert!(links(&["model", "event-sink"]));
         assert!(!links(&["model", "read-memory", "write-memory"]));

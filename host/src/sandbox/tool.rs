@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 use super::meter::metered;
-use super::{Fault, Role, Sandbox, Wasm, new_store};
+use super::pool::Prepared;
+use super::runtime::new_store;
+use super::{Fault, Role, Sandbox, Wasm};
 use crate::capability::bindings::IsToolPre;
 use crate::capability::bindings::imports::types::ToolSpec;
 use crate::capability::{Caller, Folder, Grants, GuestState, Reach, Routes, Traffic};
@@ -17,7 +19,7 @@ pub struct LinkedTool {
     pub name: String,
     pub digest: Arc<str>,
     pub uses_model: bool,
-    pre: IsToolPre<GuestState>,
+    pre: Prepared<IsToolPre<GuestState>>,
 }
 
 /// What came of a call.
@@ -35,8 +37,7 @@ impl Sandbox {
         remedy: impl Fn(&[&str]) -> String,
     ) -> Result<LinkedTool> {
         let compiled = self.compile(wasm).await?;
-        let pre = IsToolPre::new(self.link(&compiled, Role::Tool, grants, &remedy)?)
-            .map_err(|cause| compiled.incompatible(&cause))?;
+        let pre = self.link(&compiled, Role::Tool, IsToolPre::new, grants, &remedy)?;
         let uses_model = self.needed_grants(&compiled).contains(&"model");
         Ok(LinkedTool { name: compiled.wasm.name, digest: compiled.wasm.digest, uses_model, pre })
     }
@@ -45,9 +46,9 @@ impl Sandbox {
 impl LinkedTool {
     pub async fn describe(&self, limits: &Limits) -> Result<Vec<ToolSpec>, Fault> {
         let state = GuestState::new(Reach::Nothing, limits).map_err(Fault::Trap)?;
-        let mut store = new_store(self.pre.engine(), state, limits);
+        let mut store = new_store(self.pre.on_demand.engine(), state, limits);
         let describing = async {
-            let exports = self.pre.instantiate_async(&mut store).await?;
+            let exports = self.pre.on_demand.instantiate_async(&mut store).await?;
             exports.bulkhead_agent_tool().call_describe(&mut store).await
         };
         metered(limits, call_budget(limits), describing).await
@@ -62,6 +63,7 @@ impl LinkedTool {
         arguments: &Value,
     ) -> Called {
         let journal = &caller.run.journal;
+        let (pre, _slot) = self.pre.lease(&journal.limits).await;
         let state = match GuestState::new(
             Reach::Tool { caller: caller.clone(), folders, routes },
             &journal.limits,
@@ -78,8 +80,8 @@ impl LinkedTool {
         };
         // Owns the store, so that the instance and its open requests end when this does.
         let calling = async {
-            let mut store = new_store(self.pre.engine(), state, &journal.limits);
-            let exports = self.pre.instantiate_async(&mut store).await?;
+            let mut store = new_store(pre.engine(), state, &journal.limits);
+            let exports = pre.instantiate_async(&mut store).await?;
             exports.bulkhead_agent_tool().call_call(&mut store, name, &arguments.to_string()).await
         };
         let returned = metered(&journal.limits, budget, calling).await;

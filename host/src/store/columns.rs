@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 /// A named enum.
 pub struct Named<T>(pub T);
 
-impl<T: FromStr<Err = crate::Error>> FromSql for Named<T> {
+impl<T: FromStr<Err = crate::error::Error>> FromSql for Named<T> {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         value.as_str()?.parse().map(Self).map_err(FromSqlError::other)
     }

@@ -25,7 +25,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, mpsc};
 use std::thread::JoinHandle;
 
-use rusqlite::Connection;
+use rusqlite::{Connection, Transaction, TransactionBehavior};
 use tokio::sync::oneshot;
 
 pub use claim::{Batch, Claim, NewRun, Request};
@@ -141,6 +141,14 @@ impl Store {
             read
         })
         .await
+    }
+
+    /// As [`read`](Self::read), where many queries see one moment and take the file's lock once.
+    async fn read_snapshot<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T> {
+        self.read(|db| job(&*Transaction::new_unchecked(db, TransactionBehavior::Deferred)?)).await
     }
 
     /// Queues the job at once. It runs even if the future is dropped, so a write is never half done.

@@ -34,63 +34,82 @@ pub struct TermPostings {
 }
 
 impl Store {
-    pub async fn postings(&self, selection: &Selection, terms: &[String]) -> Result<Postings> {
-        let tokens: Vec<String> = terms.iter().map(|term| token(&selection.tenant, term)).collect();
-        let selection = selection.clone();
-        self.read(move |db| {
-            let shelves = selection.shelves(db)?;
-            let limit = MAX_POSTINGS / tokens.len().max(1);
-            let mut terms = tokens
-                .iter()
-                .map(|token| scan(db, &shelves, token, limit))
-                .collect::<Result<Vec<_>, _>>()?;
-
-            // An old entry may be the only one that has all of the common terms.
-            let common: Vec<&str> = tokens
-                .iter()
-                .zip(&terms)
-                .filter(|(_, it)| it.is_common)
-                .map(|(token, _)| token.as_str())
-                .collect();
-            if common.len() > 1 {
-                let with_all = scan(db, &shelves, &common.join(" "), MAX_WITH_ALL_COMMON)?.keys;
-                for term in terms.iter_mut().filter(|it| it.is_common) {
-                    term.keys.extend(&with_all);
-                    term.keys.sort_unstable();
-                    term.keys.dedup();
-                }
-            }
-            let total = |of: fn(&Shelf) -> i64| shelves.iter().map(of).sum();
-            Ok(Postings { entries: total(|it| it.entries), words: total(|it| it.words), terms })
-        })
-        .await
-    }
-
-    /// Each selected entry among these, with up to `reach` before and after it in its thread. They are
-    /// from its own shelf, so whoever sees one sees all.
-    pub async fn windows(
+    /// The terms' postings, and the windows around the entries that `choose` picks from them.
+    pub async fn search(
         &self,
         selection: &Selection,
-        keys: Vec<i64>,
+        terms: &[String],
+        choose: impl FnOnce(&Postings) -> Vec<i64> + Send + 'static,
         reach: usize,
-    ) -> Result<Vec<Vec<Kept>>> {
+    ) -> Result<(Postings, Vec<Vec<Kept>>)> {
+        let tokens: Vec<String> = terms.iter().map(|term| token(&selection.tenant, term)).collect();
         let selection = selection.clone();
-        self.read(move |db| {
-            let mut windows = Vec::new();
-            for key in keys {
-                let sql = "SELECT * FROM entries NOT INDEXED WHERE key = :key AND {selected}";
-                let Some(middle) = selection.query(db, sql, &[(":key", &key)], kept)?.pop() else {
-                    continue;
-                };
-                let mut window = beside(db, &selection, &middle, ("<", "DESC"), reach)?;
-                window.reverse();
-                let after = beside(db, &selection, &middle, (">", "ASC"), reach)?;
-                windows.push(window.into_iter().chain([middle]).chain(after).collect());
-            }
-            Ok(windows)
+        self.read_snapshot(move |db| {
+            let postings = postings(db, &selection, &tokens)?;
+            let windows = windows(db, &selection, &choose(&postings), reach)?;
+            Ok((postings, windows))
         })
         .await
     }
+
+    /// Those of these entries that are selected.
+    pub async fn entries_at(&self, selection: &Selection, keys: Vec<i64>) -> Result<Vec<Kept>> {
+        let selection = selection.clone();
+        self.read_snapshot(move |db| Ok(windows(db, &selection, &keys, 0)?.concat())).await
+    }
+}
+
+fn postings(
+    db: &Connection,
+    selection: &Selection,
+    tokens: &[String],
+) -> rusqlite::Result<Postings> {
+    let shelves = selection.shelves(db)?;
+    let limit = MAX_POSTINGS / tokens.len().max(1);
+    let mut terms = tokens
+        .iter()
+        .map(|token| scan(db, &shelves, token, limit))
+        .collect::<Result<Vec<_>, _>>()?;
+
+    // An old entry may be the only one that has all of the common terms.
+    let common: Vec<&str> = tokens
+        .iter()
+        .zip(&terms)
+        .filter(|(_, it)| it.is_common)
+        .map(|(token, _)| token.as_str())
+        .collect();
+    if common.len() > 1 {
+        let with_all = scan(db, &shelves, &common.join(" "), MAX_WITH_ALL_COMMON)?.keys;
+        for term in terms.iter_mut().filter(|it| it.is_common) {
+            term.keys.extend(&with_all);
+            term.keys.sort_unstable();
+            term.keys.dedup();
+        }
+    }
+    let total = |of: fn(&Shelf) -> i64| shelves.iter().map(of).sum();
+    Ok(Postings { entries: total(|it| it.entries), words: total(|it| it.words), terms })
+}
+
+/// Each selected entry among these, with up to `reach` before and after it in its thread. They are
+/// from its own shelf, so whoever sees one sees all.
+fn windows(
+    db: &Connection,
+    selection: &Selection,
+    keys: &[i64],
+    reach: usize,
+) -> rusqlite::Result<Vec<Vec<Kept>>> {
+    let mut windows = Vec::new();
+    for key in keys {
+        let sql = "SELECT * FROM entries NOT INDEXED WHERE key = :key AND {selected}";
+        let Some(middle) = selection.query(db, sql, &[(":key", key)], kept)?.pop() else {
+            continue;
+        };
+        let mut window = beside(db, selection, &middle, ("<", "DESC"), reach)?;
+        window.reverse();
+        let after = beside(db, selection, &middle, (">", "ASC"), reach)?;
+        windows.push(window.into_iter().chain([middle]).chain(after).collect());
+    }
+    Ok(windows)
 }
 
 fn beside(

@@ -7,7 +7,7 @@ use super::columns::count;
 use super::entries::{Kept, kept};
 use super::{Entry, EntryState, Store};
 use crate::error::Result;
-use crate::json;
+
 use crate::vocabulary::{Scope, Tier};
 
 /// Whose eyes a query looks through.
@@ -67,12 +67,9 @@ impl Selection {
             Viewer::Operator => (None, None),
             Viewer::Run { task, user } => (Some(task), user.as_ref()),
         };
-        let [scopes, tiers, states] = [
-            json::to_value(&self.scopes),
-            json::to_value(&self.tiers),
-            json::to_value(&self.states),
-        ]
-        .map(|it| it.to_string());
+        let scopes = self.scopes.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
+        let tiers = self.tiers.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
+        let states = self.states.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
         let now = Timestamp::now().as_microsecond();
         let own: [(&str, &dyn ToSql); 7] = [
             (":tenant", &self.tenant),
@@ -99,7 +96,8 @@ impl Selection {
             Viewer::Operator => "shelves",
             // Three look-ups, however many owners the tenant has.
             Viewer::Run { .. } => {
-                "(SELECT NULL AS name UNION SELECT :task UNION SELECT :user) CROSS JOIN shelves ON owner IS name"
+                "(SELECT NULL AS name UNION ALL SELECT :task UNION ALL SELECT :user WHERE :user != :task)
+                 CROSS JOIN shelves ON owner IS name"
             }
         };
         let sql = format!("SELECT key, entries, words FROM {source} WHERE {VISIBLE}");
@@ -154,7 +152,7 @@ impl Store {
         selections: Vec<Selection>,
         limit: usize,
     ) -> Result<Vec<(Vec<Entry>, usize)>> {
-        self.read(move |db| {
+        self.read_snapshot(move |db| {
             let each = selections.iter().map(|selection| {
                 let shelves = selection.shelves(db)?;
                 Ok((selection.newest(db, &shelves, limit)?, selection.count(db, &shelves)?))
