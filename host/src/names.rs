@@ -1,5 +1,11 @@
 //! Closed sets of names, and what to say when one is mistyped.
 
+/// Whether two keys are one to a JSON reader that ignores letter case, as Go's does.
+pub fn are_alike(one: &str, other: &str) -> bool {
+    let fold = |name: &str| name.to_lowercase().to_uppercase();
+    fold(one) == fold(other)
+}
+
 /// Says which valid name was probably meant, or lists them all.
 pub fn suggest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let valid: Vec<&str> = valid.into_iter().collect();

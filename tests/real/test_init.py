@@ -204,7 +204,8 @@ def test_an_agent_explains_itself_and_uses_its_imports(build: Build, template: s
         {"tool": "lookup_policy", "why": "an answer must rest on the policy"}
     ]
     assert events(run, "decision")[0]["calls"][0]["arguments"] == {"topic": "Refund für Zoë? 🙂"}
-    assert [read["entries"] for read in events(run, "memory_read")] == [["mem_1"]]
+    reads = [[entry["id"] for entry in read["entries"]] for read in events(run, "memory_read")]
+    assert reads == [["mem_1"]]
     assert run["answer"] == "You can get a refund within 30 days of delivery."
 
 

@@ -57,9 +57,10 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
         }
     }
 
-    // A script or a transcript may lie among the cases that name it. Any other file must be cases.
+    // A script, a transcript or a history may lie among the cases that name it. Any other file must be cases.
     let named = cases.iter().flat_map(|it| {
-        [&it.case.script, &it.case.transcript].map(|value| it.path_in(value.as_ref()?))
+        [&it.case.script, &it.case.transcript, &it.case.history]
+            .map(|value| it.path_in(value.as_ref()?))
     });
     let named: HashSet<PathBuf> = named.flatten().map(|path| real(&path)).collect();
     let mut errors: Vec<Error> = not_cases

@@ -156,11 +156,13 @@ impl Host {
 
     pub(crate) async fn redactor(&self) -> Result<&Arc<Redactor>> {
         let load = || async {
-            self.store().await?;
-            let folder = self.0.store_folder.clone();
+            let (store, folder) = (self.store().await?, self.0.store_folder.clone());
             let key = match self.0.credentials.sealing_key() {
                 Some(key) => key?,
-                None => files::unblock(move || SealingKey::in_folder(&folder)).await?,
+                None => {
+                    let was_used = SealingKey::is_in(&folder) || store.has_sealed_records().await?;
+                    files::unblock(move || SealingKey::in_folder(&folder, was_used)).await?
+                }
             };
             Ok(self.redactor_with(key))
         };

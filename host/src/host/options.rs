@@ -190,9 +190,6 @@ impl Host {
             Some(data) => trace::read(EventType::RunStarted, data)?,
             None => start,
         };
-        Ok(Start {
-            unrecorded: Unrecorded { request, served: options.served, history: options.history },
-            ..start
-        })
+        Ok(Start { unrecorded: Unrecorded { request, history: options.history }, ..start })
     }
 }

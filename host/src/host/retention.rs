@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::{Host, check_name};
-use crate::error::Result;
-use crate::store::{Pruned, Receipt, Rollback};
+use crate::error::{Result, bad_input};
+use crate::store::{Owner, Pruned, Receipt, Rollback, Store};
 use crate::time::Age;
 use crate::vocabulary::Tier;
 
@@ -54,6 +54,7 @@ impl Host {
 
     /// Copies the store to a new file while runs go on, and returns its size. The sealing key is not in it.
     pub async fn backup(&self, file: impl AsRef<Path>) -> Result<u64> {
+        self.check_store_exists()?;
         self.store().await?.backup(file.as_ref()).await
     }
 
@@ -64,9 +65,26 @@ impl Host {
         dry_run: bool,
     ) -> Result<Receipt> {
         check_name("user", user)?;
+        self.check_store_exists()?;
         // Loads the seed first, or it would bring the user's entries in afterwards.
         let memory = self.memory(tenant).await?;
-        memory.store.forget_user(&memory.tenant, &self.scrub(user), dry_run).await
+        let user = self.scrub(user);
+        if !dry_run {
+            self.0.control.turn_away(Owner::new(&memory.tenant, Some(&user), None));
+        }
+        memory.store.forget_user(&memory.tenant, &user, dry_run).await
+    }
+
+    /// In the wrong folder, a new and empty store would be copied or searched with success.
+    fn check_store_exists(&self) -> Result<()> {
+        let folder = &self.0.store_folder;
+        if !Store::exists(folder) {
+            return Err(bad_input!(
+                "there is no store in {}. Name its folder with --store",
+                folder.display()
+            ));
+        }
+        Ok(())
     }
 
     async fn prune_as(&self, dry_run: bool) -> Result<Pruned> {

@@ -10,6 +10,7 @@ use crate::model::Model;
 use crate::progress::{Follower, Progress};
 use crate::run::{self, Continuation, Run, Stage, Start, Stopped, Tools};
 use crate::sandbox::{LinkedAgent, Wasm};
+use crate::secret::Redactor;
 use crate::store::RunSummary;
 use crate::trace;
 use crate::vocabulary::StopReason;
@@ -24,7 +25,8 @@ impl Host {
     /// them, and the events are masked.
     pub async fn run(&self, agent: &Agent, options: RunOptions) -> Result<Run> {
         let (id, linked, follower) = (run::new_run_id(), &agent.linked, options.follower.clone());
-        let stage = Stage { follower, ..self.stage(Some(linked), None).await? };
+        let stage =
+            Stage { follower, served: options.served, ..self.stage(Some(linked), None).await? };
         let start = self.start(&id, linked.into(), &linked.wasm.digest, options, &stage)?;
         if let Some(first) = self.first_of_request(&start, &stage).await? {
             return Ok(first);
@@ -61,8 +63,9 @@ impl Host {
         };
         let start = recording.start()?;
         if let Some(stop) = continuation.cancellation() {
-            run::end(store, self.redactor().await?, &stored, &start, &stop).await?;
-            return self.outcome(&id).await;
+            let redactor = self.redactor().await?;
+            run::end(store, redactor, &stored, &start, &stop).await?;
+            return self.outcome(&id).await.inspect(|run| self.export_spans(run, redactor));
         }
         let (stage, agent) = if start.call.is_some() {
             let tools = self
@@ -74,7 +77,7 @@ impl Host {
             let agent = self.link_as_recorded(wasm, &start).await?;
             (self.stage(Some(&agent), None).await?, Some(agent))
         };
-        let stage = Stage { follower: continuation.follower, ..stage };
+        let stage = Stage { follower: continuation.follower, served: continuation.served, ..stage };
         self.report(&stage.proceed(&stored, recording, agent.as_ref(), said).await?, &stage)
     }
 
@@ -91,9 +94,13 @@ impl Host {
     /// The run that has this one's idempotency key, once it has stopped.
     async fn first_of_request(&self, start: &Start, stage: &Stage) -> Result<Option<Run>> {
         let Some(request) = start.unrecorded.request else { return Ok(None) };
-        let Some(id) = stage.store.run_of_request(request).await? else { return Ok(None) };
+        let Some((id, is_restored)) = stage.store.run_of_request(request).await? else {
+            return Ok(None);
+        };
         stage.follower.observer.as_ref().inspect(|tell| tell(Progress::Run { run_id: &id }));
-        while self.until_stopped(&id).await?.stop_reason == Some(StopReason::Interrupted) {
+        while self.until_stopped(&id).await?.stop_reason == Some(StopReason::Interrupted)
+            && !is_restored
+        {
             let resume = Continuation::resume().followed_by(stage.follower.clone());
             match Box::pin(self.proceed(&id, resume)).await {
                 Err(Error::Conflict(_)) => tokio::time::sleep(POLL).await,
@@ -101,6 +108,12 @@ impl Host {
             }
         }
         self.outcome(&id).await.map(Some)
+    }
+
+    /// Whether [`run`](Self::run) would give an earlier run, and start none.
+    pub(crate) async fn is_retry(&self, options: &RunOptions) -> Result<bool> {
+        let Some(request) = options.request() else { return Ok(false) };
+        Ok(self.store().await?.run_of_request(request).await?.is_some())
     }
 
     async fn until_stopped(&self, id: &str) -> Result<RunSummary> {
@@ -119,9 +132,11 @@ impl Host {
     }
 
     pub(super) fn report(&self, stopped: &Stopped, stage: &Stage) -> Result<Run> {
-        let run = stopped.to_run()?;
-        self.0.telemetry.as_ref().inspect(|telemetry| telemetry.export(&run, &stage.redactor));
-        Ok(run)
+        stopped.to_run().inspect(|run| self.export_spans(run, &stage.redactor))
+    }
+
+    fn export_spans(&self, run: &Run, redactor: &Redactor) {
+        self.0.telemetry.as_ref().inspect(|telemetry| telemetry.export(run, redactor));
     }
 
     pub(super) async fn link_as_recorded(&self, wasm: Wasm, start: &Start) -> Result<LinkedAgent> {
@@ -155,6 +170,7 @@ impl Host {
             observer: self.0.observer.clone(),
             follower: Follower::default(),
             control: self.0.control.clone(),
+            served: false,
         })
     }
 

@@ -45,7 +45,7 @@ pub struct Condition {
 impl Condition {
     /// `parameters` is the tool's own schema.
     pub fn new(source: &Value, parameters: &Value) -> Result<Self, String> {
-        let schema = Schema::new(source)?;
+        let schema = Schema::that_never_gives_up(source)?;
         check(source, parameters)?;
         Ok(Self { source: source.clone(), schema })
     }
@@ -66,13 +66,12 @@ fn check(condition: &Value, parameters: &Value) -> Result<(), String> {
         match keyword.as_str() {
             "properties" => {
                 for (name, inner) in inner.as_object().into_iter().flatten() {
-                    let declared = &parameters["properties"];
-                    if declared.is_object() && declared.get(name).is_none() {
-                        let fix = names::suggest(name, Schema::properties(parameters));
-                        return Err(format!("`{name}` is not an argument of the tool. {fix}"));
-                    }
-                    check(inner, &declared[name])?;
+                    check(inner, declared(name, parameters)?)?;
                 }
+            }
+            "required" => {
+                let mut names = list(inner).iter().filter_map(Value::as_str);
+                names.try_for_each(|name| declared(name, parameters).map(drop))?;
             }
             "items" | "contains" => check(inner, &parameters["items"])?,
             "allOf" | "anyOf" | "oneOf" | "not" => {
@@ -91,6 +90,21 @@ fn check(condition: &Value, parameters: &Value) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+fn declared<'a>(name: &str, parameters: &'a Value) -> Result<&'a Value, String> {
+    let properties = &parameters["properties"];
+    if properties.is_object() && properties.get(name).is_none() {
+        let fix = names::suggest(name, Schema::properties(parameters));
+        return Err(format!("`{name}` is not an argument of the tool. {fix}"));
+    }
+    Ok(&properties[name])
+}
+
+/// None also where another spelling of the name could be taken in its place.
+fn field<'a>(value: &'a Value, name: &str) -> Option<&'a Value> {
+    let spellings = value.as_object()?.keys().filter(|key| names::are_alike(key, name));
+    value.get(name).filter(|_| spellings.count() == 1)
 }
 
 fn is_of_type(value: &Value, name: &str) -> bool {
@@ -114,12 +128,12 @@ fn applies(condition: &Value, value: &Value) -> bool {
         needed.is_none_or(|name| is_of_type(value, name))
             && match keyword.as_str() {
                 "properties" => inner.as_object().into_iter().flatten().all(|(name, inner)| {
-                    value.get(name).is_some_and(|value| applies(inner, value))
+                    field(value, name).is_some_and(|value| applies(inner, value))
                 }),
                 "required" => list(inner)
                     .iter()
                     .filter_map(Value::as_str)
-                    .all(|name| value.get(name).is_some()),
+                    .all(|name| field(value, name).is_some()),
                 "items" | "contains" => list(value).iter().all(|item| applies(inner, item)),
                 "allOf" | "anyOf" | "oneOf" | "not" => {
                     list(inner).iter().all(|it| applies(it, value))
@@ -161,11 +175,24 @@ mod tests {
                 json!({}),
                 json!({ "amount": "500" }),
                 json!({ "amount": null }),
+                json!({ "amount": 10, "Amount": 500 }),
                 json!({ "amount": [500] }),
                 json!([]),
             ] {
                 assert_eq!(condition.holds(&odd), None, "{source} of {odd}");
             }
+        }
+    }
+
+    #[test]
+    fn a_condition_that_could_fail_to_hold_by_mistake_is_refused() {
+        let parameters = json!({ "properties": { "to": {} } });
+        let with_pattern = |pattern| json!({ "properties": { "to": { "pattern": pattern } } });
+        assert!(Condition::new(&with_pattern(r"^\w+@example\.com$"), &parameters).is_ok());
+        for source in
+            [with_pattern("@(?!example)"), with_pattern(r"(.)\1"), json!({ "required": ["too"] })]
+        {
+            assert!(Condition::new(&source, &parameters).is_err(), "{source}");
         }
     }
 }

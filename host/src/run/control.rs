@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use tokio::sync::{OwnedMutexGuard, oneshot, watch};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use super::Stop;
 use crate::store::Owner;
@@ -16,14 +16,14 @@ pub struct Control {
     /// Where to send each run's cancellation, by its id.
     driven: Mutex<HashMap<String, oneshot::Sender<Stop>>>,
     /// The store keeps processes apart. This also keeps the order of arrival, and spares polling.
-    threads: Mutex<HashMap<Owner, Arc<tokio::sync::Mutex<()>>>>,
+    threads: Mutex<HashMap<Owner, Arc<Semaphore>>>,
 }
 
 /// A thread's turn, until it is dropped.
 pub struct Floor<'a> {
     control: &'a Control,
     thread: Owner,
-    held: Option<OwnedMutexGuard<()>>,
+    held: Option<OwnedSemaphorePermit>,
 }
 
 struct Driven<'a>(&'a Control, &'a str);
@@ -50,11 +50,20 @@ impl Control {
         lock(&self.driven).remove(run_id).is_some_and(|run| run.send(stop).is_ok())
     }
 
-    pub async fn take_the_floor(&self, thread: Owner) -> Floor<'_> {
+    /// None if the turn was turned away while it waited.
+    pub async fn take_the_floor(&self, thread: Owner) -> Option<Floor<'_>> {
         let mut floor = Floor { control: self, thread, held: None };
-        let queue = lock(&self.threads).entry(thread).or_default().clone();
-        floor.held = Some(queue.lock_owned().await);
-        floor
+        let queue =
+            lock(&self.threads).entry(thread).or_insert_with(|| Semaphore::new(1).into()).clone();
+        floor.held = Some(queue.acquire_owned().await.ok()?);
+        Some(floor)
+    }
+
+    /// Ends the wait of each turn of this user's, which would be stored after they were forgotten.
+    pub fn turn_away(&self, user: Owner) {
+        for (_, queue) in lock(&self.threads).extract_if(|thread, _| thread.is_same_user(&user)) {
+            queue.close();
+        }
     }
 
     /// The run's own stop, unless it is interrupted or cancelled first.

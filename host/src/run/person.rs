@@ -22,6 +22,7 @@ pub struct Continuation {
     by: Option<String>,
     reason: Option<String>,
     pub(crate) follower: Follower,
+    pub(crate) served: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -72,7 +73,14 @@ fn with_reason(text: &str, reason: Option<&str>) -> String {
 
 impl Continuation {
     fn new(word: Word) -> Self {
-        Self { word, call_id: None, by: None, reason: None, follower: Follower::default() }
+        Self {
+            word,
+            call_id: None,
+            by: None,
+            reason: None,
+            follower: Follower::default(),
+            served: false,
+        }
     }
 
     /// Lets one held call run, once.
@@ -112,6 +120,11 @@ impl Continuation {
 
     pub(crate) fn followed_by(self, follower: Follower) -> Self {
         Self { follower, ..self }
+    }
+
+    /// Has a server that starts resume the run, should this one die in it.
+    pub(crate) fn served(self) -> Self {
+        Self { served: true, ..self }
     }
 
     /// The run's stop, if this cancels it.

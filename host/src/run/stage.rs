@@ -34,6 +34,8 @@ pub struct Stage {
     pub observer: Observer,
     pub follower: Follower,
     pub control: Arc<Control>,
+    /// Whether a server that starts is to resume the run.
+    pub served: bool,
 }
 
 /// A run that has come to a stop.
@@ -104,7 +106,7 @@ pub async fn end(
         ended_task,
         ..writer.take_batch()
     };
-    store.take_over(stored, last).await.map(drop)
+    store.take_over(stored, false, last).await.map(drop)
 }
 
 impl Stage {
@@ -128,7 +130,7 @@ impl Stage {
                 .map(|(name, value)| (name.clone(), redactor.label(value)))
                 .collect(),
             request: start.unrecorded.request,
-            served: start.unrecorded.served,
+            served: self.served,
             ..listing(&id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
         };
         let claim = self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?;
@@ -163,7 +165,7 @@ impl Stage {
         let shown = writer.append(stored.summary.steps, 0, kind, None, &said);
         let tape = Tape::new(lines.into_iter().chain([shown.with(json::to_raw(&said))]), false)?;
         let first = Batch { spent: stored.spent, sync: true, ..writer.take_batch() };
-        let claim = self.claim(&start, self.store.take_over(stored, first)).await?;
+        let claim = self.claim(&start, self.store.take_over(stored, self.served, first)).await?;
         let recorder = self.recorder(&id, writer, claim, stored.spent);
         Event::of(&id, &shown).inspect(|event| (recorder.observer)(Progress::Event(event)));
 
@@ -183,7 +185,9 @@ impl Stage {
             return Ok(None);
         }
         let floor = self.control.take_the_floor(start.identity.owner());
-        self.claim(start, async { Ok(Some(floor.await)) }).await
+        let forgotten =
+            || Error::Conflict("the user was forgotten while this turn waited".to_owned());
+        self.claim(start, async { floor.await.map(Some).ok_or_else(forgotten) }).await
     }
 
     /// A turn may wait long for the one before it, and gives up if the host is told to stop.

@@ -52,7 +52,7 @@ pub struct Start {
 #[derive(Debug, Clone, Default)]
 pub struct Unrecorded {
     pub request: Option<Request>,
-    pub served: bool,
+
     pub history: Option<GivenTurns>,
 }
 

@@ -37,8 +37,18 @@ impl Scrubber {
     pub fn new<'a>(secrets: impl IntoIterator<Item = &'a str>) -> Result<Self> {
         // A header's value may be `Basic abc…`, and a server may echo the last part alone.
         let parts = |secret: &'a str| [Some(secret), secret.split_once(' ').map(|(_, rest)| rest)];
-        let mut secrets: Vec<&str> =
-            secrets.into_iter().flat_map(parts).flatten().filter(|it| Self::covers(it)).collect();
+        // A log may hold a key's lines apart. The marks around one stay, since masking goes by them.
+        let lines = |secret: &'a str| {
+            secret
+                .lines()
+                .map(str::trim)
+                .filter(move |it| *it != secret && !it.starts_with("-----"))
+        };
+        let mut secrets: Vec<&str> = secrets
+            .into_iter()
+            .flat_map(|it| parts(it).into_iter().flatten().chain(lines(it)))
+            .filter(|it| Self::covers(it))
+            .collect();
         // The first alternative wins, and one secret may start with another.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let lowercase = secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect();

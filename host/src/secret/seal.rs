@@ -45,10 +45,22 @@ impl SealingKey {
         }
     }
 
-    /// The key in the store's folder, made on first use.
-    pub fn in_folder(folder: &Path) -> Result<Self> {
+    pub fn is_in(folder: &Path) -> bool {
+        folder.join(Self::FILE_NAME).exists()
+    }
+
+    /// The key in the store's folder, made on first use. `was_used` says that this is not the first.
+    pub fn in_folder(folder: &Path, was_used: bool) -> Result<Self> {
         let path = folder.join(Self::FILE_NAME);
         if !path.exists() {
+            if was_used {
+                return Err(bad_input!(
+                    "the store has sealed data, and its key is missing. Put it back as {}, or set {}. If it is \
+                     lost, write a new one there with `openssl rand -hex 32`: older runs then stay masked",
+                    path.display(),
+                    Self::VARIABLE
+                ));
+            }
             let key = blake3::Hash::from(rand::random::<[u8; 32]>()).to_hex();
             let made = files::stage(&path, key.as_bytes())
                 .and_then(|file| Ok(file.persist_noclobber(&path)?));

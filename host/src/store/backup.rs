@@ -30,9 +30,9 @@ fn copy(source: &Path, file: &Path) -> anyhow::Result<u64> {
     let db = Connection::open_with_flags(source, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     db.busy_timeout(open::BUSY_TIMEOUT)?;
     db.execute("VACUUM INTO ?1", [name])?;
-    // A run that was going on has since done more, so after a restore no server may resume it unasked.
-    let unserve = "UPDATE runs SET served = 0, holder = NULL WHERE coalesce(stop_reason, 'interrupted') = 'interrupted'";
-    Connection::open(name)?.execute(unserve, [])?;
+    // A run that was going on has since done more, so after a restore only a person may resume it.
+    let mark = "UPDATE runs SET restored = 1, holder = NULL WHERE coalesce(stop_reason, 'interrupted') = 'interrupted'";
+    Connection::open(name)?.execute(mark, [])?;
     staged.as_file().sync_all()?;
     Ok(staged.persist_noclobber(file)?.metadata()?.len())
 }

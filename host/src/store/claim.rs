@@ -100,15 +100,15 @@ impl Store {
         .await
     }
 
-    /// The id of the run that was started under this key.
-    pub async fn run_of_request(&self, request: Request) -> Result<Option<String>> {
+    /// The id of the run that was started under this key, and whether it is as a backup left it.
+    pub async fn run_of_request(&self, request: Request) -> Result<Option<(String, bool)>> {
         self.submit(move |db| {
-            let mut query = db.prepare_cached("SELECT id, request = ?2 FROM runs WHERE request_key = ?1")?;
-            match query.query_row((request.key, request.asked), |row| Ok((row.get(0)?, row.get(1)?))).optional()? {
-                Some((_, false)) => Err(Error::Conflict(
+            let mut query = db.prepare_cached("SELECT id, restored, request = ?2 FROM runs WHERE request_key = ?1")?;
+            match query.query_row((request.key, request.asked), |row| row.try_into()).optional()? {
+                Some((_, _, false)) => Err(Error::Conflict(
                     "this idempotency key was used for another request. Give each request a key of its own".to_owned(),
                 ).into()),
-                found => Ok(found.map(|(id, _)| id)),
+                found => Ok(found.map(|(id, restored, _)| (id, restored))),
             }
         })
         .await
@@ -116,13 +116,15 @@ impl Store {
 
     /// Takes a run that was not going on when it was read, unless anyone has written to it since.
     /// Every claim writes a record, so of two who read the same run, only one gets it.
-    pub async fn take_over(&self, run: &StoredRun, first: Batch) -> Result<Claim> {
+    pub async fn take_over(&self, run: &StoredRun, served: bool, first: Batch) -> Result<Claim> {
         let (key, id, records) = (run.key, run.summary.run_id.clone(), first.after);
         let was_idle = run.summary.stop_reason.is_some();
         let takes_a_turn = run.summary.thread.is_some() && first.stop.is_none();
         self.claim(first, takes_a_turn, move |tx, holder| {
-            let mut take = tx.prepare_cached("UPDATE runs SET holder = ?1 WHERE key = ?2 AND records = ?3")?;
-            if !was_idle || take.execute((holder, key, records))? == 0 {
+            let mut take = tx.prepare_cached(
+                "UPDATE runs SET holder = ?1, served = served OR ?4, restored = 0 WHERE key = ?2 AND records = ?3",
+            )?;
+            if !was_idle || take.execute((holder, key, records, served))? == 0 {
                 return Err(Error::Conflict(format!("another process has taken up run {id}, so this one did nothing. `bulkhead trace {id}` shows where it stands")).into());
             }
             Ok(key)
@@ -272,6 +274,8 @@ fn write(tx: &Transaction, run: i64, holder: &str, batch: &Batch) -> Result<(), 
     }
     for entry in &batch.written {
         entries::insert(tx, &batch.tenant, entry)?;
+        let sign = "UPDATE entries SET author = (SELECT user_key FROM runs WHERE key = ?3) WHERE tenant = ?1 AND id = ?2";
+        tx.prepare_cached(sign)?.execute((&batch.tenant, &entry.id, run))?;
     }
     for id in &batch.read_ids {
         let read = "INSERT OR REPLACE INTO entry_reads SELECT key, ?3 FROM entries WHERE tenant = ?1 AND id = ?2";

@@ -125,7 +125,7 @@ pub(super) fn put(
         None => db.prepare_cached("INSERT INTO shelves (tenant, owner, scope, tier, state) VALUES (?1, ?2, ?3, ?4, ?5)")?.insert(place)?,
     };
     let sql = match key {
-        None => "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)",
+        None => "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, NULL)",
         Some(_) => {
             "UPDATE entries SET (scope, tier, owner, thread, state, shelf, created_us, expires_us, superseded_by, origin, text)
              = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14) WHERE key = ?1"

@@ -1,14 +1,19 @@
 //! Really deleting: from the tables, the index, free pages and the WAL.
 
+use std::time::{Duration, Instant};
+
 use jiff::Timestamp;
 use rusqlite::Connection;
 use serde::Serialize;
 
+use super::open::BUSY_TIMEOUT;
 use super::{Failure, Store, entries, runs};
 use crate::error::{Error, Result, bad_input};
 use crate::json;
 use crate::vocabulary::Tier;
 
+const WAIT_IN_A_TRY: Duration = Duration::from_millis(20);
+const WAIT_BETWEEN_TRIES: Duration = Duration::from_millis(100);
 /// Of a run that no process is driving. `?2` lists the dead holders.
 const IS_IDLE: &str = "(holder IS NULL OR holder IN (SELECT value FROM json_each(?2)))";
 
@@ -90,15 +95,28 @@ impl Store {
         };
         let done = self.transact(with_quotes).await?;
         if !dry_run {
-            let swept = self.submit(|db| {
-                db.execute_batch("VACUUM")?;
-                match db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))? {
-                    0 => Ok(()),
-                    _ => Err(Error::Host("another process is reading the store".to_owned()).into()),
-                }
-            });
-            swept.await.map_err(|cause| Error::Host(format!("it is deleted, but copies may be left in the store's files: {cause}. Run `bulkhead prune` to clear them")))?;
+            self.sweep().await.map_err(|cause| Error::Host(format!("it is deleted, but copies may be left in the store's files: {cause}. Run `bulkhead prune` to clear them")))?;
         }
         Ok(done)
+    }
+
+    /// The WAL can't be emptied while another process reads it. Runs go on between the tries.
+    async fn sweep(&self) -> Result<()> {
+        self.submit(|db| Ok(db.execute_batch("VACUUM")?)).await?;
+        let empty_the_wal = |db: &mut Connection| {
+            db.busy_timeout(WAIT_IN_A_TRY)?;
+            let is_busy =
+                db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
+            db.busy_timeout(BUSY_TIMEOUT)?;
+            Ok(!is_busy?)
+        };
+        let started = Instant::now();
+        while !self.submit(empty_the_wal).await? {
+            if started.elapsed() > BUSY_TIMEOUT {
+                return Err(Error::Host("another process is reading the store".to_owned()));
+            }
+            tokio::time::sleep(WAIT_BETWEEN_TRIES).await;
+        }
+        Ok(())
     }
 }

@@ -42,6 +42,10 @@ impl Forget {
     }
 }
 
+fn author_digest(tenant: &str, user_key: Option<[u8; 16]>) -> String {
+    json::digest_of(&(tenant, "author", user_key))
+}
+
 /// What was forgotten, or in a dry run would be.
 #[derive(Debug, Clone, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -79,7 +83,7 @@ impl Store {
     pub async fn forget(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
         let tenant = tenant.to_owned();
         self.erase(dry_run, move |tx| {
-            let departed = departed(tx, &tenant, &what)?;
+            let departed = departed(tx, &what.digest(&tenant))?;
             let doomed = match &what {
                 Forget::Entry(id)
                     if !departed.is_empty() && entries::by_id(tx, &tenant, id)?.is_none() =>
@@ -101,22 +105,50 @@ impl Store {
             let owner = Owner::new(&tenant, Some(&user), None);
             let keys = (owner.user, owner.tenant);
             let runs = ids(tx, &format!("SELECT id {THEIRS} ORDER BY key"), keys)?;
-            let pending_approvals = ids(tx, &format!("SELECT id {THEIRS} AND stop_reason = 'blocked'"), keys)?;
-            let threads = tx.query_row(&format!("SELECT count(DISTINCT thread_key) {THEIRS}"), keys, |row| row.get(0))?;
+            let pending_approvals =
+                ids(tx, &format!("SELECT id {THEIRS} AND stop_reason = 'blocked'"), keys)?;
+            let threads = tx.query_row(
+                &format!("SELECT count(DISTINCT thread_key) {THEIRS}"),
+                keys,
+                |row| row.get(0),
+            )?;
 
             let doomed = format!(
-                "tenant = ?1 AND ({OWNED} OR owner GLOB ?3 || '*' OR origin ->> 'runId' IN (SELECT value FROM json_each(?4)))"
+                "tenant = ?1 AND ({OWNED} OR owner GLOB ?3 || '*' OR author = ?5
+                    OR origin ->> 'runId' IN (SELECT value FROM json_each(?4)))"
             );
-            let doomed = entries::find(tx, &doomed, (&tenant, &user, owner.task_prefix(), json::to_value(&runs).to_string()))?;
-            let departed = departed(tx, &tenant, &Forget::User(user.clone()))?;
-            let Forgotten { entries, mut erased_runs, .. } = forget_entries(tx, &doomed, departed, dry_run)?;
+            let doomed = entries::find(
+                tx,
+                &doomed,
+                (
+                    &tenant,
+                    &user,
+                    owner.task_prefix(),
+                    json::to_value(&runs).to_string(),
+                    owner.user,
+                ),
+            )?;
+            let owned = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
+            let departed = [owned, departed(tx, &author_digest(&tenant, owner.user))?].concat();
+            let Forgotten { entries, mut erased_runs, .. } =
+                forget_entries(tx, &doomed, departed, dry_run)?;
             let own = BTreeSet::from_iter(&runs);
             erased_runs.retain(|id| !own.contains(id));
             if !dry_run {
                 // A process that is driving one of these can store no more of it.
                 tx.execute(&format!("DELETE {THEIRS}"), keys)?;
             }
-            Ok(Receipt { dry_run, at: Timestamp::now(), tenant, user, entries, threads, runs, pending_approvals, erased_runs })
+            Ok(Receipt {
+                dry_run,
+                at: Timestamp::now(),
+                tenant,
+                user,
+                entries,
+                threads,
+                runs,
+                pending_approvals,
+                erased_runs,
+            })
         })
         .await
     }
@@ -138,9 +170,9 @@ fn ids(db: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<Vec<
     db.prepare_cached(sql)?.query_map(values, |row| row.get(0))?.collect()
 }
 
-fn departed(db: &Connection, tenant: &str, what: &Forget) -> rusqlite::Result<Vec<String>> {
+fn departed(db: &Connection, name: &str) -> rusqlite::Result<Vec<String>> {
     let sql = "SELECT id FROM runs WHERE key IN (SELECT run FROM departed WHERE name = ?1)";
-    ids(db, sql, [what.digest(tenant)])
+    ids(db, sql, [name])
 }
 
 fn forget_entries(
@@ -200,8 +232,13 @@ pub(super) fn note_departure(
 ) -> rusqlite::Result<()> {
     let sql = "INSERT OR IGNORE INTO departed SELECT ?1, run FROM entry_reads WHERE entry = ?2 UNION SELECT ?1, key FROM runs WHERE id = ?3";
     let user = entry.owner.clone().filter(|_| entry.scope != Scope::Task).map(Forget::User);
-    for name in user.into_iter().chain([Forget::Entry(entry.id.clone())]) {
-        db.prepare_cached(sql)?.execute((name.digest(tenant), key, entry.writer()))?;
+    let author: Option<[u8; 16]> = db
+        .prepare_cached("SELECT author FROM entries WHERE key = ?1")?
+        .query_row([key], |row| row.get(0))?;
+    let names =
+        user.into_iter().chain([Forget::Entry(entry.id.clone())]).map(|it| it.digest(tenant));
+    for name in names.chain(author.map(|_| author_digest(tenant, author))) {
+        db.prepare_cached(sql)?.execute((name, key, entry.writer()))?;
     }
     Ok(())
 }

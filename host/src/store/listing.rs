@@ -8,7 +8,7 @@ use rusqlite::types::Value;
 
 use super::columns::{Micros, count};
 use super::{RunSummary, Store, runs, threads};
-use crate::error::Result;
+use crate::error::{Result, bad_input};
 use crate::json;
 use crate::vocabulary::StopReason;
 
@@ -69,7 +69,8 @@ impl RunFilter {
             ("user_key = ?", key(self.user)),
             ("thread_key = ?", key(self.thread)),
             (
-                "labels IS NOT NULL AND NOT EXISTS (SELECT 1 FROM json_each(?) AS it WHERE labels ->> ('$.\"' || it.key || '\"') IS NOT it.value)",
+                "labels IS NOT NULL AND NOT EXISTS (SELECT 1 FROM json_each(?) AS wanted WHERE NOT EXISTS
+                    (SELECT 1 FROM json_each(labels) AS had WHERE had.key = wanted.key AND had.value = wanted.value))",
                 labels.map(Into::into),
             ),
             ("instr(tools, ?)", self.tool.map(|tool| format!(" {tool} ").into())),
@@ -104,6 +105,12 @@ impl Store {
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>> {
         let folder = self.0.folder.clone();
         self.read(move |db| {
+            // An empty page would say that there are no more.
+            if let Some(id) = &filter.before
+                && !db.prepare_cached("SELECT 1 FROM runs WHERE id = ?1")?.exists([id])?
+            {
+                return Err(bad_input!("`before` names no run, or one that was deleted since. Start from the first page").into());
+            }
             let (dead, limit) =
                 (runs::dead_holders(db, &folder)?, filter.limit.unwrap_or(usize::MAX));
             let (conditions, values): (Vec<_>, Vec<_>) =
@@ -150,7 +157,7 @@ impl Store {
         let folder = self.0.folder.clone();
         self.read(move |db| {
             let dead = json::to_value(&runs::dead_holders(db, &folder)?).to_string();
-            let sql = format!("SELECT id FROM runs WHERE served AND (stop_reason = 'interrupted' OR {ABANDONED}) ORDER BY key");
+            let sql = format!("SELECT id FROM runs WHERE served AND NOT restored AND (stop_reason = 'interrupted' OR {ABANDONED}) ORDER BY key");
             Ok(db.prepare(&sql)?.query_map([dead], |row| row.get(0))?.collect::<Result<_, _>>()?)
         })
         .await

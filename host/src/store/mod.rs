@@ -104,6 +104,10 @@ impl Store {
         })))
     }
 
+    pub fn exists(folder: &Path) -> bool {
+        folder.join(open::FILE_NAME).exists()
+    }
+
     /// An empty store in memory, which no other process can see.
     pub fn private() -> Result<Self> {
         let (worker, holder) = (Worker::Caller(open::in_memory()?.into()), holder::Holder::sole());

@@ -108,6 +108,13 @@ impl Store {
         .await
     }
 
+    pub async fn has_sealed_records(&self) -> Result<bool> {
+        self.read(|db| {
+            Ok(db.prepare("SELECT 1 FROM records WHERE sealed IS NOT NULL")?.exists([])?)
+        })
+        .await
+    }
+
     /// `name` is a run's id, the start of just one, or `last`.
     pub async fn run(&self, name: &str) -> Result<StoredRun> {
         let (name, folder) = (name.to_owned(), self.0.folder.clone());

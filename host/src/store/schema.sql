@@ -21,6 +21,8 @@ CREATE TABLE runs (
     request BLOB,
     -- Whether a server that starts is to resume it.
     served INTEGER NOT NULL,
+    -- Whether it was under way when this store was copied, and so may have done more than is stored.
+    restored INTEGER NOT NULL DEFAULT 0,
     started_us INTEGER NOT NULL,
     -- Null from the start of a stretch of work until its stop, and so also after a crash.
     stop_reason TEXT,
@@ -111,6 +113,8 @@ CREATE TABLE entries (
     superseded_by TEXT,
     origin TEXT NOT NULL,
     text TEXT NOT NULL,
+    -- The `user_key` of the run that wrote it, which may be pruned before the user is forgotten.
+    author BLOB,
     UNIQUE (tenant, id)
 ) STRICT;
 CREATE INDEX entries_by_age ON entries (shelf, created_us);
@@ -138,7 +142,7 @@ CREATE TABLE entry_reads (
 CREATE INDEX reads_by_run ON entry_reads (run);
 
 -- The runs that read or wrote an entry which has since expired or ended, so that forgetting it still
--- finds them. Each name is a digest of the tenant with the entry's id, or with its user.
+-- finds them. Each name is a digest of the tenant with the entry's id, its user or its author.
 CREATE TABLE departed (
     name TEXT NOT NULL,
     run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE,

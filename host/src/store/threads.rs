@@ -41,6 +41,10 @@ impl Owner {
         Self { tenant: key(tenant), user: user.map(key), thread: thread.map(key) }
     }
 
+    pub fn is_same_user(&self, other: &Self) -> bool {
+        (self.tenant, self.user) == (other.tenant, other.user)
+    }
+
     /// The task of a thread's turns that name none.
     pub fn task(&self) -> Option<String> {
         Some(self.task_prefix() + &hex(&self.thread?))

@@ -25,6 +25,9 @@ use transport::Transport;
 /// A dead collector holds up the exit by this much.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(800);
 
+/// The SDK's default of 128 is spent after a dozen steps.
+const EVENTS_PER_SPAN: u32 = 2048;
+
 pub struct Telemetry {
     network: Arc<Network>,
     observer: Observer,
@@ -65,11 +68,15 @@ impl Telemetry {
         if !is_wanted || variable("OTEL_SDK_DISABLED").is_some_and(|it| it == "true") {
             return None;
         }
+        let mut config = Config::default();
+        if variable("OTEL_SPAN_EVENT_COUNT_LIMIT").is_none() {
+            config.span_limits.max_events_per_span = EVENTS_PER_SPAN;
+        }
         let content = variable("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT");
         Some(Self {
             network: network.clone(),
             observer: observer.clone(),
-            config: Config::default(),
+            config,
             with_content: content
                 .is_some_and(|it| ["true", "span_only", "span_and_event"].contains(&it.as_str())),
             processor: OnceLock::new(),

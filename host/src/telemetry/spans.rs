@@ -211,7 +211,7 @@ impl<'a> Stretch<'a> {
         let (first, mut span_events) = (events[0], SpanEvents::default());
         // Where not all fit, a guest's chatter must not push out the host's own events.
         let mut kept = events.to_vec();
-        kept.sort_by_key(|event| event.source != Source::Host);
+        kept.sort_by_key(|event| (event.source != Source::Host, event.kind != EventType::Stop));
         kept.truncate(self.max_events);
         kept.sort_by_key(|event| event.seq);
         span_events.dropped_count = (events.len() - kept.len()).try_into().unwrap_or(u32::MAX);

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::manifest::Binding;
 use crate::memory::Identity;
+use crate::names;
 
 /// Each bound name, with the tool's own schema for it. A tool that has no such argument gets none.
 #[derive(Clone)]
@@ -51,12 +52,21 @@ impl Bindings {
             })?;
             // Only as it would be printed, or the users `7` and `07` would be one customer.
             let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
-            let number =
-                number.filter(|_| schema["type"] == "integer" || schema["type"] == "number");
+            let number = number.filter(|_| {
+                !takes(schema, "string") && (takes(schema, "integer") || takes(schema, "number"))
+            });
             Ok((name.clone(), number.map_or_else(|| text.into(), Value::from)))
         };
         self.0.iter().map(fill).collect::<Result<_, _>>().map(Bound)
     }
+}
+
+/// Whether the schema names this type, alone or as one of several.
+fn takes(schema: &Value, name: &str) -> bool {
+    let each = |key: &str| schema[key].as_array().into_iter().flatten();
+    schema["type"] == name
+        || each("type").any(|it| it == name)
+        || each("anyOf").chain(each("oneOf")).any(|it| takes(it, name))
 }
 
 impl Bound {
@@ -64,15 +74,15 @@ impl Bound {
         self.0.is_empty()
     }
 
-    /// Whatever the agent put under a bound name goes, in any letter case, since some JSON readers
-    /// ignore that.
+    /// Whatever the agent put under a bound name goes, in any letter case.
     pub fn apply<'a>(&self, arguments: &'a Value) -> Cow<'a, Value> {
         let Some(given) = arguments.as_object().filter(|_| !self.is_empty()) else {
             return Cow::Borrowed(arguments);
         };
-        let fold = |name: &str| name.to_lowercase().to_uppercase();
-        let free =
-            given.iter().filter(|(name, _)| self.0.keys().all(|bound| fold(bound) != fold(name)));
+
+        let free = given
+            .iter()
+            .filter(|(name, _)| !self.0.keys().any(|bound| names::are_alike(bound, name)));
         let filled = self.0.iter().filter(|(_, value)| !value.is_null());
         Cow::Owned(free.chain(filled).map(|(name, value)| (name.clone(), value.clone())).collect())
     }
@@ -120,5 +130,15 @@ mod tests {
         let schema = json!({ "properties": { "customer": { "type": "integer" } } });
         assert_eq!(bound("7", &schema).0["customer"], 7);
         assert_eq!(bound("07", &schema).0["customer"], "07");
+        for (customer, expected) in [
+            (json!({ "anyOf": [{ "type": "integer" }, { "type": "null" }] }), json!(7)),
+            (json!({ "type": ["null", "integer"] }), json!(7)),
+            (json!({ "type": ["string", "integer"] }), json!("7")),
+        ] {
+            assert_eq!(
+                bound("7", &json!({ "properties": { "customer": customer } })).0["customer"],
+                expected
+            );
+        }
     }
 }

@@ -3,7 +3,7 @@
 //! The schema is a guest's, and the validator can't be stopped. With `$ref`, a few lines can take
 //! exponential time. So the work is counted first, and a check that would take too much is not made.
 
-use jsonschema::{PatternOptions, Validator};
+use jsonschema::{PatternOptions, ValidationOptions, Validator};
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
 
@@ -15,6 +15,7 @@ const MAX_WORK_EXPLAINED: usize = 20_000;
 const MAX_DEPTH: usize = 200;
 const MAX_PATTERNS: usize = 200;
 const PATTERN_WORK: usize = 100;
+const PATTERN_BYTES: usize = 1 << 20;
 
 pub struct Schema {
     pub source: Value,
@@ -23,15 +24,26 @@ pub struct Schema {
 
 impl Schema {
     pub fn new(source: &Value) -> Result<Self, String> {
+        let patterns =
+            PatternOptions::fancy_regex().backtrack_limit(10_000).size_limit(PATTERN_BYTES);
+        Self::build(source, jsonschema::options().with_pattern_options(patterns))
+    }
+
+    /// Without lookaround and backreferences. A pattern with those gives up on a long text, which
+    /// counts as no match.
+    pub fn that_never_gives_up(source: &Value) -> Result<Self, String> {
+        let patterns = PatternOptions::regex().size_limit(PATTERN_BYTES);
+        Self::build(source, jsonschema::options().with_pattern_options(patterns))
+    }
+
+    fn build(source: &Value, options: ValidationOptions) -> Result<Self, String> {
         if !source.is_object() {
             return Err("it must be a JSON object".to_owned());
         }
         check_keywords(source)?;
         Work::of(source, &Value::Null)
             .ok_or("its `$ref`s go round in a circle, or multiply past the limit")?;
-        let patterns = PatternOptions::fancy_regex().backtrack_limit(10_000).size_limit(1 << 20);
-        let validator =
-            jsonschema::options().offline().with_pattern_options(patterns).build(source);
+        let validator = options.offline().build(source);
         Ok(Self {
             source: source.clone(),
             validator: validator.map_err(|cause| cause.to_string())?,
@@ -41,6 +53,17 @@ impl Schema {
     /// The names of the arguments that a schema declares.
     pub fn properties(schema: &Value) -> impl Iterator<Item = &str> {
         schema["properties"].as_object().into_iter().flatten().map(|(name, _)| name.as_str())
+    }
+
+    /// Whether an argument of this name may be declared through a reference or a combination, and not
+    /// in the schema's own `properties`.
+    pub fn hides(schema: &Value, name: &str) -> bool {
+        fn declares(node: &Value, name: &str) -> bool {
+            node["properties"].get(name).is_some() || children(node).any(|it| declares(it, name))
+        }
+        let is_composed =
+            ["$ref", "allOf", "anyOf", "oneOf", "if"].iter().any(|key| schema.get(key).is_some());
+        is_composed && schema["properties"].get(name).is_none() && declares(schema, name)
     }
 
     /// None where the check would take too much work.

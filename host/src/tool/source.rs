@@ -81,6 +81,15 @@ impl Source {
                 "`side_effect` names `{name}`, which is not one of its tools. {fix}"
             ));
         }
+        for (spec, _) in &self.specs {
+            if let Some(name) = section.bind.keys().find(|it| Schema::hides(&spec.parameters, it)) {
+                return Err(format!(
+                    "`{name}` can't be bound in `{}`, whose schema has it behind a `$ref` or a combination. \
+                     Declare it in the top `properties`, or leave the tool out",
+                    spec.name
+                ));
+            }
+        }
         // A misspelt binding would leave the real argument to the model.
         let arguments =
             || self.specs.iter().flat_map(|(spec, _)| Schema::properties(&spec.parameters));

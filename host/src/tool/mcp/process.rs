@@ -99,15 +99,15 @@ impl Launch {
             credential.give_to(command.as_std_mut());
         }
         #[cfg(unix)]
-        let group = Group::new()?;
-        #[cfg(unix)]
-        command.process_group(group.id.as_raw_pid());
+        command.process_group(0);
         let mut server = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
+        #[cfg(unix)]
+        let group = Group::of(&server)?;
         let (Some(input), Some(output), Some(errors)) =
             (server.stdin.take(), server.stdout.take(), server.stderr.take())
         else {
@@ -163,29 +163,30 @@ impl Process {
     }
 }
 
-/// A process group, so that what a launcher such as `npx` starts ends too. Its leader waits on a pipe
-/// from the host, and so kills the group even when the host itself is killed.
+/// The server's process group, so that what a launcher such as `npx` starts ends too. A watcher in it waits
+/// on a pipe from the host, and so kills the group even when the host itself is killed.
 #[cfg(unix)]
 struct Group {
     id: rustix::process::Pid,
-    _leader: Child,
+    _watcher: Child,
 }
 
 #[cfg(unix)]
 impl Group {
-    fn new() -> io::Result<Self> {
-        let mut leader = Command::new("/bin/sh");
-        leader.args(["-c", "read _; kill -s KILL 0"]).env_clear().process_group(0);
-        let leader =
-            leader.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let id = leader.id().and_then(|id| rustix::process::Pid::from_raw(id.try_into().ok()?));
-        Ok(Self { id: id.ok_or_else(|| io::Error::other("its group has no id"))?, _leader: leader })
+    fn of(server: &Child) -> io::Result<Self> {
+        let id = server.id().and_then(|id| rustix::process::Pid::from_raw(id.try_into().ok()?));
+        let id = id.ok_or_else(|| io::Error::other("its group has no id"))?;
+        let mut watcher = Command::new("/bin/sh");
+        watcher.args(["-c", "read _; kill -s KILL 0"]).env_clear().process_group(id.as_raw_pid());
+        let watcher =
+            watcher.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { id, _watcher: watcher })
     }
 }
 
 #[cfg(unix)]
 impl Drop for Group {
-    /// The leader has not been reaped, so the id is still this group's.
+    /// The watcher has not been reaped, so the id is still this group's.
     fn drop(&mut self) {
         let _ = rustix::process::kill_process_group(self.id, rustix::process::Signal::KILL);
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Json;
-use axum::extract::rejection::BytesRejection;
+use axum::extract::rejection::{BytesRejection, PathRejection};
 use axum::extract::{Path, RawQuery, State};
 use axum::response::Response;
 use bytes::Bytes;
@@ -25,6 +25,7 @@ use crate::{Continuation, DEFAULT_TENANT, Receipt, Run, RunOptions, names};
 
 type Answer<T> = Result<T, Refusal>;
 type Body = Result<Bytes, BytesRejection>;
+type Segments<T> = Result<Path<T>, PathRejection>;
 
 /// How often a follower looks for a run's new events. The run may be another process's.
 const POLL: Duration = Duration::from_millis(100);
@@ -63,6 +64,10 @@ fn parse<T: DeserializeOwned>(body: Body) -> Answer<T> {
         .map_err(|cause| bad_input!("the body is not valid: {}", names::explain_json(&cause)))?)
 }
 
+fn segments<T>(path: Segments<T>) -> Answer<T> {
+    path.map(|path| path.0).map_err(|cause| Refusal::new(cause.status(), cause.body_text()))
+}
+
 fn header(headers: &HeaderMap, name: &str) -> Option<String> {
     headers.get(name).map(|value| value.as_bytes().escape_ascii().to_string())
 }
@@ -87,20 +92,24 @@ pub async fn start(
         served: true,
         ..RunOptions::default()
     };
+    // A retry waits for a run that has its slot already.
+    let is_retry = !api.driver.is_draining() && api.host.is_retry(&options).await?;
+    let slot = (!is_retry).then(|| api.driver.slot()).transpose()?;
     let (manner, own) = (Manner::of(&headers), api.clone());
     let work = |follower| async move {
         own.host.run(&own.agent, RunOptions { follower, ..options }).await
     };
-    manner.answer(api.driver.drive(Some(api.driver.slot()?), manner == Manner::Stream, work)).await
+    manner.answer(api.driver.drive(slot, manner == Manner::Stream, work)).await
 }
 
 pub async fn proceed(
     State(api): State<Arc<Api>>,
     caller: Caller,
-    Path((id, action)): Path<(String, String)>,
+    path: Segments<(String, String)>,
     headers: HeaderMap,
     body: Body,
 ) -> Answer<Response> {
+    let (id, action) = segments(path)?;
     match action.as_str() {
         "approve" | "deny" | "resolve" => caller.check_may_approve()?,
         "answer" | "cancel" | "resume" => caller.check_is_backend()?,
@@ -133,7 +142,8 @@ pub async fn proceed(
     // A full server must still be able to end a run.
     let slot = (action != "cancel").then(|| api.driver.slot()).transpose()?;
     let (manner, host) = (Manner::of(&headers), api.host.clone());
-    let work = |follower| async move { host.proceed(&id, said.followed_by(follower)).await };
+    let work =
+        |follower| async move { host.proceed(&id, said.served().followed_by(follower)).await };
     manner.answer(api.driver.drive(slot, manner == Manner::Stream, work)).await
 }
 
@@ -150,17 +160,18 @@ pub async fn list(
 pub async fn one(
     State(api): State<Arc<Api>>,
     _: Caller,
-    Path(id): Path<String>,
+    id: Segments<String>,
 ) -> Answer<Json<Run>> {
-    Ok(Json(api.host.outcome(whole_run_id(&id)?).await?))
+    Ok(Json(api.host.outcome(whole_run_id(&segments(id)?)?).await?))
 }
 
 pub async fn events(
     State(api): State<Arc<Api>>,
     _: Caller,
-    Path(id): Path<String>,
+    id: Segments<String>,
     headers: HeaderMap,
 ) -> Answer<Response> {
+    let id = segments(id)?;
     api.host.store().await?.summary(whole_run_id(&id)?).await?;
     let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok()).unwrap_or(0);
     let batches = stream::unfold((api, id, seen), async |(api, id, mut seen)| {
@@ -176,7 +187,7 @@ pub async fn events(
 async fn news(api: &Api, id: &str, seen: &mut u32) -> Answer<Vec<Update>> {
     loop {
         let summary = api.host.store().await?.summary(id).await?;
-        if summary.stop_reason.is_some() || summary.records > *seen + 1 {
+        if summary.stop_reason.is_some() || summary.records > seen.saturating_add(1) {
             let run = api.host.outcome(id).await?;
             let new = run.events.iter().filter(|event| event.seq > *seen);
             let mut updates: Vec<Update> =
@@ -196,7 +207,7 @@ async fn news(api: &Api, id: &str, seen: &mut u32) -> Answer<Vec<Update>> {
 pub async fn forget(
     State(api): State<Arc<Api>>,
     caller: Caller,
-    Path(user): Path<String>,
+    user: Segments<String>,
     RawQuery(query): RawQuery,
 ) -> Answer<Json<Receipt>> {
     caller.check_is_backend()?;
@@ -213,7 +224,7 @@ pub async fn forget(
             }
         }
     }
-    Ok(Json(api.host.forget_user_as(&tenant, &user, dry_run).await?))
+    Ok(Json(api.host.forget_user_as(&tenant, &segments(user)?, dry_run).await?))
 }
 
 pub async fn health(State(api): State<Arc<Api>>) -> Answer<Json<Value>> {
