@@ -126,7 +126,7 @@ def main() -> None:
     parser.add_argument("--only", choices=["bulkhead"], help="skip the peers")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to try the script")
     options = parser.parse_args()
-    repeats, runs, peer_runs = (1, 20, 3) if options.quick else (5, 2000, 200)
+    repeats, runs, peer_runs = (1, 20, 3) if options.quick else (9, 2000, 100)
     peers = [] if options.only else list(PEERS)
     os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
 

@@ -196,7 +196,8 @@ class SlowModel:
         self.calls = self.waiting = self.most_waiting = 0
 
     async def serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(asyncio.IncompleteReadError, ConnectionError):
+        ended = (asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError)
+        with closing(writer), suppress(*ended):
             while True:
                 head = await reader.readuntil(b"\r\n\r\n")
                 length = re.search(rb"(?i)content-length: (\d+)", head)

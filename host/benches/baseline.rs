@@ -44,11 +44,12 @@ async fn main() -> Result<()> {
     let reader = Host::builder(Manifest::default()).store(store).build()?;
     check(&reader.trace(&RunRef::Stored(last.run_id)).await?)?;
     let mut filter = RunFilter::default();
-    filter.stop_reason = last.stop_reason;
-    ensure!(
-        reader.runs(filter).await?.len() >= (runs + WARM_UP) as usize,
-        "runs are missing from the store"
-    );
+    (filter.stop_reason, filter.limit) = (last.stop_reason, Some(100));
+    let mut stored = 0;
+    while let page @ [.., oldest] = &reader.runs(filter.clone()).await?[..] {
+        (stored, filter.before) = (stored + page.len(), Some(oldest.run_id.clone()));
+    }
+    ensure!(stored >= (runs + WARM_UP) as usize, "runs are missing from the store");
     println!(
         "{}",
         json!({ "runs": runs, "perRunMs": per_run, "peakMb": peak, "residentMbAtATenth": at_a_tenth, "residentMbAtTheEnd": at_the_end })

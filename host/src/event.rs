@@ -42,9 +42,11 @@ impl Event {
         }
         let span = |kind, number| span_id(run_id, kind, number);
         let (span_id, parent_span_id) = match (line.kind, line.call) {
-            (EventType::ModelCall, call) => (span("model", line.seq), Some(span("call", call))),
-            (_, 0) => (span("call", 0), None),
-            (_, call) => (span("call", call), Some(span("call", 0))),
+            (EventType::ModelCall, call) => {
+                (span(Span::Model, line.seq), Some(span(Span::Call, call)))
+            }
+            (_, 0) => (span(Span::Call, 0), None),
+            (_, call) => (span(Span::Call, call), Some(span(Span::Call, 0))),
         };
         Some(Self {
             run_id: run_id.to_owned(),
@@ -77,9 +79,18 @@ impl Event {
     }
 }
 
-/// Sixteen hex digits, the same in every process that goes on with the run.
-pub fn span_id(run_id: &str, kind: &str, number: u32) -> String {
-    blake3::hash(format!("{run_id}/{kind}/{number}").as_bytes()).to_hex()[..16].to_owned()
+/// Call 0 is the run itself.
+#[derive(Clone, Copy)]
+pub enum Span {
+    Call = 0,
+    Model = 1,
+}
+
+/// Sixteen hex digits, the same in every process that goes on with the run. They are as random as its id.
+pub fn span_id(run_id: &str, kind: Span, number: u32) -> String {
+    let digits = run_id.chars().filter_map(|it| it.to_digit(16));
+    let of_run = digits.fold(0_u64, |bits, digit| bits.rotate_left(4) ^ u64::from(digit));
+    format!("{:016x}", of_run ^ ((kind as u64) << 32 | u64::from(number)))
 }
 
 /// To the microsecond, as the store keeps it.

@@ -3,6 +3,9 @@
 //! The index finds an entry's words again in order to delete them, so a change here needs a
 //! migration that builds the index anew.
 
+use std::collections::HashSet;
+use std::sync::LazyLock;
+
 use rust_stemmers::{Algorithm, Stemmer};
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
@@ -23,7 +26,9 @@ pub fn of_text(text: &str) -> Vec<String> {
 
 /// The first distinct terms, without stop words unless there is nothing else.
 pub fn of_query(query: &str) -> Vec<String> {
-    let telling = terms(query, |word| !STOP_WORDS.split_whitespace().any(|stop| stop == word));
+    static STOPS: LazyLock<HashSet<&str>> =
+        LazyLock::new(|| STOP_WORDS.split_whitespace().collect());
+    let telling = terms(query, |word| !STOPS.contains(word));
     let mut distinct = Vec::new();
     for term in if telling.is_empty() { of_text(query) } else { telling } {
         if distinct.len() < MAX_QUERY_TERMS && !distinct.contains(&term) {

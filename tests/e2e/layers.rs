@@ -37,7 +37,8 @@ fn modules_depend_one_way_and_each_door_is_in_one_place() {
             continue;
         }
         let own = layers.iter().position(|it| *it == module).expect(module);
-        for after in code.split("crate::").skip(1) {
+        // What a macro names is used where it is expanded.
+        for after in code.replace("$crate::", "").split("crate::").skip(1) {
             let end =
                 after.find(
                     |it: char| {

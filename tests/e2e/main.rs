@@ -29,6 +29,7 @@ mod redaction;
 mod released;
 mod replay;
 mod rest;
+mod restarts;
 mod reuse;
 mod run_loop;
 mod serve;

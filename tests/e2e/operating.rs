@@ -117,3 +117,21 @@ fn a_forgotten_user_leaves_no_word_and_no_sealed_row() {
     project.json(&["approve", &bobs]).stops("success");
     assert_eq!(project.entries().len(), 2);
 }
+
+#[test]
+fn a_users_words_are_found_after_their_run_or_their_entry_has_gone() {
+    for entry_ages_out in [false, true] {
+        let project = Project::puppet("");
+        let note = json!([["write", "episodic", "project", "a quokka"]]);
+        let hers = project.order_as(&["--user", "ana"], &note).text("runId");
+        project.order_as(&["--user", "bob"], &json!([["packet-memory"]])).stops("success");
+        project.cli(&["runs", "delete", &hers]).exits(0);
+        if entry_ages_out {
+            project.database().execute("UPDATE entries SET expires_us = 0", []).unwrap();
+            assert_eq!(project.json(&["prune"]).value()["entries"], 1);
+        }
+        assert_contains(&project.stored_bytes(), "quokka");
+        project.cli(&["forget", "--user", "ana"]).exits(0);
+        assert!(!project.stored_bytes().contains("quokka"));
+    }
+}

@@ -33,10 +33,10 @@ fn each_format() -> Vec<Project> {
 fn assert_still_has(now: &Value, then: &Value) {
     match (now, then) {
         (Value::Object(_), Value::Object(then)) => {
-            then.iter().for_each(|(key, then)| assert_still_has(now.get(key).expect(key), then))
+            then.iter().for_each(|(key, then)| assert_still_has(now.get(key).expect(key), then));
         }
         (Value::Array(now), Value::Array(then)) if now.len() == then.len() => {
-            now.iter().zip(then).for_each(|(now, then)| assert_still_has(now, then))
+            now.iter().zip(then).for_each(|(now, then)| assert_still_has(now, then));
         }
         _ => assert_eq!(now, then),
     }

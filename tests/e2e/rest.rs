@@ -143,3 +143,15 @@ fn the_audit_says_who_can_reach_what_and_needs_no_key() {
     assert_eq!(audit["unsandboxed"], json!(["no-such-server"]));
     assert_contains(&project.cli(&["inspect"]).stdout.to_lowercase(), "not sandboxed");
 }
+
+#[tokio::test]
+async fn an_argument_behind_a_reference_is_not_left_unbound() {
+    let project = Project::puppet("");
+    let schema = json!({ "$ref": "#/$defs/query", "$defs": { "query": { "properties": { "customer": {} } } } });
+    let tool = bulkhead::NativeTool::new("orders", "", schema, async |_: Value| Ok(String::new()));
+    let host =
+        project.builder().tool(tool.bind("customer", bulkhead::Binding::User)).build().unwrap();
+    let agent = host.agent(bulkhead::AgentOptions::default()).await.unwrap();
+    let refused = host.run(&agent, bulkhead::RunOptions::default().goal("[]")).await;
+    assert_contains(&refused.unwrap_err(), "`customer` can't be bound in `orders`");
+}

@@ -1,49 +1,11 @@
 //! The HTTP API.
 
-use reqwest::{Method, RequestBuilder};
+use reqwest::Method;
 use wiremock::ResponseTemplate;
 
+use crate::support::api::*;
 use crate::support::server::{HeldModel, model_table};
 use crate::support::*;
-
-async fn ask(request: RequestBuilder, status: u16) -> Value {
-    let response = request.send().await.unwrap();
-    let (got, body) = (response.status(), response.text().await.unwrap());
-    assert_eq!(got, status, "{body}");
-    serde_json::from_str(&body).unwrap()
-}
-
-/// Each server-sent event's name and data.
-async fn streamed(request: RequestBuilder) -> Vec<(String, Value)> {
-    let text =
-        request.header("accept", "text/event-stream").send().await.unwrap().text().await.unwrap();
-    let event = |block: &str| {
-        let field = |name| block.lines().find_map(|line| line.strip_prefix(name));
-        Some((field("event: ")?.to_owned(), field("data: ")?.parse().unwrap()))
-    };
-    text.split("\n\n").filter_map(event).collect()
-}
-
-async fn begin(api: &Served, body: &Value) -> String {
-    let accepted = ask(api.post("/v1/runs", body).header("prefer", "respond-async"), 202).await;
-    format!("/v1/runs/{}", accepted["runId"].as_str().unwrap())
-}
-
-async fn at_its_stop(api: &Served, run: &str) -> Value {
-    streamed(api.get(&format!("{run}/events"))).await.pop().unwrap().1
-}
-
-fn orders(orders: &Value) -> Value {
-    json!({ "goal": orders.to_string() })
-}
-
-fn on(model: &HeldModel) -> Project {
-    Project::new(&model_table(&model.url))
-}
-
-fn route(run: &Value, action: &str) -> String {
-    format!("/v1/runs/{}/{action}", run["runId"].as_str().unwrap())
-}
 
 #[tokio::test]
 async fn a_run_is_what_the_command_prints_and_every_answer_fits_the_description() {
@@ -236,50 +198,67 @@ async fn turns_of_a_thread_go_one_at_a_time_and_other_threads_go_on() {
 }
 
 #[tokio::test]
-async fn sigterm_lets_runs_finish() {
+async fn odd_paths_filters_and_cursors_get_an_answer_in_json() {
     let model = HeldModel::start();
     let project = on(&model);
     let api = Served::api(&project, &[]);
-    begin(&api, &json!({ "goal": "Wait." })).await;
-    wait_until(|| model.requests() == 1);
-    api.terminate();
-    while api.get("/healthz").send().await.is_ok_and(|it| it.status() == 200) {}
+    let run = begin(&api, &json!({ "goal": "Wait.", "labels": { "a": "1" } })).await;
+    ask(api.get("/v1/runs/%FF"), 400).await;
+    ask(api.get("/v1/runs?before=00000000000000000000"), 400).await;
+    assert_eq!(ask(api.get("/v1/runs?label=a%5C=1"), 200).await["runs"], json!([]));
+
+    let events = api.get(&format!("{run}/events")).header("last-event-id", u32::MAX).send().await;
     model.release();
-    assert_eq!(api.exit_code(), Some(0));
-    assert_eq!(project.runs()[0]["stopReason"], "success");
+    assert_contains(&events.unwrap().text().await.unwrap(), "event: done");
 }
 
 #[tokio::test]
-async fn a_restart_resumes_what_a_kill_or_a_short_drain_interrupted() {
+async fn retries_take_no_more_room_than_their_run() {
     let model = HeldModel::start();
     let project = on(&model);
-    let api = Served::api(&project, &[]);
-    let run = begin(&api, &json!({ "goal": "Wait." })).await;
-    wait_until(|| model.requests() == 1);
-    drop(api);
-
-    let api = Served::api(&project, &["--drain", "0"]);
-    wait_until(|| model.requests() == 2);
-    api.terminate();
-    assert_eq!(api.exit_code(), Some(0));
-    assert_eq!(project.runs()[0]["stopReason"], "interrupted");
-
-    model.release();
-    let api = Served::api(&project, &[]);
-    assert_eq!(at_its_stop(&api, &run).await["answer"], "done");
-    project.cli(&["replay", "last"]).exits(0);
+    let api = Served::api(&project, &["--max-runs", "2"]);
+    let body = json!({ "goal": "Wait." });
+    for _ in 0..3 {
+        let retry = api.post("/v1/runs", &body).header("idempotency-key", "one");
+        ask(retry.header("prefer", "respond-async"), 202).await;
+    }
+    begin(&api, &body).await;
+    assert_eq!(project.runs().len(), 2);
 }
 
 #[tokio::test]
-async fn a_backup_taken_while_serving_is_a_whole_store() {
-    let project = Project::puppet(OUTBOX);
+async fn a_turn_that_waits_in_line_is_forgotten_with_its_user() {
+    let model = HeldModel::start();
+    let project = on(&model);
+    let api = Served::api(&project, &["--max-runs", "2"]);
+    let turn = json!({ "goal": "A quokka.", "user": "ana", "thread": "t" });
+    begin(&api, &turn).await;
+    let mut rivals: tokio::task::JoinSet<_> =
+        (0..2).map(|_| api.post("/v1/runs", &turn).send()).collect();
+    let mut next_status = async || rivals.join_next().await.unwrap().unwrap().unwrap().status();
+    // One finds no room, so the other is in line.
+    assert_eq!(next_status().await, 429);
+
+    ask(api.bare(Method::DELETE, "/v1/users/ana").bearer_auth(TOKEN), 200).await;
+    model.release();
+    assert_eq!(next_status().await, 409);
+    assert!(!project.stored_bytes().contains("quokka"));
+}
+
+#[tokio::test]
+async fn runs_go_on_while_a_forget_waits_for_another_reader() {
+    let project = Project::puppet("");
     let api = Served::api(&project, &[]);
-    let run = ask(api.post("/v1/runs", &orders(&json!([send("to ana@example.com")]))), 200).await;
-    project.cli(&["backup", "copy/bulkhead.db"]).error(2);
-    project
-        .write("copy/sealing.key", std::fs::read(project.path(".bulkhead/sealing.key")).unwrap());
-    project.cli(&["backup", "copy/bulkhead.db"]).exits(0);
-    assert_contains(&project.cli(&["backup", "copy/bulkhead.db"]).error(2), "exists");
-    project.json(&["approve", run["runId"].as_str().unwrap(), "--store", "copy"]).stops("success");
-    assert_eq!(project.sent()[0]["text"], "to ana@example.com");
+    ask(api.post("/v1/runs", &json!({ "goal": "[]", "user": "quokka" })), 200).await;
+    let reader = project.database();
+    reader.execute_batch("BEGIN; SELECT count(*) FROM runs").unwrap();
+
+    let forgetting =
+        tokio::spawn(api.bare(Method::DELETE, "/v1/users/quokka").bearer_auth(TOKEN).send());
+    while ask(api.get("/v1/runs"), 200).await["runs"] != json!([]) {}
+    ask(api.post("/v1/runs", &json!({ "goal": "[]" })), 200).await;
+    assert!(!forgetting.is_finished());
+    drop(reader);
+    assert_eq!(forgetting.await.unwrap().unwrap().status(), 200);
+    assert!(!project.stored_bytes().contains("quokka"));
 }

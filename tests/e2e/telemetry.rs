@@ -87,3 +87,15 @@ fn a_dead_collector_fails_no_run() {
         assert!(collector.requests() > 0);
     }
 }
+
+#[tokio::test]
+async fn a_long_run_keeps_its_native_events_and_a_cancellation_is_exported() {
+    let collector = server::responding(ResponseTemplate::new(200)).await;
+    let project = Project::puppet(OUTBOX).with_variable(ENDPOINT, &collector.uri());
+    project.order(&json!([["times", 300, ["emit", "note", "1"]], send("hi")])).stops("blocked");
+    project.cli(&["cancel", "last"]).exits(0);
+
+    let spans = spans(&collector).await;
+    let count = |name| spans.iter().flat_map(|it| &it.events).filter(|it| it.name == name).count();
+    assert_eq!((count("custom"), count("stop")), (300, 2));
+}

@@ -120,3 +120,14 @@ async fn an_eval_case_gives_its_history_as_messages() {
     let expected = ["user: It is order 7.", "assistant: Noted.", "user: Which order?"];
     assert_eq!(roles_and_texts(&server::bodies(&model).await[0]), expected);
 }
+
+#[test]
+fn a_history_may_lie_among_the_cases_that_name_it() {
+    let project = Project::puppet("");
+    let earlier =
+        json!([{ "role": "user", "content": "Hi." }, { "role": "assistant", "content": "Hello." }]);
+    let case = json!({ "caseId": "a", "input": "[]", "history": "earlier.json", "expected": { "stopReason": "success" } });
+    project.write("evals/earlier.json", earlier.to_string());
+    project.write("evals/case.json", case.to_string());
+    assert_eq!(project.json(&["eval", "evals"]).exits(0).value()["passed"], 1);
+}

@@ -362,12 +362,19 @@ class TestNoOrphans:
         project.run(timeout=60)
         assert_no_orphans(project)
 
+    def test_under_a_launcher_that_makes_a_group_of_its_own(self, project: Project) -> None:
+        launched = mock("--stubborn").replace("mcp = [", 'mcp = ["timeout", "100", ')
+        assert "timeout" in launched
+        project.script(launched + READS, call("echo"), DONE)
+        project.run(timeout=60)
+        assert_no_orphans(project)
+
     @pytest.mark.parametrize("how", ["SIGINT", "SIGTERM", "SIGKILL"])
     def test_after_the_host_is_stopped(self, project: Project, how: str) -> None:
         project.script(mock("--stubborn") + READS, call("hang"), DONE)
         with project.start("run") as host:
             host.wait_until(lambda: received(project), "the call")
-            assert len(alive(project)) == 3
+            assert len(alive(project)) == 2
             host.process.send_signal(signal.Signals[how])
             host.process.wait(timeout=10)
             assert_no_orphans(project)

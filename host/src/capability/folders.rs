@@ -142,7 +142,9 @@ fn walk(path: &Path) -> (PathBuf, Vec<PathBuf>) {
                         *symlinks += 1;
                         here.pop();
                         follow(&target, here, passed, symlinks);
-                    } else if let Ok(spelled_as_on_disk) = here.canonicalize() {
+                    } else if cfg!(not(target_os = "linux"))
+                        && let Ok(spelled_as_on_disk) = here.canonicalize()
+                    {
                         *here = spelled_as_on_disk;
                     }
                 }

@@ -19,7 +19,7 @@ impl App {
         let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
 
         let options = RunOptions { goal: args.goal, thread: args.thread, ..args.whose.into() };
-        self.see_through(self.host.run(&agent, options)).await
+        self.see_through(Box::pin(self.host.run(&agent, options))).await
     }
 
     pub(super) async fn decide(&self, continuation: Continuation, args: Decide) -> Result<Exit> {
@@ -29,7 +29,7 @@ impl App {
     pub(super) async fn proceed(&self, continuation: Continuation, held: Held) -> Result<Exit> {
         let continuation = maybe(continuation, held.call, Continuation::call);
         let continuation = maybe(continuation, held.by.or_else(login_name), Continuation::by);
-        self.see_through(self.host.proceed(&held.run, continuation)).await
+        self.see_through(Box::pin(self.host.proceed(&held.run, continuation))).await
     }
 
     pub(super) async fn cancel(&self, run: &str, reason: Option<String>) -> Result<()> {

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::case::Reach;
 use crate::error::Result;
-use crate::run::{Decision, Recording, Ruling, ToolResult};
+use crate::run::{Decision, Recording, Ruling, Run, ToolResult};
 use crate::tool::Toolbox;
 use crate::trace::{self, Usage};
 use crate::vocabulary::{EventType, StopReason, ToolStatus};
@@ -51,12 +51,11 @@ struct Id {
 }
 
 impl Path {
-    pub fn of_run(recording: &Recording, toolbox: &Toolbox) -> Result<Self> {
-        let run = recording.to_run(&[])?;
+    pub fn of_run(recording: &Recording, run: &Run, toolbox: &Toolbox) -> Result<Self> {
         let mut path = Self {
             stop_reason: run.stop_reason,
-            why: run.why,
-            answer: run.answer,
+            why: run.why.clone(),
+            answer: run.answer.clone(),
             usage: run.usage,
             ..Self::default()
         };

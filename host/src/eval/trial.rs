@@ -84,7 +84,7 @@ async fn try_run(
     };
     stage.tools =
         Arc::new(Tools { stand_in: Some(Arc::new(StandIn::new(case, toolbox.clone()))), ..tools });
-    stage.observer = Arc::new(|_| ());
+    stage.observer = None;
 
     // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
     let tenant = if case.run_writes { format!("eval-{id}") } else { DEFAULT_TENANT.to_owned() };
@@ -122,7 +122,7 @@ async fn try_run(
     };
     let (recording, run) = played?;
 
-    let path = Path::of_run(&recording, &stage.tools.toolbox)?;
+    let path = Path::of_run(&recording, &run, &stage.tools.toolbox)?;
     let price = host.manifest().model().and_then(|model| model.price);
     let judge = Judge { path: &path, redactor: &stage.redactor, price };
     result.record(&judge, judge.failures(&case.expected, Some(StopReason::Success)));
@@ -207,17 +207,14 @@ async fn try_transcript(
     let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), None);
     let start =
         json!({ "goal": transcript.goal(), "evalCase": case.id, "agent": { "name": AGENT } });
-    let started_at = writer.append(0, 0, EventType::RunStarted, None, &start).at;
+    let mut append = |step, kind, data: Value| {
+        writer.append(step, 0, kind, None, &redactor.scrubber().clean(&data))
+    };
+    let started_at = append(0, EventType::RunStarted, start).at;
     for (step, kind, data) in transcript.events() {
-        writer.append(step, 0, kind, None, &data);
+        append(step, kind, data);
     }
-    writer.append(
-        path.steps,
-        0,
-        EventType::Stop,
-        None,
-        &json!({ "stopReason": path.stop_reason, "why": path.why }),
-    );
+    append(path.steps, EventType::Stop, json!({ "stopReason": path.stop_reason, "why": path.why }));
 
     let identity = Identity {
         tenant: DEFAULT_TENANT.to_owned(),

@@ -65,6 +65,7 @@ pub(super) struct Chosen {
 impl Host {
     /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
     pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
+        self.warm_up();
         let Chosen { wasm, grants, unrevoked } = self.choose_agent(&options).await?;
         let remedy = |missing: &[&str]| {
             let (revoked, never_granted): (Vec<&str>, Vec<&str>) =

@@ -24,7 +24,7 @@ pub struct HostBuilder {
     cache: Option<PathBuf>,
     capabilities: Vec<Capability>,
     secrets: BTreeMap<String, SecretString>,
-    observer: Observer,
+    observer: Option<Observer>,
     tools: Vec<NativeTool>,
     exports_spans: bool,
 }
@@ -40,7 +40,7 @@ impl HostBuilder {
             cache: Cache::default_folder(),
             capabilities: Vec::new(),
             secrets: BTreeMap::new(),
-            observer: Arc::new(|_| ()),
+            observer: None,
             tools: Vec::new(),
             exports_spans: false,
         }
@@ -83,11 +83,13 @@ impl HostBuilder {
 
     /// Is told of events, waits and warnings as they happen. It should return quickly.
     pub fn observer(self, observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
-        Self { observer: Arc::new(observer), ..self }
+        Self { observer: Some(Arc::new(observer)), ..self }
     }
 
     pub fn build(self) -> Result<Host> {
         let Self { manifest, store, cache, observer, .. } = self;
+        let (is_observed, observer) =
+            (observer.is_some(), observer.unwrap_or_else(|| Arc::new(|_| ())));
         let mut capabilities = Capabilities::default();
         self.capabilities.into_iter().try_for_each(|capability| capabilities.add(capability))?;
         // A mistyped grant is an error for every command, and not only for those that link it.
@@ -128,6 +130,7 @@ impl HostBuilder {
             cache_folder: cache,
             capabilities,
             observer,
+            is_observed,
             credentials,
             network,
             control: Arc::default(),
@@ -162,7 +165,7 @@ impl Host {
         HostBuilder {
             store: self.0.store_folder.clone(),
             cache: self.0.cache_folder.clone(),
-            observer: self.0.observer.clone(),
+            observer: self.0.is_observed.then(|| self.0.observer.clone()),
             exports_spans: self.0.telemetry.is_some(),
             ..HostBuilder::new(Manifest::load(path)?)
         }

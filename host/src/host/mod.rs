@@ -40,7 +40,7 @@ use crate::sandbox::{Inspection, Sandbox, Wasm};
 use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::store::{RunFilter, RunSummary, Store};
 use crate::telemetry::Telemetry;
-use crate::tool::{Loader, NativeTool, Toolbox};
+use crate::tool::{Loader, NativeTool, Schema, Toolbox};
 
 /// The tenant of a run that names none.
 pub const DEFAULT_TENANT: &str = "default";
@@ -58,6 +58,8 @@ struct Parts {
     cache_folder: Option<PathBuf>,
     capabilities: Capabilities,
     observer: Observer,
+    /// Whether `observer` does anything.
+    is_observed: bool,
     credentials: Credentials,
     scrubber: Arc<Scrubber>,
     masker: Arc<Masker>,
@@ -101,7 +103,7 @@ impl Host {
         if let Some(seed) = &manifest.memory.seed {
             let mut seeded = seeded_tenants.lock().await;
             if !seeded.contains(tenant) {
-                memory.load_seed(&manifest.resolve(seed)).await?;
+                Box::pin(memory.load_seed(&manifest.resolve(seed))).await?;
                 seeded.insert(tenant.to_owned());
             }
         }
@@ -157,13 +159,11 @@ impl Host {
     pub(crate) async fn redactor(&self) -> Result<&Arc<Redactor>> {
         let load = || async {
             let (store, folder) = (self.store().await?, self.0.store_folder.clone());
-            let key = match self.0.credentials.sealing_key() {
-                Some(key) => key?,
-                None => {
-                    let was_used = SealingKey::is_in(&folder) || store.has_sealed_records().await?;
-                    files::unblock(move || SealingKey::in_folder(&folder, was_used)).await?
-                }
-            };
+            if let Some(key) = self.0.credentials.sealing_key() {
+                return Ok(self.redactor_with(key?));
+            }
+            let was_used = SealingKey::is_in(&folder) || store.has_sealed_records().await?;
+            let key = files::unblock(move || SealingKey::in_folder(&folder, was_used)).await?;
             Ok(self.redactor_with(key))
         };
         self.0.redactor.get_or_try_init(load).await
@@ -171,6 +171,30 @@ impl Host {
 
     fn redactor_with(&self, key: SealingKey) -> Arc<Redactor> {
         Arc::new(Redactor::new(self.0.scrubber.clone(), self.0.masker.clone(), key))
+    }
+
+    /// Sets up on other threads what a first run will need. That run reports whatever fails.
+    fn warm_up(&self) {
+        if self.0.sandbox.initialized() {
+            return;
+        }
+        let scrubber = self.0.scrubber.clone();
+        tokio::task::spawn_blocking(move || {
+            Schema::warm_up();
+            scrubber.warm_up();
+        });
+        // A command that is refused should leave no new store behind, and start no server.
+        let host = self.clone();
+        if Store::exists(&self.0.store_folder) {
+            tokio::spawn(async move {
+                host.store().await?.warm_up();
+                host.redactor().await.map(drop)
+            });
+        }
+        let host = self.clone();
+        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
+            tokio::spawn(async move { host.tools().await.map(drop) });
+        }
     }
 
     async fn sandbox(&self) -> Result<&Sandbox> {

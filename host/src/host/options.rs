@@ -10,8 +10,8 @@ use crate::model::Model;
 use crate::progress::{Follower, Progress};
 use crate::run::{AgentVersion, GivenTurns, Stage, Start, Unrecorded, Versions};
 use crate::store::{Owner, Request};
-use crate::vocabulary::EventType;
-use crate::{json, telemetry, trace};
+
+use crate::{json, telemetry};
 
 const MAX_GOAL_MIB: usize = 1;
 const MAX_LABELS: usize = 32;
@@ -151,7 +151,7 @@ impl Host {
         );
         let task =
             options.task.or_else(|| Owner::new(&tenant, user.as_deref(), thread.as_deref()).task());
-        let start = Start {
+        Ok(Start {
             goal,
             eval_case: options.eval_case,
             manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
@@ -183,13 +183,7 @@ impl Host {
                 tools: stage.tools.versions.clone(),
                 model: stage.model.as_deref().map(Model::version),
             },
-            unrecorded: Unrecorded::default(),
-        };
-        // The agent gets what is recorded, which is without known secrets.
-        let start = match self.0.scrubber.cleaned(&start) {
-            Some(data) => trace::read(EventType::RunStarted, data)?,
-            None => start,
-        };
-        Ok(Start { unrecorded: Unrecorded { request, history: options.history }, ..start })
+            unrecorded: Unrecorded { request, history: options.history },
+        })
     }
 }

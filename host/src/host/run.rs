@@ -167,7 +167,7 @@ impl Host {
             redactor: self.redactor().await?.clone(),
             tools,
             model,
-            observer: self.0.observer.clone(),
+            observer: self.0.is_observed.then(|| self.0.observer.clone()),
             follower: Follower::default(),
             control: self.0.control.clone(),
             served: false,

@@ -37,7 +37,7 @@ pub async fn rank(
                 *rough.entry(*key).or_default() += rarity;
             }
         }
-        let mut keys = [best(&rough, wanted), nearest].concat();
+        let mut keys = [&best(&rough, wanted)[..], &nearest].concat();
         keys.sort_unstable();
         keys.dedup();
         keys

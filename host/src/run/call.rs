@@ -71,7 +71,7 @@ impl Ruled<'_> {
             return Ok(Carried::Out(trace::parse(result)?));
         }
         // Nothing else may be on the tape, and a replay ends here.
-        journal.recorded(&[EventType::ToolResult], &json!({ "callId": self.call.id }))?;
+        journal.recorded(&[EventType::ToolResult], &self.call.reference())?;
         let tools = Tools::present(tools)?;
 
         // A call that was cut short is made again only if it could change nothing.
@@ -85,14 +85,10 @@ impl Ruled<'_> {
         if find(&past, EventType::ModelCall).is_some() {
             let why =
                 "the host stopped while it was running, and its model calls are not made twice";
-            return self.finish(run, None, &self.result(ToolStatus::Error, why.to_owned()));
+            return self.finish(run, None, self.result(ToolStatus::Error, why.to_owned()));
         }
         if self.ruling.verdict.is_none() {
-            return self.finish(
-                run,
-                None,
-                &self.result(ToolStatus::Error, self.ruling.why.clone()),
-            );
+            return self.finish(run, None, self.result(ToolStatus::Error, self.ruling.why.clone()));
         }
         let approval: Option<Approval> = journal.said(EventType::ApprovalDecided, &self.call.id)?;
         match (
@@ -102,10 +98,10 @@ impl Ruled<'_> {
         ) {
             (_, Some(denial @ Approval { approved: false, .. }), _) => {
                 let result = self.result(ToolStatus::Refused, denial.for_agent());
-                self.finish(run, None, &ToolResult { denied_by_person: true, ..result })
+                self.finish(run, None, ToolResult { denied_by_person: true, ..result })
             }
             ((Verdict::Deny, why), _, _) | ((_, why), _, None) => {
-                self.finish(run, None, &self.result(ToolStatus::Refused, why))
+                self.finish(run, None, self.result(ToolStatus::Refused, why))
             }
             ((Verdict::ApprovalRequired, why), None, _) => {
                 Ok(Carried::Held(self.wait(WaitKind::Approval, why)))
@@ -154,7 +150,7 @@ impl Ruled<'_> {
         let carried = self.finish(
             run,
             Some(started.elapsed()),
-            &ToolResult {
+            ToolResult {
                 limit: outcome.limit,
                 stand_in: outcome.stand_in,
                 untrusted: tool.untrusted,
@@ -185,7 +181,7 @@ impl Ruled<'_> {
         self.finish(
             run,
             None,
-            &ToolResult { limit: doubt.limit, ..self.result(status, resolution.for_agent()) },
+            ToolResult { limit: doubt.limit, ..self.result(status, resolution.for_agent()) },
         )
     }
 
@@ -211,10 +207,10 @@ impl Ruled<'_> {
         &self,
         run: &RunContext,
         took: Option<Duration>,
-        result: &ToolResult,
+        result: ToolResult,
     ) -> Result<Carried, Halt> {
-        let recorded = run.journal.record(self.number, EventType::ToolResult, took, result);
-        Ok(Carried::Out(trace::read(EventType::ToolResult, recorded)?))
+        let recorded = run.journal.record(self.number, EventType::ToolResult, took, &result);
+        Ok(Carried::Out(trace::as_recorded(EventType::ToolResult, result, &recorded)?))
     }
 }
 

@@ -1,7 +1,11 @@
 //! What an agent decided, as the host has read and numbered it.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::capability::bindings::agent as wit;
 use crate::json;
@@ -29,6 +33,13 @@ pub struct Call {
     /// The agent's text, where it is not JSON.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unparsed: Option<String>,
+}
+
+impl Call {
+    /// What each record about this call has.
+    pub fn reference(&self) -> Arc<RawValue> {
+        json::to_raw(&BTreeMap::from([("callId", &self.id)]))
+    }
 }
 
 /// Calls and questions share one count, from 1.

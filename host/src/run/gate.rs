@@ -1,7 +1,7 @@
 //! What a call must pass before it runs: its bound arguments, its tool's schema, and then policy.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::Tools;
 use super::decision::Call;
@@ -37,19 +37,17 @@ pub struct Ruling {
 pub fn rule(run: &RunContext, tools: Option<&Tools>, call: &Call) -> Result<Ruling, Halt> {
     let journal = &run.journal;
     let kinds = [EventType::PolicyDecision, EventType::ArgumentsRejected];
-    let (kind, data) =
-        if let Some(recorded) = journal.recorded(&kinds, &json!({ "callId": call.id }))? {
-            recorded
-        } else {
-            let ruling = Tools::present(tools)?.judge(run, call);
-            let kind = if ruling.verdict.is_some() {
-                EventType::PolicyDecision
-            } else {
-                EventType::ArgumentsRejected
-            };
-            (kind, journal.record(0, kind, None, &ruling))
-        };
-    Ok(trace::read(kind, data)?)
+    if let Some(recorded) = journal.recorded(&kinds, &call.reference())? {
+        return Ok(trace::parse(&recorded)?);
+    }
+    let ruling = Tools::present(tools)?.judge(run, call);
+    let kind = if ruling.verdict.is_some() {
+        EventType::PolicyDecision
+    } else {
+        EventType::ArgumentsRejected
+    };
+    let recorded = journal.record(0, kind, None, &ruling);
+    Ok(trace::as_recorded(kind, ruling, &recorded)?)
 }
 
 impl Tools {

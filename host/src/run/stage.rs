@@ -11,7 +11,7 @@ use super::{Control, Recording, Run, Start, Stop, Tools, drive};
 use crate::capability::{Outside, RunContext};
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::json;
+
 use crate::memory::{Embedder, Identity};
 use crate::model::Model;
 use crate::progress::{Follower, Observer, Progress};
@@ -31,7 +31,7 @@ pub struct Stage {
     pub tools: Arc<Tools>,
     pub model: Option<Arc<Model>>,
     pub embedder: Option<Arc<Embedder>>,
-    pub observer: Observer,
+    pub observer: Option<Observer>,
     pub follower: Follower,
     pub control: Arc<Control>,
     /// Whether a server that starts is to resume the run.
@@ -97,7 +97,7 @@ pub async fn end(
 ) -> Result<()> {
     let id = &stored.summary.run_id;
     let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), Some(stored));
-    writer.append(stored.summary.steps, 0, EventType::Stop, None, &json::to_value(stop));
+    writer.append(stored.summary.steps, 0, EventType::Stop, None, &redactor.scrubber().clean(stop));
     let ended_task = (start.identity.task == *id).then(|| id.clone());
     let last = Batch {
         spent: stored.spent,
@@ -117,10 +117,19 @@ impl Stage {
         start: &Start,
         agent: Option<&LinkedAgent>,
     ) -> Result<Stopped> {
+        let (redactor, clean) = (&self.redactor, self.redactor.scrubber().clean(start));
+        // The agent gets what is recorded, which is without known secrets.
+        let reread: Start;
+        let start = if clean.has_changed {
+            let unrecorded = start.unrecorded.clone();
+            reread = Start { unrecorded, ..trace::read(EventType::RunStarted, clean.text())? };
+            &reread
+        } else {
+            start
+        };
         let _floor = self.wait_for_turn(start).await?;
-        let redactor = &self.redactor;
         let mut writer = Writer::new(&id, &start.identity.tenant, redactor.clone(), None);
-        let first = writer.append(0, 0, EventType::RunStarted, None, &json::to_value(start));
+        let first = writer.append(0, 0, EventType::RunStarted, None, &clean);
         let listing = NewRun {
             agent_digest: agent.map(|agent| agent.wasm.digest.to_string()),
             eval_case: start.eval_case.as_deref().map(|case| redactor.label(case)),
@@ -133,7 +142,13 @@ impl Stage {
             served: self.served,
             ..listing(&id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
         };
-        let claim = self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?;
+        // Unless it may clash with another or someone is told of it, its first commit stores it.
+        let is_awaited = self.observer.is_some() || self.follower.observer.is_some();
+        let claim = if is_awaited || listing.request.is_some() || listing.thread.is_some() {
+            self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?
+        } else {
+            self.store.begin_run_later(listing)
+        };
         let recorder = self.recorder(&id, writer, claim, Spent::default());
         let journal = Journal::new(
             id,
@@ -152,22 +167,24 @@ impl Stage {
         stored: &StoredRun,
         recording: Recording,
         agent: Option<&LinkedAgent>,
-        (kind, mut said): (EventType, Value),
+        (kind, said): (EventType, Value),
     ) -> Result<Stopped> {
         self.tools.check_approval(&recording, kind, &said)?;
         let (start, started_at) = (recording.start()?, recording.first()?.at);
         let Recording { id, lines, .. } = recording;
         let _floor = self.wait_for_turn(&start).await?;
 
-        self.redactor.scrubber().json(&mut said);
+        let said = self.redactor.scrubber().clean(&said);
         let mut writer =
             Writer::new(&id, &start.identity.tenant, self.redactor.clone(), Some(stored));
         let shown = writer.append(stored.summary.steps, 0, kind, None, &said);
-        let tape = Tape::new(lines.into_iter().chain([shown.with(json::to_raw(&said))]), false)?;
+        let tape = Tape::new(lines.into_iter().chain([shown.with(said.text().clone())]), false)?;
         let first = Batch { spent: stored.spent, sync: true, ..writer.take_batch() };
         let claim = self.claim(&start, self.store.take_over(stored, self.served, first)).await?;
         let recorder = self.recorder(&id, writer, claim, stored.spent);
-        Event::of(&id, &shown).inspect(|event| (recorder.observer)(Progress::Event(event)));
+        if let (Some(tell), Some(event)) = (&recorder.observer, Event::of(&id, &shown)) {
+            tell(Progress::Event(&event));
+        }
 
         let journal = Journal::new(
             id,
@@ -206,17 +223,17 @@ impl Stage {
     }
 
     fn recorder(&self, run_id: &str, writer: Writer, claim: Claim, spent: Spent) -> Recorder {
-        let of_host = self.observer.clone();
-        let observer = match self.follower.observer.clone() {
-            None => of_host,
-            Some(own) => Arc::new(move |progress: Progress| {
+        let observer = match (self.observer.clone(), self.follower.observer.clone()) {
+            (of_host, None) => of_host,
+            (None, own) => own,
+            (Some(of_host), Some(own)) => Some(Arc::new(move |progress: Progress| {
                 if !matches!(progress, Progress::Text { .. }) {
                     of_host(progress);
                 }
                 own(progress);
-            }),
+            }) as Observer),
         };
-        observer(Progress::Run { run_id });
+        observer.as_ref().inspect(|tell| tell(Progress::Run { run_id }));
         Recorder { writer, claim, observer, wants_text: self.follower.wants_text, spent }
     }
 
@@ -234,7 +251,11 @@ impl Stage {
         let run = Arc::new(RunContext { journal, identity: start.identity.clone(), outside });
         let journal = &run.journal;
         let driving = Box::pin(drive(start, agent, &run, Some(&self.tools)));
-        let mut stop = self.control.watch(journal, driving).await;
+        let mut stop = tokio::select! {
+            biased;
+            stop = self.control.watch(journal, driving) => stop,
+            Err(error) = journal.commit_if_unstored() => error.into(),
+        };
         // A run that did not get as far as before has not ended, and must stay open to `resume`.
         if !journal.is_live()
             && !matches!(stop.reason, StopReason::Interrupted | StopReason::Cancelled)

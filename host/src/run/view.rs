@@ -11,7 +11,7 @@ use crate::error::{Result, bad_input};
 use crate::event::Event;
 use crate::manifest::Limit;
 use crate::tool::Bound;
-use crate::trace::{self, Line, Usage};
+use crate::trace::{self, Facts, Line, Usage};
 use crate::vocabulary::{EventType, StopReason};
 
 /// A run's journal, from a store or a bundle, either masked or original.
@@ -128,7 +128,7 @@ impl Recording {
             .unwrap_or_default();
         let mut usage = Usage::default();
         for line in self.of_kind(EventType::ModelCall) {
-            usage.add(&trace::parse(line)?);
+            usage.add(Facts::of(line.kind, &line.data).usage());
         }
 
         let died = self.stop_reason.is_some() && self.last_stop().is_none();

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::sync::LazyLock;
 
-use aho_corasick::AhoCorasick;
+use aho_corasick::packed::Searcher;
 use regex::Regex;
 
 use crate::error::Result;
@@ -23,8 +23,8 @@ const TOKEN_FORMATS: &[(&[&str], &str)] = &[
     (&["eyJ"], r"[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*"),
     (&["Bearer "], "[A-Za-z0-9._~+/=-]{20,}"),
 ];
-/// A private key or an address has one of these.
-const OTHER_SIGNS: &[&str] = &["-----BEGIN ", "@", "%40", "u0040"];
+/// A private key or an address has one of these, or an `@`.
+const OTHER_SIGNS: &[&str] = &["-----BEGIN ", "%40", "u0040"];
 const PRIVATE_KEY: &str =
     r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----.*?(?:-----END [A-Z ]*PRIVATE KEY-----|\z)";
 /// A word may also start right after an escape, in JSON or a URL that is held as text.
@@ -42,10 +42,9 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         TOKEN_FORMATS.iter().map(|(starts, rest)| format!("(?:{}){rest}", starts.join("|")));
     built_in(&format!("{WORD_START}({})|({PRIVATE_KEY})", formats.collect::<Vec<_>>().join("|")))
 });
-/// Text with none of these has no token and no address. Most processes then compile neither pattern.
-static SIGNS: LazyLock<AhoCorasick> = LazyLock::new(|| {
-    let starts = TOKEN_FORMATS.iter().flat_map(|(starts, _)| *starts);
-    AhoCorasick::new(starts.chain(OTHER_SIGNS)).expect("the signs are few and short")
+/// Absent on a processor that can't search for many words at once.
+static SIGNS: LazyLock<Option<Searcher>> = LazyLock::new(|| {
+    Searcher::new(TOKEN_FORMATS.iter().flat_map(|(starts, _)| *starts).chain(OTHER_SIGNS))
 });
 static EMAIL: LazyLock<Regex> = LazyLock::new(|| {
     let local = format!("[{LETTER}0-9_][{LETTER}0-9._%+'-]*");
@@ -81,12 +80,12 @@ impl Masker {
     /// False only if no string or number in this JSON text has anything to mask. The built-in signs
     /// have no character that JSON escapes, and a user's own pattern may.
     pub fn may_find_in_json(&self, text: &str) -> bool {
-        !self.own_patterns.is_empty() || SIGNS.is_match(text) || has_many_digits(text)
+        !self.own_patterns.is_empty() || may_have_a_sign(text) || has_many_digits(text)
     }
 
     /// In order. Findings that overlap are joined, so that no part of either stays in view.
     pub fn find(&self, text: &str) -> Vec<Finding<'_>> {
-        let has_a_sign = SIGNS.is_match(text);
+        let has_a_sign = may_have_a_sign(text);
         let tokens = has_a_sign.then(|| TOKEN.captures_iter(text)).into_iter().flatten();
         let tokens = tokens.filter_map(|found| found.get(1).or(found.get(2)));
         let emails = has_a_sign.then(|| EMAIL.find_iter(text)).into_iter().flatten();
@@ -115,19 +114,32 @@ impl Masker {
     }
 }
 
-/// Whether thirteen digits follow each other, with nothing between them but spaces and hyphens.
+/// Text with no sign has no token and no address. Most processes then compile neither pattern.
+fn may_have_a_sign(text: &str) -> bool {
+    text.contains('@') || SIGNS.as_ref().is_none_or(|signs| signs.find(text).is_some())
+}
+
+/// Whether thirteen digits follow each other, with nothing between them but spaces and hyphens, and are
+/// not the middle of a hash.
 fn has_many_digits(text: &str) -> bool {
-    let mut digits = 0;
-    text.bytes().any(|byte| {
-        digits = if byte.is_ascii_digit() {
-            digits + 1
-        } else if matches!(byte, b' ' | b'-') {
-            digits
-        } else {
-            0
-        };
-        digits == 13
-    })
+    const LEAST: usize = 13;
+    let (bytes, mut at) = (text.as_bytes(), LEAST - 1);
+    let is_part = |byte: &&u8| matches!(byte, b'0'..=b'9' | b' ' | b'-');
+    // Any such stretch has a byte at one of these places.
+    while at < bytes.len() {
+        let length = bytes[at..].iter().take_while(is_part).count();
+        if length > 0 {
+            let start = at - bytes[..at].iter().rev().take_while(is_part).count();
+            let stretch = &bytes[start..at + length];
+            let is_in_a_word = bytes.get(at + length).is_some_and(u8::is_ascii_alphabetic)
+                && stretch.iter().all(u8::is_ascii_digit);
+            if !is_in_a_word && stretch.iter().filter(|it| it.is_ascii_digit()).count() >= LEAST {
+                return true;
+            }
+        }
+        at += length + LEAST;
+    }
+    false
 }
 
 /// In JSON that is held as text, the `n` of a `\n` before an address is no part of it.
@@ -206,6 +218,19 @@ mod tests {
         ] {
             assert_eq!(found(text), [expected], "{text}");
             assert!(Masker::default().may_find_in_json(&serde_json::json!([text]).to_string()));
+        }
+    }
+
+    #[test]
+    fn a_card_is_found_at_any_place_in_a_text() {
+        for (card, padding) in ["4222222222222", "4111 1111 1111 1111"]
+            .into_iter()
+            .flat_map(|card| (0..30).map(move |it| (card, it)))
+        {
+            for before in [".", "1x,"] {
+                let text = format!("{}:{card}", before.repeat(padding));
+                assert_eq!(found(&text), [format!("card={card}")], "{text}");
+            }
         }
     }
 

@@ -15,7 +15,7 @@ pub use credentials::{Credentials, Exposed};
 pub use gaps::{is_masking_of, same_but_for_secrets};
 pub use mask::Masker;
 pub use redact::{Payload, Redacted, Redactor};
-pub use scrub::Scrubber;
+pub use scrub::{Scrubbed, Scrubber};
 pub use seal::SealingKey;
 pub use stream::StreamScrubber;
 

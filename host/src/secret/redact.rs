@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Masker, Scrubber, SealingKey};
+use super::{Masker, Scrubbed, Scrubber, SealingKey};
 use crate::error::{Result, bad_input};
 use crate::json::to_raw;
 
@@ -54,24 +54,19 @@ impl Redactor {
         &self.scrubber
     }
 
-    /// Destroys known secrets, masks the rest, and seals the original for the row named by `place`.
-    pub fn payload(&self, data: &Value, place: impl FnOnce() -> String) -> Redacted<Payload> {
-        let original = to_raw(data);
-        // Most records have nothing to remove, and one pass over their text shows that.
-        if !self.scrubber.may_find_in_json(original.get())
-            && !self.masker.may_find_in_json(original.get())
-        {
-            return Redacted(Payload { shown: original, sealed: None });
+    /// Masks what is sensitive, and seals the original for the row named by `place`.
+    pub fn payload(&self, data: &Scrubbed, place: impl FnOnce() -> String) -> Redacted<Payload> {
+        let original = data.text();
+        if self.masker.may_find_in_json(original.get()) {
+            // What can't be read can't be checked, and so is not shown.
+            let (mut tree, is_unread) =
+                serde_json::from_str(original.get()).map_or((Value::Null, true), |it| (it, false));
+            if self.mask_json(&mut tree) || is_unread {
+                let sealed = self.key.seal(original.get().as_bytes(), &place());
+                return Redacted(Payload { shown: to_raw(&tree), sealed: Some(sealed.into()) });
+            }
         }
-        let mut data = data.clone();
-        self.scrubber.json(&mut data);
-        let original = to_raw(&data);
-        let sealed =
-            self.mask_json(&mut data).then(|| self.key.seal(original.get().as_bytes(), &place()));
-        Redacted(Payload {
-            shown: if sealed.is_some() { to_raw(&data) } else { original },
-            sealed: sealed.map(Into::into),
-        })
+        Redacted(Payload { shown: original.clone(), sealed: None })
     }
 
     /// For text that is only listed, and so needs no original.
@@ -153,10 +148,10 @@ mod tests {
     #[test]
     fn the_original_comes_back_without_known_secrets_and_only_in_its_own_place() {
         let door = redactor();
-        let stored = door
-            .payload(&json!({ "to": "ana@example.com", "key": "hunter2-hunter2" }), || {
-                "run/1".to_owned()
-            });
+        let stored = door.payload(
+            &door.scrubber().clean(&json!({ "to": "ana@example.com", "key": "hunter2-hunter2" })),
+            || "run/1".to_owned(),
+        );
         assert!(!stored.get().shown.get().contains("ana@"));
         let original = door.original(stored.get(), "run/1").unwrap();
         assert_eq!(original.get(), r#"{"to":"ana@example.com","key":"[redacted]"}"#);

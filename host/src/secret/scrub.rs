@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
@@ -12,21 +12,39 @@ use regex_automata::MatchKind;
 use regex_automata::hybrid::dfa::DFA;
 use regex_automata::nfa::thompson;
 use regex_automata::util::syntax;
+use serde::Serialize;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::error::{Result, bad_input};
+use crate::json;
 
 pub(super) const REPLACEMENT: &str = "[redacted]";
 /// Anything shorter turns up in ordinary text all the time.
 const SHORTEST_SECRET: usize = 6;
+/// Each byte takes a few kilobytes in the pattern.
+const MAX_BYTES_IN_ALL: usize = 64 << 10;
 
 /// Has no `Debug`, which would print the secrets.
 #[derive(Default)]
 pub struct Scrubber {
-    pattern: Option<Regex>,
+    /// Compiled on first use, which takes milliseconds.
+    pattern: Option<(String, OnceLock<Regex>)>,
     lowercase: Vec<String>,
     /// The same pattern, in a form that can say whether a text may be the start of a match.
     automaton: OnceLock<Option<DFA>>,
+}
+
+/// JSON without known secrets. Only a [`Scrubber`] can make one.
+pub struct Scrubbed {
+    text: Arc<RawValue>,
+    pub has_changed: bool,
+}
+
+impl Scrubbed {
+    pub fn text(&self) -> &Arc<RawValue> {
+        &self.text
+    }
 }
 
 impl Scrubber {
@@ -52,21 +70,31 @@ impl Scrubber {
         // The first alternative wins, and one secret may start with another.
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let lowercase = secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect();
-        let spellings: Vec<String> = secrets.into_iter().flat_map(spellings).collect();
-        if spellings.is_empty() {
-            return Ok(Self::default());
+        if secrets.iter().map(|secret| secret.len()).sum::<usize>() > MAX_BYTES_IN_ALL {
+            return Err(bad_input!("the credentials are too long to scrub. Use shorter ones"));
         }
-        let pattern =
-            RegexBuilder::new(&spellings.join("|")).unicode(false).size_limit(256 << 20).build();
-        // The regex crate's own error would quote the pattern.
-        let pattern = pattern
-            .map_err(|_| bad_input!("the credentials are too long to scrub. Use shorter ones"))?;
-        Ok(Self { pattern: Some(pattern), lowercase, automaton: OnceLock::new() })
+        let spellings: Vec<String> = secrets.into_iter().flat_map(spellings).collect();
+        let pattern = (!spellings.is_empty()).then(|| (spellings.join("|"), OnceLock::new()));
+        Ok(Self { pattern, lowercase, automaton: OnceLock::new() })
+    }
+
+    /// Does now what the first text would have to wait for.
+    pub fn warm_up(&self) {
+        self.pattern();
+    }
+
+    fn pattern(&self) -> Option<&Regex> {
+        let (source, compiled) = self.pattern.as_ref()?;
+        Some(compiled.get_or_init(|| {
+            let built = RegexBuilder::new(source).unicode(false).size_limit(usize::MAX).build();
+            // The regex crate's own error would quote the pattern.
+            built.unwrap_or_else(|_| unreachable!("each character of a secret is escaped"))
+        }))
     }
 
     /// None where there are no secrets, and an error where they are too long for one.
     pub(super) fn automaton(&self) -> Result<Option<&DFA>, ()> {
-        let Some(pattern) = &self.pattern else { return Ok(None) };
+        let Some((pattern, _)) = &self.pattern else { return Ok(None) };
         let build = || {
             DFA::builder()
                 .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
@@ -79,11 +107,11 @@ impl Scrubber {
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.pattern.as_ref().is_some_and(|pattern| pattern.is_match(bytes))
+        self.pattern().is_some_and(|pattern| pattern.is_match(bytes))
     }
 
     /// False only if no string or number in this JSON text has a secret. Escapes can hide one.
-    pub(super) fn may_find_in_json(&self, text: &str) -> bool {
+    fn may_find_in_json(&self, text: &str) -> bool {
         self.pattern.is_some() && (text.contains('\\') || self.finds(text.as_bytes()))
     }
 
@@ -93,14 +121,14 @@ impl Scrubber {
     }
 
     pub(super) fn spans<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
-        self.pattern
-            .iter()
+        self.pattern()
+            .into_iter()
             .flat_map(|pattern| pattern.find_iter(text.as_bytes()))
             .map(|it| it.range())
     }
 
     pub fn bytes<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        match &self.pattern {
+        match self.pattern() {
             Some(pattern) => pattern.replace_all(bytes, NoExpand(REPLACEMENT.as_bytes())),
             None => Cow::Borrowed(bytes),
         }
@@ -113,21 +141,25 @@ impl Scrubber {
         }
     }
 
-    /// The data without known secrets, or None where it can have none.
-    pub fn cleaned(&self, data: &impl serde::Serialize) -> Option<Value> {
-        self.pattern.as_ref().filter(|_| self.may_find_in_json(crate::json::to_raw(data).get()))?;
-        let mut data = crate::json::to_value(data);
-        self.json(&mut data);
-        Some(data)
+    pub fn clean(&self, data: &impl Serialize) -> Scrubbed {
+        let text = json::to_raw(data);
+        // Most data has nothing to remove, and one pass over its text shows that.
+        if self.may_find_in_json(text.get()) {
+            let mut tree = json::to_value(data);
+            if self.json(&mut tree) {
+                return Scrubbed { text: json::to_raw(&tree), has_changed: true };
+            }
+        }
+        Scrubbed { text, has_changed: false }
     }
 
-    pub fn json(&self, value: &mut Value) {
-        if self.pattern.is_some() {
-            super::edit_text(value, &|text| match self.text(text) {
+    /// Returns whether anything changed.
+    pub fn json(&self, value: &mut Value) -> bool {
+        self.pattern.is_some()
+            && super::edit_text(value, &|text| match self.text(text) {
                 Cow::Borrowed(_) => None,
                 Cow::Owned(scrubbed) => Some(scrubbed),
-            });
-        }
+            })
     }
 }
 
@@ -223,6 +255,20 @@ mod tests {
     fn a_secret_that_starts_with_another_goes_whole() {
         let scrubber = Scrubber::new(["abcdef", "abcdef-and-more"]).unwrap();
         assert_eq!(scrubber.text("abcdef-and-more, abcdef"), "[redacted], [redacted]");
+    }
+
+    #[test]
+    fn credentials_are_scrubbed_up_to_their_limit_and_refused_past_it() {
+        let long = "a/é\u{0}".repeat(800);
+        assert_eq!(Scrubber::new([long.as_str()]).unwrap().text(&long), REPLACEMENT);
+        assert!(Scrubber::new(["x".repeat(MAX_BYTES_IN_ALL + 1).as_str()]).is_err());
+    }
+
+    #[test]
+    fn each_line_of_a_key_is_a_secret_too() {
+        let scrubber =
+            Scrubber::new(["-----BEGIN KEY-----\r\n  first-line\r\nsecond-line\r\n"]).unwrap();
+        assert_eq!(scrubber.text("first-line / second-line"), "[redacted] / [redacted]");
     }
 
     #[test]

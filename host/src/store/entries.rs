@@ -106,6 +106,9 @@ pub(super) fn remove(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
 
 pub(super) fn end_task(db: &Connection, tenant: &str, task: &str) -> rusqlite::Result<usize> {
     let shelves = "SELECT key FROM shelves WHERE tenant = ?1 AND owner = ?2 AND scope = 'task' AND tier = 'working'";
+    if !db.prepare_cached(shelves)?.exists((tenant, task))? {
+        return Ok(0);
+    }
     let working = find(db, &format!("shelf IN ({shelves})"), (tenant, task))?;
     working.iter().try_for_each(|it| remove(db, it)).map(|()| working.len())
 }

@@ -128,8 +128,8 @@ impl Store {
                     owner.user,
                 ),
             )?;
-            let owned = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
-            let departed = [owned, departed(tx, &author_digest(&tenant, owner.user))?].concat();
+            let as_owner = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
+            let departed = [as_owner, departed(tx, &author_digest(&tenant, owner.user))?].concat();
             let Forgotten { entries, mut erased_runs, .. } =
                 forget_entries(tx, &doomed, departed, dry_run)?;
             let own = BTreeSet::from_iter(&runs);

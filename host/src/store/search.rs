@@ -39,12 +39,12 @@ impl Store {
         &self,
         selection: &Selection,
         terms: &[String],
-        choose: impl FnOnce(&Postings) -> Vec<i64> + Send + 'static,
+        choose: impl Fn(&Postings) -> Vec<i64> + Send + 'static,
         reach: usize,
     ) -> Result<(Postings, Vec<Vec<Kept>>)> {
         let tokens: Vec<String> = terms.iter().map(|term| token(&selection.tenant, term)).collect();
         let selection = selection.clone();
-        self.read_snapshot(move |db| {
+        self.read_quickly(move |db| {
             let postings = postings(db, &selection, &tokens)?;
             let windows = windows(db, &selection, &choose(&postings), reach)?;
             Ok((postings, windows))
@@ -55,7 +55,7 @@ impl Store {
     /// Those of these entries that are selected.
     pub async fn entries_at(&self, selection: &Selection, keys: Vec<i64>) -> Result<Vec<Kept>> {
         let selection = selection.clone();
-        self.read_snapshot(move |db| Ok(windows(db, &selection, &keys, 0)?.concat())).await
+        self.read_quickly(move |db| Ok(windows(db, &selection, &keys, 0)?.concat())).await
     }
 }
 

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use rusqlite::{Connection, Row, ToSql};
 
-use super::columns::count;
+use super::columns::{Named, count};
 use super::entries::{Kept, kept};
 use super::{Entry, EntryState, Store};
 use crate::error::Result;
@@ -43,8 +43,11 @@ const VISIBLE: &str = "tenant = :tenant
     AND instr(:scopes, scope) AND instr(:tiers, tier) AND instr(:states, state)
     AND (:task IS NULL OR owner IS NULL OR (scope != 'user' AND owner = :task) OR (scope != 'task' AND owner = :user))";
 
+#[derive(Clone, Copy)]
 pub(super) struct Shelf {
     pub key: i64,
+    scope: Scope,
+    state: EntryState,
     pub entries: i64,
     pub words: i64,
 }
@@ -100,9 +103,10 @@ impl Selection {
                  CROSS JOIN shelves ON owner IS name"
             }
         };
-        let sql = format!("SELECT key, entries, words FROM {source} WHERE {VISIBLE}");
+        let sql = format!("SELECT key, entries, words, scope, state FROM {source} WHERE {VISIBLE}");
         self.query(db, &sql, &[], |row| {
-            Ok(Shelf { key: row.get(0)?, entries: row.get(1)?, words: row.get(2)? })
+            let (scope, state) = (row.get::<_, Named<_>>(3)?.0, row.get::<_, Named<_>>(4)?.0);
+            Ok(Shelf { key: row.get(0)?, entries: row.get(1)?, words: row.get(2)?, scope, state })
         })
     }
 
@@ -146,16 +150,35 @@ impl Selection {
 }
 
 impl Store {
-    /// For each selection, its newest entries first, and how many it has in all.
+    /// For each selection, its newest entries first, and how many it has in all. They must differ only
+    /// in their scopes, states and expiry.
     pub async fn newest(
         &self,
         selections: Vec<Selection>,
         limit: usize,
     ) -> Result<Vec<(Vec<Entry>, usize)>> {
-        self.read_snapshot(move |db| {
+        let Some(first) = selections.first().cloned() else { return Ok(Vec::new()) };
+        let widest =
+            Selection { scopes: Scope::ALL.to_vec(), states: EntryState::ALL.to_vec(), ..first };
+        self.read_quickly(move |db| {
+            let all = widest.shelves(db)?;
             let each = selections.iter().map(|selection| {
-                let shelves = selection.shelves(db)?;
-                Ok((selection.newest(db, &shelves, limit)?, selection.count(db, &shelves)?))
+                let is_selected = |shelf: &Shelf| {
+                    selection.scopes.contains(&shelf.scope)
+                        && selection.states.contains(&shelf.state)
+                };
+                let shelves: Vec<Shelf> = all.iter().copied().filter(is_selected).collect();
+                // Expired entries have to be sorted, and most often there are none.
+                if selection.expiry == Expiry::Expired && selection.count(db, &shelves)? == 0 {
+                    return Ok((Vec::new(), 0));
+                }
+                let newest = selection.newest(db, &shelves, limit)?;
+                let count = if newest.len() < limit {
+                    newest.len()
+                } else {
+                    selection.count(db, &shelves)?
+                };
+                Ok((newest, count))
             });
             each.collect()
         })
@@ -165,7 +188,7 @@ impl Store {
     pub async fn entry(&self, selection: &Selection, id: &str) -> Result<Option<Entry>> {
         let (selection, id) = (selection.clone(), id.to_owned());
         let sql = "SELECT * FROM entries WHERE id = :id AND {selected}";
-        self.read(move |db| {
+        self.read_quickly(move |db| {
             Ok(selection.query(db, sql, &[(":id", &id)], kept)?.pop().map(|it| it.entry))
         })
         .await

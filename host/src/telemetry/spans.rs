@@ -11,7 +11,7 @@ use opentelemetry::{Array, Context, InstrumentationScope, KeyValue, SpanId, Trac
 use opentelemetry_sdk::trace::{Config, SamplingDecision, SpanData, SpanEvents, SpanLinks};
 use serde_json::{Value, json};
 
-use crate::event::{Event, span_id};
+use crate::event::{Event, Span, span_id};
 use crate::run::Run;
 use crate::secret::Redactor;
 use crate::vocabulary::{EventType, Source, StopReason};
@@ -133,7 +133,7 @@ impl<'a> Stretch<'a> {
             span.parent_span_id = self.caller.unwrap_or(SpanId::INVALID);
         } else {
             span.parent_span_id =
-                SpanId::from_hex(&span_id(&run.run_id, "call", 0)).unwrap_or(SpanId::INVALID);
+                SpanId::from_hex(&span_id(&run.run_id, Span::Call, 0)).unwrap_or(SpanId::INVALID);
         }
         span
     }
@@ -275,7 +275,7 @@ impl<'a> Stretch<'a> {
     /// The trace's own id in the first stretch. A call can span two, and no id may be sent twice.
     fn id(&self, of_event: &str) -> SpanId {
         let id = u64::from_str_radix(of_event, 16).unwrap_or_default();
-        SpanId::from(id.wrapping_add(self.number as u64))
+        SpanId::from(id ^ (self.number as u64) << 40)
     }
 
     fn messages(&self, name: &'static str, role: &str, text: &str) -> Option<KeyValue> {

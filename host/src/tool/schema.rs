@@ -29,6 +29,11 @@ impl Schema {
         Self::build(source, jsonschema::options().with_pattern_options(patterns))
     }
 
+    /// Compiles the schema of schemas, which the first one would have to wait for.
+    pub fn warm_up() {
+        drop(Self::new(&serde_json::json!({ "type": "object" })));
+    }
+
     /// Without lookaround and backreferences. A pattern with those gives up on a long text, which
     /// counts as no match.
     pub fn that_never_gives_up(source: &Value) -> Result<Self, String> {

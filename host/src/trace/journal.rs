@@ -11,19 +11,20 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::stopwatch::Stopwatch;
 use super::tape::{self, Tape};
-use super::{Halt, Line, Tally, Writer, parse, read};
+use super::{Facts, Halt, Line, Tally, Writer, as_recorded, parse, read};
 use crate::error::Result;
 use crate::event::Event;
-use crate::json;
 use crate::manifest::{Breach, Limit, Limits};
-
 use crate::progress::{Observer, Progress};
-use crate::secret::{Payload, Redactor};
+use crate::secret::{Payload, Redactor, Scrubbed};
 use crate::store::{Batch, Claim, Entry, Record, Spent};
 use crate::vocabulary::{EventType, Source, StopReason};
+
+const LONGEST_UNSTORED: Duration = Duration::from_millis(10);
 
 pub struct Journal {
     pub run_id: String,
@@ -31,7 +32,7 @@ pub struct Journal {
     pub redactor: Arc<Redactor>,
     /// Held while a write is under way, so that a cancellation leaves none in doubt.
     pub writing: tokio::sync::Mutex<()>,
-    observer: Observer,
+    observer: Option<Observer>,
     wants_text: bool,
     state: Mutex<State>,
 }
@@ -40,7 +41,7 @@ pub struct Journal {
 pub struct Recorder {
     pub writer: Writer,
     pub claim: Claim,
-    pub observer: Observer,
+    pub observer: Option<Observer>,
     /// Whether the observer takes the model's text as it comes.
     pub wants_text: bool,
     pub spent: Spent,
@@ -84,7 +85,7 @@ impl Journal {
             Some(Recorder { writer, claim, observer, spent, .. }) => {
                 (Some((writer, claim)), observer, spent)
             }
-            None => (None, Arc::new(|_: Progress| ()) as Observer, Spent::default()),
+            None => (None, None, Spent::default()),
         };
         let mut stopwatch = Stopwatch::catching_up(spent);
         if tape.is_empty() {
@@ -154,7 +155,9 @@ impl Journal {
     }
 
     pub fn waiting_for(&self, what: &str) {
-        (self.observer)(Progress::Waiting(&self.redactor.scrubber().text(what)));
+        if let Some(tell) = &self.observer {
+            tell(Progress::Waiting(&self.redactor.scrubber().text(what)));
+        }
     }
 
     /// Where to send the text of the agent's next model reply, if anyone wants it as it comes.
@@ -164,8 +167,8 @@ impl Journal {
             state.replies_streamed += 1;
             let reply = state.replies_streamed;
             move |text: &str| {
-                if !text.is_empty() {
-                    (self.observer)(Progress::Text { run_id: &self.run_id, reply, text });
+                if let Some(tell) = self.observer.as_ref().filter(|_| !text.is_empty()) {
+                    tell(Progress::Text { run_id: &self.run_id, reply, text });
                 }
             }
         })
@@ -177,23 +180,23 @@ impl Journal {
     }
 
     /// Something that a guest did, or that follows from what is recorded. It is checked against the
-    /// tape, or else recorded. Returns the data without known secrets.
+    /// tape, or else recorded. Returns what to go on with, if that is not the data itself.
     pub fn witness(
         &self,
         call: u32,
         kind: EventType,
         data: &impl Serialize,
-    ) -> Result<Value, Halt> {
+    ) -> Result<Option<Arc<RawValue>>, Halt> {
         let data = self.scrubbed(data);
         if self.state().tape.ignores(kind, call) {
-            self.state().tally.count(kind, &data, 0);
-        } else if let Some((_, recorded)) = self.recorded(&[kind], &data)? {
+            self.state().tally.count(kind, &Facts::default(), 0);
+        } else if let Some(recorded) = self.recorded(&[kind], data.text())? {
             // What goes on from here is what a person was shown.
-            return Ok(self.scrubbed(&recorded));
+            return Ok(Some(self.scrubbed(&parse::<Value>(&recorded)?).text().clone()));
         } else {
             self.append(call, kind, None, &data, Effects::default());
         }
-        Ok(data)
+        Ok(data.has_changed.then(|| data.text().clone()))
     }
 
     /// Something that enters a guest. The tape answers the request, or else `live` does, and its
@@ -205,35 +208,39 @@ impl Journal {
         request: Value,
         live: impl Future<Output = Result<(R, Effects), Halt>>,
     ) -> Result<R, Halt> {
-        let mut data = self.scrubbed(&request);
-        if let Some((_, recorded)) = self.recorded(&[kind], &data)? {
-            data = recorded;
-        } else {
-            let started = Instant::now();
-            let (reply, effects) = live.await?;
-            if let (Value::Object(data), Value::Object(reply)) = (&mut data, self.scrubbed(&reply))
-            {
-                data.extend(reply);
-            }
-            self.append(call, kind, Some(started.elapsed()), &data, effects);
+        #[derive(Serialize)]
+        struct Exchange<'a, R> {
+            #[serde(flatten)]
+            request: &'a Value,
+            #[serde(flatten)]
+            reply: &'a R,
         }
-        Ok(read(kind, data)?)
+
+        if !self.is_live()
+            && let Some(recorded) = self.recorded(&[kind], self.scrubbed(&request).text())?
+        {
+            return Ok(read(kind, &recorded.data)?);
+        }
+        let started = Instant::now();
+        let (reply, effects) = live.await?;
+        let data = self.scrubbed(&Exchange { request: &request, reply: &reply });
+        self.append(call, kind, Some(started.elapsed()), &data, effects);
+        Ok(as_recorded(kind, reply, &data)?)
     }
 
     /// The next record, which must be of one of `kinds` and agree with `request`. None once the run is live.
-    pub fn recorded(
-        &self,
-        kinds: &[EventType],
-        request: &Value,
-    ) -> Result<Option<(EventType, Value)>, Halt> {
-        let state = &mut *self.state();
-        match state.tape.take(state.step, kinds, request)? {
-            Some((line, data)) => {
-                state.pass_again(&line, &data);
-                Ok(Some((line.kind, data)))
+    pub fn recorded(&self, kinds: &[EventType], request: &RawValue) -> Result<Option<Line>, Halt> {
+        if self.is_live() {
+            return Ok(None);
+        }
+        let (state, request) = (&mut *self.state(), read(kinds[0], request)?);
+        match state.tape.take(state.step, kinds, &request)? {
+            Some(line) => {
+                state.pass_again(&line);
+                Ok(Some(line))
             }
             None if state.sink.is_some() => Ok(None),
-            None => Err(tape::diverged(state.step, None, kinds[0], request.clone())),
+            None => Err(tape::diverged(state.step, None, kinds[0], request)),
         }
     }
 
@@ -247,7 +254,7 @@ impl Journal {
         let state = &mut *self.state();
         std::iter::from_fn(|| {
             let line = state.tape.take_from_call(call)?;
-            state.pass_again(&line, &parse(&line).unwrap_or_default());
+            state.pass_again(&line);
             Some(line)
         })
         .collect()
@@ -265,16 +272,14 @@ impl Journal {
         kind: EventType,
         duration: Option<Duration>,
         data: &impl Serialize,
-    ) -> Value {
+    ) -> Scrubbed {
         let data = self.scrubbed(data);
         self.append(call, kind, duration, &data, Effects::default());
         data
     }
 
-    fn scrubbed(&self, data: &impl Serialize) -> Value {
-        let mut data = json::to_value(data);
-        self.redactor.scrubber().json(&mut data);
-        data
+    fn scrubbed(&self, data: &impl Serialize) -> Scrubbed {
+        self.redactor.scrubber().clean(data)
     }
 
     fn append(
@@ -282,7 +287,7 @@ impl Journal {
         call: u32,
         kind: EventType,
         duration: Option<Duration>,
-        data: &Value,
+        data: &Scrubbed,
         effects: Effects,
     ) {
         let line = {
@@ -293,19 +298,31 @@ impl Journal {
             writer.pending.read_ids.extend(effects.read_ids);
             let line = writer.append(state.step, call, kind, duration, data);
             if tape::is_sequenced(kind, call) {
-                state.tally.count(kind, data, writer.last_original_bytes());
+                state.tally.count(kind, &Facts::of(kind, data.text()), data.text().get().len());
                 state.set_time(&line);
             }
             line
         };
-        if let Some(event) = Event::of(&self.run_id, &line) {
-            (self.observer)(Progress::Event(&event));
+        if let Some(tell) = &self.observer
+            && let Some(event) = Event::of(&self.run_id, &line)
+        {
+            tell(Progress::Event(&event));
         }
     }
 
     /// Stores what has been recorded, so that it survives the death of the process.
     pub async fn commit(&self) -> Result<()> {
         self.commit_with(|_| ()).await
+    }
+
+    /// Stores a run that goes on for long without a commit, so that others can see it.
+    pub async fn commit_if_unstored(&self) -> Result<()> {
+        let is_unstored =
+            || self.state().sink.as_ref().is_some_and(|(_, claim)| claim.awaits_its_first_batch());
+        if is_unstored() {
+            tokio::time::sleep(LONGEST_UNSTORED).await;
+        }
+        if is_unstored() { self.commit().await } else { Ok(()) }
     }
 
     /// Stores what has been recorded, so that it survives a power cut.
@@ -322,7 +339,11 @@ impl Journal {
         let stored = {
             let state = &mut *self.state();
             let Some((writer, claim)) = &mut state.sink else { return Ok(()) };
-            let mut batch = Batch { spent: state.stopwatch.spent(), ..writer.take_batch() };
+            let mut batch = Batch {
+                spent: state.stopwatch.spent(),
+                run_has_written: state.tally.writes > 0,
+                ..writer.take_batch()
+            };
             finish(&mut batch);
             if batch.records.is_empty() && !batch.sync && batch.stop.is_none() {
                 return Ok(());
@@ -339,8 +360,8 @@ impl Journal {
 }
 
 impl State {
-    fn pass_again(&mut self, line: &Line, data: &Value) {
-        self.tally.count(line.kind, data, line.data.get().len());
+    fn pass_again(&mut self, line: &Line) {
+        self.tally.count(line.kind, &Facts::of(line.kind, &line.data), line.data.get().len());
         self.set_time(line);
         if self.tape.is_empty() {
             self.stopwatch.go_live();

@@ -10,17 +10,18 @@ mod writer;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+
 use serde_json::value::RawValue;
 
 pub use infer::with_inferred;
 pub use journal::{Effects, Journal, Recorder};
-pub use tally::{Tally, Usage};
+pub use tally::{Facts, Tally, Usage};
 pub use tape::{Divergence, Happening, Tape};
 pub use writer::{Writer, masked, originals};
 
 use crate::error::{Error, Result, bad_input};
 use crate::manifest::Breach;
+use crate::secret::Scrubbed;
 use crate::store::Record;
 use crate::vocabulary::EventType;
 
@@ -45,8 +46,13 @@ pub fn parse<T: DeserializeOwned>(line: &Line) -> Result<T> {
     })
 }
 
-/// As [`parse`], for data that is a tree already.
-pub fn read<T: DeserializeOwned>(kind: EventType, data: Value) -> Result<T> {
-    serde_json::from_value(data)
+/// As [`parse`], for a record's data alone.
+pub fn read<T: DeserializeOwned>(kind: EventType, data: &RawValue) -> Result<T> {
+    serde_json::from_str(data.get())
         .map_err(|cause| bad_input!("a {kind} record of the run is damaged: {cause}"))
+}
+
+/// The data as its record has it, which is without known secrets.
+pub fn as_recorded<T: DeserializeOwned>(kind: EventType, data: T, record: &Scrubbed) -> Result<T> {
+    if record.has_changed { read(kind, record.text()) } else { Ok(data) }
 }

@@ -1,7 +1,8 @@
 //! What a run has used so far. It is counted from records, so it adds up across continuations.
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::store::Counts;
 use crate::vocabulary::{EventType, Source};
@@ -29,9 +30,7 @@ impl Usage {
         }
     }
 
-    /// Adds the usage in a `model_call` record.
-    pub(crate) fn add(&mut self, model_call: &Value) {
-        let more = Self::deserialize(&model_call["usage"]).unwrap_or_default();
+    pub(crate) fn add(&mut self, more: Self) {
         self.input_tokens = self.input_tokens.saturating_add(more.input_tokens);
         self.output_tokens = self.output_tokens.saturating_add(more.output_tokens);
         self.estimated |= more.estimated;
@@ -39,6 +38,35 @@ impl Usage {
 
     pub fn total(self) -> usize {
         self.input_tokens.saturating_add(self.output_tokens)
+    }
+}
+
+/// What is counted of a record. It may be masked or from a bundle, so each part may be anything.
+#[derive(Default, Deserialize)]
+#[serde(default, bound = "'de: 'a")]
+pub struct Facts<'a> {
+    untrusted: Option<&'a RawValue>,
+    usage: Option<&'a RawValue>,
+    verdict: Option<&'a RawValue>,
+    tool: Option<&'a RawValue>,
+    component: Option<&'a RawValue>,
+    status: Option<&'a RawValue>,
+}
+
+fn part<T: DeserializeOwned + Default>(part: Option<&RawValue>) -> T {
+    part.and_then(|it| serde_json::from_str(it.get()).ok()).unwrap_or_default()
+}
+
+impl<'a> Facts<'a> {
+    pub fn of(kind: EventType, data: &'a RawValue) -> Self {
+        use EventType::{ModelCall, PolicyDecision, ToolResult};
+        let has_any = matches!(kind, ModelCall | PolicyDecision | ToolResult)
+            || (kind.source() == Source::Host && data.get().contains("untrusted"));
+        has_any.then(|| serde_json::from_str(data.get()).ok()).flatten().unwrap_or_default()
+    }
+
+    pub fn usage(&self) -> Usage {
+        part(self.usage)
     }
 }
 
@@ -56,7 +84,7 @@ pub struct Tally {
 
 impl Tally {
     /// `bytes` is the size of the data as text.
-    pub fn count(&mut self, kind: EventType, data: &Value, bytes: usize) {
+    pub fn count(&mut self, kind: EventType, facts: &Facts, bytes: usize) {
         use EventType::{HttpRequest, MemoryRead, MemoryWrite, ModelCall};
         self.bytes += bytes;
         if kind.source() == Source::Guest
@@ -64,36 +92,31 @@ impl Tally {
         {
             self.events += 1;
         }
-        self.untrusted |= brings_untrusted(kind, data);
+        self.untrusted |= part::<bool>(facts.untrusted);
         self.writes += usize::from(kind == MemoryWrite);
         if kind == ModelCall {
             self.model_calls += 1;
-            self.usage.add(data);
+            self.usage.add(facts.usage());
         }
     }
 }
 
-fn brings_untrusted(kind: EventType, data: &Value) -> bool {
-    kind.source() == Source::Host && data["untrusted"] == true
-}
-
 /// Adds a new record to what lists and charts know of its run.
-pub fn recount(counts: &mut Counts, kind: EventType, data: &Value) {
-    counts.untrusted |= brings_untrusted(kind, data);
+pub fn recount(counts: &mut Counts, kind: EventType, facts: &Facts) {
+    counts.untrusted |= part::<bool>(facts.untrusted);
     match kind {
         EventType::PolicyDecision => {
-            counts.denials += u32::from(data["verdict"] == "deny");
+            counts.denials += u32::from(part::<String>(facts.verdict) == "deny");
             // With no component, the name is the agent's own invention.
-            if let (Some(tool), true) = (data["tool"].as_str(), data["component"].is_string())
-                && counts.tools.iter().all(|known| known != tool)
-            {
-                counts.tools.push(tool.to_owned());
-            }
+            let tool: Option<String> = facts.component.and(part(facts.tool));
+            let new = tool.filter(|tool| !counts.tools.contains(tool));
+            counts.tools.extend(new);
         }
-        EventType::ToolResult => counts.tool_errors += u32::from(data["status"] == "error"),
+        EventType::ToolResult => {
+            counts.tool_errors += u32::from(part::<String>(facts.status) == "error");
+        }
         EventType::ModelCall => {
-            let mut usage = Usage::default();
-            usage.add(data);
+            let usage = facts.usage();
             let add =
                 |total: u32, more: usize| total.saturating_add(more.try_into().unwrap_or(u32::MAX));
             counts.input_tokens = add(counts.input_tokens, usage.input_tokens);

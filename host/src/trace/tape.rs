@@ -80,11 +80,11 @@ impl Tape {
         step: u32,
         kinds: &[EventType],
         data: &Value,
-    ) -> Result<Option<(Line, Value)>, Halt> {
+    ) -> Result<Option<Line>, Halt> {
         while let Some(line) = self.lines.front() {
             let recorded = parse(line)?;
             if kinds.contains(&line.kind) && agree(&recorded, data) {
-                return Ok(self.lines.pop_front().map(|line| (line, recorded)));
+                return Ok(self.lines.pop_front());
             }
             let may_skip = self.deeds_only && line.kind == EventType::MemoryRead;
             if !may_skip {

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::{Line, tally};
+use super::{Facts, Line, tally};
 use crate::error::Result;
-use crate::secret::{Payload, Redactor};
+use crate::secret::{Payload, Redactor, Scrubbed};
 use crate::store::{Batch, Counts, Record, StoredRun};
 use crate::vocabulary::EventType;
 
@@ -50,9 +48,9 @@ impl Writer {
         call: u32,
         kind: EventType,
         duration: Option<Duration>,
-        data: &Value,
+        data: &Scrubbed,
     ) -> Line {
-        tally::recount(&mut self.counts, kind, data);
+        tally::recount(&mut self.counts, kind, &Facts::of(kind, data.text()));
         let seq = self.next_seq;
         self.next_seq += 1;
         let data = self.redactor.payload(data, || place(&self.run_id, seq));
@@ -61,11 +59,6 @@ impl Writer {
         self.records.push(record.with(record.data.get().clone()));
         self.pending.records.push(record);
         shown
-    }
-
-    /// The size of the last record before masking, which is what a replay counts too.
-    pub(super) fn last_original_bytes(&self) -> usize {
-        self.records.last().map_or(0, |record| record.data.original_bytes())
     }
 
     pub fn take_batch(&mut self) -> Batch {

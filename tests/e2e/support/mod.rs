@@ -1,5 +1,6 @@
 //! A project in a folder of its own, and ways to look at what the command did there.
 
+pub mod api;
 mod outcome;
 mod project;
 mod served;
