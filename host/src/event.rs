@@ -87,6 +87,7 @@ pub enum Span {
 }
 
 /// Sixteen hex digits, the same in every process that goes on with the run. They are as random as its id.
+/// The number flips bits 0 to 31 and the kind bit 32, which leaves those from 40 up to telemetry.
 pub fn span_id(run_id: &str, kind: Span, number: u32) -> String {
     let digits = run_id.chars().filter_map(|it| it.to_digit(16));
     let of_run = digits.fold(0_u64, |bits, digit| bits.rotate_left(4) ^ u64::from(digit));

@@ -29,6 +29,10 @@ pub enum Progress<'a> {
 /// Called on the thread that is doing the work, so it should return quickly.
 pub type Observer = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
 
+pub fn nobody() -> Observer {
+    Arc::new(|_| ())
+}
+
 /// One run's own observer, if it has one.
 #[derive(Clone, Default)]
 pub struct Follower {

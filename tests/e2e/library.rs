@@ -109,3 +109,33 @@ async fn a_native_tool_passes_through_the_schema_the_binding_and_policy() {
     assert_eq!(*calls.lock().unwrap(), [json!({ "amount": 5, "to": "ana" })]);
     project.cli(&["replay", "last"]).exits(0);
 }
+
+#[tokio::test]
+async fn a_run_of_which_nothing_could_be_stored_is_an_error() {
+    let project = Project::example();
+    let host = project.builder().build().unwrap();
+    let agent = host.agent(AgentOptions::default()).await.unwrap();
+    host.run(&agent, RunOptions::default()).await.unwrap();
+
+    let fault =
+        "CREATE TRIGGER fault BEFORE INSERT ON records BEGIN SELECT RAISE(FAIL, 'no room'); END";
+    project.database().execute_batch(fault).unwrap();
+    let outcome = host.run(&agent, RunOptions::default()).await;
+    assert!(matches!(outcome, Err(Error::Host(why)) if why.contains("no room")));
+    assert_eq!(project.runs().len(), 1);
+}
+
+#[tokio::test]
+async fn a_users_run_is_stored_before_its_agent_starts_so_that_forgetting_finds_it() {
+    let project = Project::puppet("");
+    let host = project.builder().build().unwrap();
+    let agent = host.agent(AgentOptions::default()).await.unwrap();
+    let options = RunOptions::default().user("ana").goal(r#"[["answer", "hello"]]"#);
+    host.run(&agent, options.clone()).await.unwrap();
+
+    let fault = "CREATE TRIGGER fault BEFORE INSERT ON records WHEN new.seq > 0 BEGIN SELECT RAISE(FAIL, 'no room'); END";
+    project.database().execute_batch(fault).unwrap();
+    let run = host.run(&agent, options).await.unwrap();
+    assert_eq!(run.stop_reason, Some(StopReason::Interrupted));
+    assert_eq!(project.runs()[0]["runId"], run.run_id);
+}

@@ -11,7 +11,7 @@ use crate::error::{Result, bad_input};
 use crate::manifest::Manifest;
 use crate::memory::Embedder;
 use crate::net::Network;
-use crate::progress::{Observer, Progress};
+use crate::progress::{self, Observer, Progress};
 use crate::sandbox::Cache;
 use crate::secret::{Credentials, Masker};
 use crate::telemetry::Telemetry;
@@ -87,9 +87,8 @@ impl HostBuilder {
     }
 
     pub fn build(self) -> Result<Host> {
-        let Self { manifest, store, cache, observer, .. } = self;
-        let (is_observed, observer) =
-            (observer.is_some(), observer.unwrap_or_else(|| Arc::new(|_| ())));
+        let Self { manifest, store, cache, .. } = self;
+        let observer = self.observer.clone().unwrap_or_else(progress::nobody);
         let mut capabilities = Capabilities::default();
         self.capabilities.into_iter().try_for_each(|capability| capabilities.add(capability))?;
         // A mistyped grant is an error for every command, and not only for those that link it.
@@ -129,8 +128,7 @@ impl HostBuilder {
             store_folder: store,
             cache_folder: cache,
             capabilities,
-            observer,
-            is_observed,
+            observer: self.observer,
             credentials,
             network,
             control: Arc::default(),
@@ -165,7 +163,7 @@ impl Host {
         HostBuilder {
             store: self.0.store_folder.clone(),
             cache: self.0.cache_folder.clone(),
-            observer: self.0.is_observed.then(|| self.0.observer.clone()),
+            observer: self.0.observer.clone(),
             exports_spans: self.0.telemetry.is_some(),
             ..HostBuilder::new(Manifest::load(path)?)
         }

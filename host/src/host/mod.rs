@@ -34,7 +34,7 @@ use crate::manifest::Manifest;
 use crate::memory::{Embedder, Memory};
 use crate::model::Model;
 use crate::net::Network;
-use crate::progress::Observer;
+use crate::progress::{self, Observer};
 use crate::run::{Control, Policy, Tools};
 use crate::sandbox::{Inspection, Sandbox, Wasm};
 use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
@@ -57,9 +57,7 @@ struct Parts {
     store_folder: PathBuf,
     cache_folder: Option<PathBuf>,
     capabilities: Capabilities,
-    observer: Observer,
-    /// Whether `observer` does anything.
-    is_observed: bool,
+    observer: Option<Observer>,
     credentials: Credentials,
     scrubber: Arc<Scrubber>,
     masker: Arc<Masker>,
@@ -131,8 +129,8 @@ impl Host {
         &self.0.manifest
     }
 
-    pub(crate) fn observer(&self) -> &Observer {
-        &self.0.observer
+    pub(crate) fn observer(&self) -> Observer {
+        self.0.observer.clone().unwrap_or_else(progress::nobody)
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
@@ -148,7 +146,7 @@ impl Host {
             scrubber: scrubber.clone(),
             limits: manifest.limits.clone(),
             embedder: self.0.embedder.clone(),
-            observer: self.0.observer.clone(),
+            observer: self.observer(),
         }
     }
 
@@ -198,10 +196,10 @@ impl Host {
     }
 
     async fn sandbox(&self) -> Result<&Sandbox> {
-        let Parts { capabilities, cache_folder, observer, sandbox, .. } = &*self.0;
+        let Parts { capabilities, cache_folder, sandbox, .. } = &*self.0;
         sandbox
             .get_or_try_init(|| async {
-                Sandbox::new(capabilities.clone(), cache_folder.clone(), observer.clone())
+                Sandbox::new(capabilities.clone(), cache_folder.clone(), self.observer())
             })
             .await
     }
@@ -211,7 +209,7 @@ impl Host {
             &*self.0;
         let load = || async {
             let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
-            let (sandbox, observer) = (self.sandbox().await?, self.observer());
+            let (sandbox, observer) = (self.sandbox().await?, &self.observer());
             let loader = Loader { manifest, sandbox, credentials, network, observer, protected };
             let toolbox = Toolbox::load(&loader, &self.0.native_tools)
                 .await

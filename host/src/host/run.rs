@@ -21,8 +21,8 @@ const POLL: Duration = Duration::from_millis(25);
 impl Host {
     /// Runs an agent to its first stop, and stores the run.
     ///
-    /// An error means that the run did not start. The answer and the held calls are as the agent gave
-    /// them, and the events are masked.
+    /// An error means that nothing of the run is stored, and so that it wrote nothing. The answer and
+    /// the held calls are as the agent gave them, and the events are masked.
     pub async fn run(&self, agent: &Agent, options: RunOptions) -> Result<Run> {
         let (id, linked, follower) = (run::new_run_id(), &agent.linked, options.follower.clone());
         let stage =
@@ -167,7 +167,7 @@ impl Host {
             redactor: self.redactor().await?.clone(),
             tools,
             model,
-            observer: self.0.is_observed.then(|| self.0.observer.clone()),
+            observer: self.0.observer.clone(),
             follower: Follower::default(),
             control: self.0.control.clone(),
             served: false,

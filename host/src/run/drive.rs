@@ -102,8 +102,8 @@ impl Driver<'_> {
     fn witness(&self, decision: wit::Decision) -> Result<Decision, Stop> {
         let journal = &self.run.journal;
         let decision = Decision::read(decision, self.calls, &journal.limits)?;
-        let other = journal.witness(0, EventType::Decision, &decision)?;
-        Ok(other.map_or(Ok(decision), |data| trace::read(EventType::Decision, &data))?)
+        let instead = journal.witness(0, EventType::Decision, &decision)?;
+        Ok(instead.map_or(Ok(decision), |data| trace::read(EventType::Decision, &data))?)
     }
 
     fn ask(&mut self, call_id: String) -> Result<Observation, Stop> {

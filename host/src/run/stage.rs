@@ -11,7 +11,6 @@ use super::{Control, Recording, Run, Start, Stop, Tools, drive};
 use crate::capability::{Outside, RunContext};
 use crate::error::{Error, Result};
 use crate::event::Event;
-
 use crate::memory::{Embedder, Identity};
 use crate::model::Model;
 use crate::progress::{Follower, Observer, Progress};
@@ -142,9 +141,11 @@ impl Stage {
             served: self.served,
             ..listing(&id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
         };
-        // Unless it may clash with another or someone is told of it, its first commit stores it.
+        // Its first commit stores it, unless someone is told of it, or it may be looked for before that.
         let is_awaited = self.observer.is_some() || self.follower.observer.is_some();
-        let claim = if is_awaited || listing.request.is_some() || listing.thread.is_some() {
+        let is_named =
+            listing.request.is_some() || listing.thread.is_some() || listing.user.is_some();
+        let claim = if is_awaited || is_named {
             self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?
         } else {
             self.store.begin_run_later(listing)
@@ -269,14 +270,61 @@ impl Stage {
         journal.record(0, EventType::Stop, None, &stop);
         let closed = journal.close(stop.reason, ended_task).await;
         // What is not stored did not happen, so even an answer does not count.
-        if let (Err(error), false) = (closed, stop.reason == StopReason::Interrupted) {
-            stop = error.into();
-            journal.record(0, EventType::Stop, None, &stop);
+        if let Err(error) = closed {
+            if stop.reason != StopReason::Interrupted {
+                stop = error.into();
+                journal.record(0, EventType::Stop, None, &stop);
+            }
+            if !journal.is_stored() {
+                return Err(Error::Host(stop.why.unwrap_or_default()));
+            }
         }
 
         let records = journal.records();
         let lines = trace::originals(&id, &records, &self.redactor)?;
         let original = Recording { id, stop_reason: Some(stop.reason), lines };
         Ok(Stopped { original, masked: trace::masked(&records) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::manifest::Limits;
+    use crate::secret::SealingKey;
+
+    #[tokio::test]
+    async fn a_commit_with_nothing_new_waits_for_the_first_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let redactor =
+            Arc::new(Redactor::new(Arc::default(), Arc::default(), SealingKey::throwaway()));
+        let (id, now) = (new_run_id(), Timestamp::now());
+        let identity = Identity {
+            tenant: "t".into(),
+            task: id.clone(),
+            user: None,
+            thread: None,
+            scopes: Vec::new(),
+        };
+        let recorder = Recorder {
+            writer: Writer::new(&id, "t", redactor.clone(), None),
+            claim: store.begin_run_later(listing(&id, "agent", "goal", &identity, now, &redactor)),
+            observer: None,
+            wants_text: false,
+            spent: Spent::default(),
+        };
+        let journal =
+            Journal::new(id, now, Limits::default(), redactor, Tape::default(), Some(recorder));
+        journal.record(0, EventType::RunStarted, None, &());
+
+        let release = store.stall();
+        assert!(journal.commit().now_or_never().is_none());
+        assert!(journal.commit().now_or_never().is_none());
+        drop(release);
+        journal.commit().await.unwrap();
+        assert!(journal.is_stored());
     }
 }

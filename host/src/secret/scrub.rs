@@ -71,7 +71,10 @@ impl Scrubber {
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         let lowercase = secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect();
         if secrets.iter().map(|secret| secret.len()).sum::<usize>() > MAX_BYTES_IN_ALL {
-            return Err(bad_input!("the credentials are too long to scrub. Use shorter ones"));
+            return Err(bad_input!(
+                "the credentials are too long to scrub: the limit is {} KiB in all, and one of several words or lines counts up to three times",
+                MAX_BYTES_IN_ALL >> 10
+            ));
         }
         let spellings: Vec<String> = secrets.into_iter().flat_map(spellings).collect();
         let pattern = (!spellings.is_empty()).then(|| (spellings.join("|"), OnceLock::new()));
@@ -144,13 +147,12 @@ impl Scrubber {
     pub fn clean(&self, data: &impl Serialize) -> Scrubbed {
         let text = json::to_raw(data);
         // Most data has nothing to remove, and one pass over its text shows that.
-        if self.may_find_in_json(text.get()) {
-            let mut tree = json::to_value(data);
-            if self.json(&mut tree) {
-                return Scrubbed { text: json::to_raw(&tree), has_changed: true };
-            }
+        if !self.may_find_in_json(text.get()) {
+            return Scrubbed { text, has_changed: false };
         }
-        Scrubbed { text, has_changed: false }
+        let mut tree = json::to_value(data);
+        let has_changed = self.json(&mut tree);
+        Scrubbed { text: json::to_raw(&tree), has_changed }
     }
 
     /// Returns whether anything changed.
@@ -258,10 +260,19 @@ mod tests {
     }
 
     #[test]
-    fn credentials_are_scrubbed_up_to_their_limit_and_refused_past_it() {
+    fn long_credentials_are_scrubbed_and_those_past_the_limit_are_refused() {
         let long = "a/é\u{0}".repeat(800);
         assert_eq!(Scrubber::new([long.as_str()]).unwrap().text(&long), REPLACEMENT);
         assert!(Scrubber::new(["x".repeat(MAX_BYTES_IN_ALL + 1).as_str()]).is_err());
+    }
+
+    #[test]
+    fn a_secret_under_a_repeated_key_is_not_kept() {
+        let data = RawValue::from_string(r#"{"a": "hunter2", "a": "plain"}"#.to_owned()).unwrap();
+        assert_eq!(
+            Scrubber::new(["hunter2"]).unwrap().clean(&data).text().get(),
+            r#"{"a":"plain"}"#
+        );
     }
 
     #[test]

@@ -10,8 +10,7 @@ use rusqlite::{Connection, OptionalExtension};
 
 use super::batch::{insert, no_longer_held, transact, write};
 use super::holder::Holder;
-use super::open::BUSY_TIMEOUT;
-use super::{Batch, Failure, Finished, NewRun, Request, Store, StoredRun, threads};
+use super::{Batch, Failure, Finished, NewRun, Request, Store, StoredRun, open, threads};
 use crate::error::{Error, Result};
 use crate::vocabulary::StopReason;
 
@@ -46,15 +45,12 @@ impl Store {
         Claim { store: self.clone(), held: self.held(), unstored: Some(run) }
     }
 
-    /// Has the store's thread do what a process's first commit would wait for: taking the holder's lock,
-    /// and a write, which syncs the header of a new WAL.
+    /// Has the store's thread do what a process's first commit would wait for.
     pub fn warm_up(&self) {
         let held = self.held();
         drop(self.submit(move |db| {
             held.holder()?;
-            db.busy_timeout(Duration::ZERO)?;
-            let _ = db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'", []);
-            Ok(db.busy_timeout(BUSY_TIMEOUT)?)
+            Ok(open::start_wal(db)?)
         }));
     }
 
@@ -149,10 +145,16 @@ impl Claim {
         self.unstored.is_some()
     }
 
+    /// False also while the first batch is queued, and if it failed.
+    pub fn is_stored(&self) -> bool {
+        self.held.run.get().is_some()
+    }
+
     /// Queues the batch at once, so batches are stored in the order of the calls.
     pub fn commit(&mut self, batch: Batch) -> impl Future<Output = Result<()>> + use<> {
         let (held, is_over) = (self.held.clone(), batch.stop.is_some_and(StopReason::is_final));
         let new = match (self.unstored.take(), &self.store.0.whole_run) {
+            // An eval copies the run to the project's store, so the private one need not have it.
             (Some(run), Some(place)) if is_over => {
                 held.stopped.store(true, Ordering::Relaxed);
                 *place.lock().unwrap_or_else(PoisonError::into_inner) =
@@ -162,8 +164,8 @@ impl Claim {
             (new, _) => new,
         };
         Either::Right(self.store.submit_write(batch.is_small(), move |db| {
-            let is_whole = new.is_some() && batch.stop.is_some();
-            let holder = if is_whole { None } else { Some(held.holder()?) };
+            let starts_and_stops = new.is_some() && batch.stop.is_some();
+            let holder = if starts_and_stops { None } else { Some(held.holder()?) };
             let run = transact(db, batch.sync, |tx| {
                 let run = match &new {
                     Some(new) => insert(tx, new, holder)?,

@@ -104,6 +104,14 @@ impl Store {
         }
     }
 
+    /// Keeps the store's thread busy until the result is dropped.
+    #[cfg(test)]
+    pub fn stall(&self) -> impl Sized + use<> {
+        let (release, released) = std::sync::mpsc::channel::<()>();
+        self.0.worker.give(move |_| released.recv().unwrap_or_default());
+        release
+    }
+
     fn error(&self, failure: Failure) -> Error {
         match failure {
             Failure::Sqlite(cause) => self.unusable(&cause),
@@ -183,13 +191,18 @@ mod tests {
 
     #[tokio::test]
     async fn the_wal_starts_afresh_under_commits_that_never_pause() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).await.unwrap();
-        let rewrite = "INSERT OR REPLACE INTO components VALUES ('', randomblob(200000))";
-        for _ in 0..1000 {
-            store.submit_write(true, |db| Ok(db.execute(rewrite, [])?)).await.unwrap();
+        let parent = tempfile::tempdir().unwrap();
+        let [first, second] = ["first", "second"].map(|name| parent.path().join(name));
+        // A store that is moved has a path that leads nowhere, as after a change of working directory.
+        for (opened, then) in [(&first, &first), (&first, &second)] {
+            let store = Store::open(opened).await.unwrap();
+            std::fs::rename(opened, then).unwrap();
+            let rewrite = "INSERT OR REPLACE INTO components VALUES ('', randomblob(200000))";
+            for _ in 0..1000 {
+                store.submit_write(true, |db| Ok(db.execute(rewrite, [])?)).await.unwrap();
+            }
+            let wal = then.join(format!("{}-wal", open::FILE_NAME));
+            assert!(wal.metadata().unwrap().len() < 100 << 20);
         }
-        let wal = folder.path().join(format!("{}-wal", open::FILE_NAME));
-        assert!(wal.metadata().unwrap().len() < 100 << 20);
     }
 }

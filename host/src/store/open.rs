@@ -63,6 +63,15 @@ pub fn connect(folder: &Path) -> Result<Connection> {
     Ok(connection)
 }
 
+/// The first write to a WAL syncs its header. This is a dummy one, which spares a run that wait: it
+/// skips a key, and nothing counts on keys being consecutive.
+pub fn start_wal(db: &Connection) -> rusqlite::Result<()> {
+    db.busy_timeout(Duration::ZERO)?;
+    // If another process is writing, it has done the same.
+    let _ = db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'", []);
+    db.busy_timeout(BUSY_TIMEOUT)
+}
+
 pub fn for_checkpoints(file: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
     connection

@@ -3,6 +3,7 @@
 //! To wake a thread and be woken by it takes longer than a small query or commit. So a caller does such
 //! a job itself if the connection is idle, and hands it over as soon as it would wait or take long.
 
+use std::cell::LazyCell;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
@@ -53,6 +54,7 @@ impl Worker {
         let desk = Desk::new(connection);
         let own = desk.clone();
         let work = move || {
+            let beside = LazyCell::new(|| open::for_checkpoints(&file).ok());
             for task in queue {
                 match task {
                     Task::Job(job) => {
@@ -61,7 +63,7 @@ impl Worker {
                     }
                     Task::Checkpoint => {
                         // One that fails loses nothing, and the next commit asks again.
-                        let _ = own.checkpoint(&file);
+                        let _ = own.checkpoint(beside.as_ref());
                         is_due.store(false, Ordering::SeqCst);
                     }
                     Task::End => break,
@@ -111,15 +113,19 @@ impl Desk {
         self.connection.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Callers go on committing during the first two passes. The WAL starts afresh only after a pass
-    /// that leaves nothing, so the last and shortest keeps them out.
-    fn checkpoint(&self, file: &std::path::Path) -> rusqlite::Result<()> {
-        let beside = open::for_checkpoints(file)?;
-        let pass = || beside.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |_| Ok(()));
-        pass()?;
-        pass()?;
-        let _no_commits = self.connection();
-        pass()
+    /// Callers go on committing during two passes through the connection `beside`, which only save time.
+    /// The WAL starts afresh after a pass that leaves nothing, so the last and shortest keeps them out.
+    fn checkpoint(&self, beside: Option<&Connection>) -> rusqlite::Result<()> {
+        let is_emptied_by = |db: &Connection| {
+            db.query_row("PRAGMA wal_checkpoint(PASSIVE)", [], |row| {
+                Ok(row.get::<_, i64>("log")? == row.get::<_, i64>("checkpointed")?)
+            })
+        };
+        if let Some(beside) = beside {
+            let _ = is_emptied_by(beside).and_then(|_| is_emptied_by(beside));
+        }
+        let db = self.connection();
+        if is_emptied_by(&db)? { open::start_wal(&db) } else { Ok(()) }
     }
 }
 

@@ -120,6 +120,11 @@ impl Journal {
         self.state().sink.is_some()
     }
 
+    /// Whether the store has any of the run.
+    pub fn is_stored(&self) -> bool {
+        self.state().sink.as_ref().is_some_and(|(_, claim)| claim.is_stored())
+    }
+
     pub fn is_live(&self) -> bool {
         let state = self.state();
         state.sink.is_some() && state.tape.is_empty()
@@ -180,7 +185,7 @@ impl Journal {
     }
 
     /// Something that a guest did, or that follows from what is recorded. It is checked against the
-    /// tape, or else recorded. Returns what to go on with, if that is not the data itself.
+    /// tape, or else recorded. Returns what to use instead of the data, if anything.
     pub fn witness(
         &self,
         call: u32,
@@ -345,7 +350,9 @@ impl Journal {
                 ..writer.take_batch()
             };
             finish(&mut batch);
-            if batch.records.is_empty() && !batch.sync && batch.stop.is_none() {
+            // The first batch may be under way for `commit_if_unstored`, and an empty one waits behind it.
+            if batch.records.is_empty() && !batch.sync && batch.stop.is_none() && claim.is_stored()
+            {
                 return Ok(());
             }
             // Queued under the lock, so that batches reach the store in order.
