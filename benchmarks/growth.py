@@ -111,6 +111,7 @@ def steps(work: Path, count: int) -> Figures:
     check_run(trace, steps=count)
     return {
         "`run` (ms)": run_ms,
+        "Thousands of tokens sent to the model": run["usage"]["inputTokens"] / 1000,
         "`trace last` (ms)": trace_ms,
         "Stored for the run (kB)": stored,
         "Peak memory (MB)": execute_with_peak(project.command("run"))[1],

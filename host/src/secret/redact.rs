@@ -103,7 +103,7 @@ impl Redactor {
         let mut cut = text.floor_char_boundary(max_bytes);
         if cut < text.len() {
             let masked = self.masker.find(text).into_iter().map(|finding| finding.span);
-            let mut spans: Vec<_> = masked.chain(self.scrubber.spans(text)).collect();
+            let mut spans: Vec<_> = masked.chain(self.scrubber.spans(text.as_bytes())).collect();
             spans.sort_by_key(|span| std::cmp::Reverse(span.start));
             for span in spans {
                 if span.start < cut && cut < span.end {

@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
-use regex::bytes::{NoExpand, Regex, RegexBuilder};
 use regex_automata::MatchKind;
 use regex_automata::hybrid::dfa::DFA;
+use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson;
 use regex_automata::util::syntax;
 use serde::Serialize;
@@ -89,7 +89,10 @@ impl Scrubber {
     fn pattern(&self) -> Option<&Regex> {
         let (source, compiled) = self.pattern.as_ref()?;
         Some(compiled.get_or_init(|| {
-            let built = RegexBuilder::new(source).unicode(false).size_limit(usize::MAX).build();
+            // With so many spellings, a prefilter takes long to build and skips nothing faster.
+            let config =
+                Regex::config().auto_prefilter(false).utf8_empty(false).nfa_size_limit(None);
+            let built = Regex::builder().configure(config).syntax(over_bytes()).build(source);
             // The regex crate's own error would quote the pattern.
             built.unwrap_or_else(|_| unreachable!("each character of a secret is escaped"))
         }))
@@ -101,7 +104,7 @@ impl Scrubber {
         let build = || {
             DFA::builder()
                 .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
-                .syntax(syntax::Config::new().unicode(false).utf8(false))
+                .syntax(over_bytes())
                 .thompson(thompson::Config::new().utf8(false))
                 .build(pattern.as_str())
                 .ok()
@@ -123,18 +126,25 @@ impl Scrubber {
         self.lowercase.iter().any(|secret| lowercase.contains(secret))
     }
 
-    pub(super) fn spans<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> + 'a {
+    pub(super) fn spans<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
         self.pattern()
             .into_iter()
-            .flat_map(|pattern| pattern.find_iter(text.as_bytes()))
+            .flat_map(move |pattern| pattern.find_iter(bytes))
             .map(|it| it.range())
     }
 
     pub fn bytes<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
-        match self.pattern() {
-            Some(pattern) => pattern.replace_all(bytes, NoExpand(REPLACEMENT.as_bytes())),
-            None => Cow::Borrowed(bytes),
+        let (mut scrubbed, mut rest) = (Vec::new(), 0);
+        for span in self.spans(bytes) {
+            scrubbed.extend_from_slice(&bytes[rest..span.start]);
+            scrubbed.extend_from_slice(REPLACEMENT.as_bytes());
+            rest = span.end;
         }
+        if rest == 0 {
+            return Cow::Borrowed(bytes);
+        }
+        scrubbed.extend_from_slice(&bytes[rest..]);
+        Cow::Owned(scrubbed)
     }
 
     pub fn text<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -163,6 +173,10 @@ impl Scrubber {
                 Cow::Owned(scrubbed) => Some(scrubbed),
             })
     }
+}
+
+fn over_bytes() -> syntax::Config {
+    syntax::Config::new().unicode(false).utf8(false)
 }
 
 /// Patterns for the secret as text, and inside base64 at each of the three possible offsets.

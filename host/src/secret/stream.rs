@@ -33,7 +33,9 @@ impl<'a> StreamScrubber<'a> {
             }
             Err(()) => 0,
         };
-        if let Some(straddling) = self.scrubber.spans(&self.held).find(|span| span.contains(&cut)) {
+        if let Some(straddling) =
+            self.scrubber.spans(self.held.as_bytes()).find(|span| span.contains(&cut))
+        {
             cut = straddling.start;
         }
         let cut = self.held.floor_char_boundary(cut);
