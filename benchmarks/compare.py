@@ -37,6 +37,8 @@ PEERS: dict[str, Command] = {
 }
 
 RUN = "Time per run (ms)"
+MEAN = "The same as a mean, which has the waits for checkpoints (ms)"
+USER_RUN = "Time per run that has a user (ms)"
 START = "Process start to first answer (ms)"
 PEAK = "Peak memory (MB)"
 EVAL = {jobs: f"`eval --jobs {jobs}`, per case (ms)" for jobs in (1, 2)}
@@ -81,9 +83,16 @@ def measure_bulkhead(work: Path, runs: int) -> Figures:
     for start in starts:
         check_run(start.last)
     report, peak = project.bench(runs)
-    project.check_stored(1 + len(starts) + runs)
+    for_user, _ = project.bench(runs, "ana")
+    project.check_stored(1 + len(starts) + 2 * runs)
     first_answer = median(start.first_line_ms for start in starts)
-    return {RUN: report["perRunMs"], START: first_answer, PEAK: peak}
+    return {
+        RUN: report["perRunMs"],
+        MEAN: report["meanMs"],
+        USER_RUN: for_user["perRunMs"],
+        START: first_answer,
+        PEAK: peak,
+    }
 
 
 def measure_eval(work: Path, cases: int, jobs: int) -> Figures:
@@ -108,7 +117,7 @@ def report(names: list[str], samples: dict[tuple[str, str], list[float]]) -> Non
         middle, low, high = (figure(pick(values)) for pick in (median, min, max))
         return f"{middle} ({low} to {high})"
 
-    measures = [RUN, START, PEAK, *EVAL.values()]
+    measures = [RUN, MEAN, USER_RUN, START, PEAK, *EVAL.values()]
     rows = [[it, *(cell(samples.get((name, it))) for name in names)] for it in measures]
     print_table(["Median (range)", *names], rows)
 

@@ -98,10 +98,10 @@ class Project:
     def call(self, *arguments: str | int | Path) -> Finished:
         return execute(self.command(*arguments))
 
-    def bench(self, runs: int) -> tuple[Any, float]:
+    def bench(self, runs: int, *user: str) -> tuple[Any, float]:
         """Makes runs through the library. Gives the bench's report, and its peak memory."""
         bench = os.environ["BULKHEAD_BASELINE"]
-        finished, peak = execute_with_peak([bench, self.manifest, self.store, runs])
+        finished, peak = execute_with_peak([bench, self.manifest, self.store, runs, *user])
         require(finished.last["runs"] == runs, f"the bench did not make {runs} runs")
         return finished.last, peak
 

@@ -1,5 +1,5 @@
-//! `baseline MANIFEST STORE RUNS`: the time and memory of runs through the library, one after the
-//! other, each committed before it returns. `benchmarks/run.sh` sets it beside the peers.
+//! `baseline MANIFEST STORE RUNS [USER]`: the time and memory of runs through the library, one after
+//! the other, each committed before it returns. `benchmarks/run.sh` sets it beside the peers.
 
 use std::time::Instant;
 
@@ -12,22 +12,26 @@ const WARM_UP: u32 = 20;
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let args: Vec<String> = std::env::args().skip(1).filter(|it| it != "--bench").collect();
-    let [manifest, store, runs] = &args[..] else {
+    let [manifest, store, runs, user @ ..] = &args[..] else {
         println!("benchmarks/run.sh runs this one");
         return Ok(());
     };
     let runs: u32 = runs.parse()?;
+    let options = user.iter().fold(RunOptions::default(), RunOptions::user);
     let host = Host::builder(Manifest::load(manifest)?).store(store).build()?;
     let agent = host.agent(AgentOptions::default()).await?;
-    let mut last = host.run(&agent, RunOptions::default()).await?;
+    let mut last = host.run(&agent, options.clone()).await?;
     let (answer, events) = (last.answer.clone(), last.events.len());
     for _ in 1..WARM_UP {
-        host.run(&agent, RunOptions::default()).await?;
+        host.run(&agent, options.clone()).await?;
     }
 
-    let (started, mut at_a_tenth) = (Instant::now(), None);
-    for done in 0..runs {
-        last = host.run(&agent, RunOptions::default()).await?;
+    // Filled now, so that it adds nothing to the memory that is measured later.
+    let (mut times, mut at_a_tenth) = (vec![f32::NAN; runs as usize], None);
+    for (done, time) in (0..).zip(&mut times) {
+        let started = Instant::now();
+        last = host.run(&agent, options.clone()).await?;
+        *time = started.elapsed().as_secs_f32() * 1e3;
         ensure!(
             last.answer == answer && last.events.len() == events,
             "run {} went otherwise",
@@ -37,8 +41,10 @@ async fn main() -> Result<()> {
             at_a_tenth = megabytes("VmRSS:");
         }
     }
-    let per_run = started.elapsed().as_secs_f64() * 1e3 / f64::from(runs);
     let (at_the_end, peak) = (megabytes("VmRSS:"), megabytes("VmHWM:"));
+    times.sort_unstable_by(f32::total_cmp);
+    let median = times.get(times.len() / 2).context("RUNS is 0")?;
+    let mean = times.iter().copied().map(f64::from).sum::<f64>() / f64::from(runs);
 
     // Through a connection of its own, which sees only what was committed.
     let reader = Host::builder(Manifest::default()).store(store).build()?;
@@ -52,7 +58,7 @@ async fn main() -> Result<()> {
     ensure!(stored >= (runs + WARM_UP) as usize, "runs are missing from the store");
     println!(
         "{}",
-        json!({ "runs": runs, "perRunMs": per_run, "peakMb": peak, "residentMbAtATenth": at_a_tenth, "residentMbAtTheEnd": at_the_end })
+        json!({ "runs": runs, "perRunMs": median, "meanMs": mean, "peakMb": peak, "residentMbAtATenth": at_a_tenth, "residentMbAtTheEnd": at_the_end })
     );
     Ok(())
 }
