@@ -24,6 +24,21 @@ pub fn read_text(path: &Path, max_mib: usize) -> Result<String> {
         .map_err(|_| Error::unreadable(path, &io::ErrorKind::InvalidData.into()))
 }
 
+/// Why a line that looks right may not parse, as a sentence to add to the parser's. Lines count from 1.
+pub fn pasting_hint(text: &str, line: usize) -> &'static str {
+    match text
+        .lines()
+        .nth(line.saturating_sub(1))
+        .unwrap_or_default()
+        .trim_start_matches([' ', '\t'])
+    {
+        it if it.starts_with("```") => ". Remove the Markdown fence",
+        it if it.starts_with("//") => ". This format has no `//` comments",
+        it if it.contains('\u{a0}') => ". The line has a no-break space",
+        _ => "",
+    }
+}
+
 pub fn read_bytes(path: &Path, max_mib: usize) -> Result<Vec<u8>> {
     read_up_to(File::open(path).map_err(|cause| Error::unreadable(path, &cause))?, path, max_mib)
 }

@@ -6,11 +6,19 @@ pub fn are_alike(one: &str, other: &str) -> bool {
     fold(one) == fold(other)
 }
 
+/// Whether one may well be a slip for the other.
+pub fn are_near(one: &str, other: &str) -> bool {
+    likeness(one, other) > 0.85
+}
+
+fn likeness(one: &str, other: &str) -> f64 {
+    strsim::jaro_winkler(&one.to_lowercase(), &other.to_lowercase())
+}
+
 /// Says which valid name was probably meant, or lists them all.
 pub fn suggest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let valid: Vec<&str> = valid.into_iter().collect();
-    let typed = typed.to_lowercase();
-    let likeness = |name: &str| strsim::jaro_winkler(&typed, &name.to_lowercase());
+    let likeness = |name: &str| likeness(typed, name);
     match valid.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         None => "There are none".to_owned(),
         Some(nearest) if likeness(nearest) > 0.75 => format!("Did you mean `{nearest}`?"),

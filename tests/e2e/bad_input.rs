@@ -127,3 +127,26 @@ fn a_store_that_is_newer_or_damaged_is_left_alone() {
     insta::assert_snapshot!(newer + "\n" + &transcript(&project, &["runs"]));
     assert_eq!(project.read(".bulkhead/bulkhead.db"), "x".repeat(4096));
 }
+
+#[test]
+fn what_pasting_leaves_in_a_file_is_named() {
+    for (text, cause) in
+        [("```toml\ngoal = 'x'\n```", "Markdown fence"), ("goal\u{a0}= 'x'", "no-break space")]
+    {
+        assert_contains(&Project::new(text).cli(&[]).error(2), cause);
+    }
+    let project = Project::puppet("");
+    project.write("cases.json", "// Refunds\n[]");
+    assert_contains(&project.cli(&["eval", "cases.json"]).error(2), "no `//` comments");
+}
+
+#[test]
+fn instructions_are_the_same_whatever_the_line_ends() {
+    let instructions = |line_end: &str| {
+        let manifest = "goal = 'x'\n[agent]\ninstructions = \'\'\'\nOne\nTwo\'\'\'\n[model]\nscript = 'script.json'\n";
+        let project = Project::new(&manifest.replace('\n', line_end));
+        project.write("script.json", json!([saying("done")]).to_string());
+        project.json(&[]).value()["versions"]["instructions"].as_str().unwrap().to_owned()
+    };
+    assert_eq!(instructions("\r\n"), instructions("\n"));
+}

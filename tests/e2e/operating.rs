@@ -135,3 +135,20 @@ fn a_users_words_are_found_after_their_run_or_their_entry_has_gone() {
         assert!(!project.stored_bytes().contains("quokka"));
     }
 }
+
+#[test]
+fn the_run_of_an_eval_case_waits_for_nobody() {
+    let project = Project::puppet(OUTBOX);
+    let orders = json!([send("Hello")]);
+    let real = project.order_as(&["--user", "ana"], &orders).text("runId");
+    let case = json!({ "input": orders.to_string(), "user": "ana", "expected": { "stopReason": "blocked" } });
+    let of_eval = project.judge(&[case], &[])[0]["runId"].clone();
+
+    for (flag, id) in [("true", of_eval), ("false", json!(real))] {
+        let runs = project.json(&["runs", "--eval", flag]).list();
+        assert_eq!(runs.iter().map(|run| &run["runId"]).collect::<Vec<_>>(), [&id]);
+    }
+    assert_contains(&project.cli(&["approve", "last"]).error(2), "runs --waiting");
+    let receipt = project.json(&["forget", "--user", "ana", "--dry-run"]).value();
+    assert_eq!(receipt["pendingApprovals"], json!([real]));
+}

@@ -155,3 +155,19 @@ async fn an_argument_behind_a_reference_is_not_left_unbound() {
     let refused = host.run(&agent, bulkhead::RunOptions::default().goal("[]")).await;
     assert_contains(&refused.unwrap_err(), "`customer` can't be bound in `orders`");
 }
+
+#[test]
+fn a_misspelt_binding_does_not_leave_the_argument_to_the_model() {
+    let inspect = |name: &str| {
+        Project::puppet(&format!(
+            "[[tools]]\nname = 'book'\ndescription = 'Books.'\nbind = {{ {name} = 'run.user' }}
+             request = {{ method = 'POST', url = 'http://127.0.0.1/bookings' }}
+             parameters.properties.employee.type = 'string'"
+        ))
+        .cli(&["inspect"])
+    };
+    for name in ["employe", "Employee", "employee_id"] {
+        assert_contains(&inspect(name).error(2), "Did you mean `employee`?");
+    }
+    inspect("booked_by").exits(0);
+}

@@ -91,6 +91,7 @@ async fn a_bad_request_is_told_why_and_starts_nothing() {
         (json!({}), 400, "goal"),
         (json!({ "goal": "[]", "usr": "ana" }), 400, "user"),
         (json!({ "goal": "[]", "user": "" }), 400, "user"),
+        (json!({ "goal": "[]", "user": 42 }), 400, "`user` in the body"),
         (json!({ "goal": "x".repeat(2 << 20) }), 413, "2 MiB"),
     ] {
         assert_contains(&ask(api.post("/v1/runs", &body), status).await["error"]["message"], why);

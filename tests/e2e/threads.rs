@@ -108,6 +108,7 @@ fn chat_takes_a_line_for_each_turn() {
     assert!(!chat.stdout.contains('\x1b'));
     assert_eq!(history(&project, ANA).len(), 2);
     project.in_shell(r#"printf '[["stop", "no"]]\n[]\n' | "$@""#, &["chat"]).exits(1);
+    project.in_shell(r#"printf '[["ask", "Which?"]]\n[]\n' | "$@""#, &["chat"]).exits(4);
 }
 
 #[tokio::test]
@@ -130,4 +131,20 @@ fn a_history_may_lie_among_the_cases_that_name_it() {
     project.write("evals/earlier.json", earlier.to_string());
     project.write("evals/case.json", case.to_string());
     assert_eq!(project.json(&["eval", "evals"]).exits(0).value()["passed"], 1);
+}
+
+#[test]
+fn a_message_of_a_history_with_its_text_under_another_key_is_an_error() {
+    let project = Project::puppet("");
+    let asked = json!({ "role": "user", "content": "Hello" });
+    for role in ["user", "assistant", "tool"] {
+        let history = json!([asked, { "role": role, "text": "Room red" }]);
+        project.write_cases(&[
+            json!({ "input": "[]", "history": history, "expected": { "stopReason": "success" } }),
+        ]);
+        assert_contains(
+            &project.cli(&["eval", "cases.json"]).error(2),
+            "in message 2, there is no `content`",
+        );
+    }
 }

@@ -44,14 +44,15 @@ impl Typist {
 }
 
 impl App {
-    /// From a pipe, it fails if any turn did.
+    /// From a pipe, its exit code is that of its worst turn.
     pub(super) async fn chat(&self, args: ChatArgs) -> Result<Exit> {
         let agent = self.host.agent(args.grants.for_agent(args.guest)).await?;
         self.host.stage(Some(&agent.linked), None).await?;
         let thread = args.thread.unwrap_or_else(run::new_run_id);
         self.screen.share();
+        let to_end = if prompt::can_ask() { " Ctrl-D ends it." } else { "" };
         self.screen.tell(&format!(
-            "To come back to this conversation, pass --thread {}. Ctrl-D ends it.",
+            "To come back to this conversation, pass --thread {}.{to_end}",
             text::shell_word(&thread)
         ));
 
@@ -72,13 +73,13 @@ impl App {
                 run = self.host.proceed(&run.run_id, decided.followed_by(follower.clone())).await?;
                 self.show_turn(&run, &typist)?;
             }
-            let has_failed =
-                !matches!(run.stop_reason, Some(StopReason::Success | StopReason::Blocked));
-            if has_failed && !prompt::can_ask() {
-                exit = Exit::Stopped;
-            }
+            exit = match (run.stop_reason, exit) {
+                (Some(StopReason::Blocked), Exit::Success) => Exit::Waiting,
+                (Some(StopReason::Success | StopReason::Blocked), so_far) => so_far,
+                _ => Exit::Stopped,
+            };
         }
-        Ok(exit)
+        Ok(if prompt::can_ask() { Exit::Success } else { exit })
     }
 
     fn show_turn(&self, run: &Run, typist: &Typist) -> Result<()> {

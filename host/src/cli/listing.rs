@@ -36,6 +36,9 @@ pub struct RunsArgs {
     /// It waits for a person
     #[arg(long)]
     waiting: bool,
+    /// It is the run of an eval case, or is not
+    #[arg(long, value_name = "true|false", hide_possible_values = true)]
+    eval: Option<bool>,
     /// [default: 50, or all with --json]
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -60,6 +63,7 @@ impl App {
             since,
             until,
             waiting,
+            eval,
             limit,
         } = args;
         let (labels, limit) =
@@ -74,6 +78,7 @@ impl App {
             since,
             until,
             waiting,
+            of_eval: eval,
             limit,
             ..RunFilter::default()
         };
@@ -98,6 +103,7 @@ fn runs(runs: &[RunSummary], limit: usize) -> String {
             state,
             run.steps.to_string(),
             run.agent.clone(),
+            text::brief(run.user.as_deref().unwrap_or_default(), 24),
             match &run.eval_case {
                 Some(case) => text::brief(&format!("(eval {case}) {}", run.goal), 60),
                 None => text::brief(&run.goal, 60),
@@ -105,7 +111,7 @@ fn runs(runs: &[RunSummary], limit: usize) -> String {
         ]
     };
     let table = text::table(
-        ["RUN", "STARTED (UTC)", "STOP REASON", "STEPS", "AGENT", "GOAL"],
+        ["RUN", "STARTED (UTC)", "STOP REASON", "STEPS", "AGENT", "USER", "GOAL"],
         runs.iter().map(row),
     );
     if runs.len() < limit {

@@ -122,6 +122,12 @@ pub fn read_values<T: DeserializeOwned>(file: &Path) -> Result<Vec<T>> {
         serde_json::Deserializer::from_str(&text).into_iter().collect()
     };
     values.map_err(|error| {
-        bad_input!("{}, line {}: {}", file.display(), error.line(), names::explain_json(&error))
+        let hint = if error.is_syntax() { files::pasting_hint(&text, error.line()) } else { "" };
+        bad_input!(
+            "{}, line {}: {}{hint}",
+            file.display(),
+            error.line(),
+            names::explain_json(&error)
+        )
     })
 }

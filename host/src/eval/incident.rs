@@ -63,7 +63,7 @@ impl Host {
         run: &str,
         incident: Incident,
     ) -> Result<(PathBuf, CaseResult)> {
-        let stored = self.store().await?.run(run).await?;
+        let stored = self.store_or_empty().await?.run(run).await?;
         let id = &stored.summary.run_id;
         if stored.agent_digest.is_none() || stored.summary.stop_reason.is_none() {
             return Err(bad_input!(

@@ -79,10 +79,12 @@ impl Transcript {
             "user" | "human" => "user",
             "assistant" | "ai" => "assistant",
             "tool" | "function" => {
+                check_content(message)?;
                 return self.add_result(&message["tool_call_id"], message, error_pattern);
             }
             _ => return Err(format!("the role `{role}` is not system, user, assistant or tool")),
         };
+        let earlier_calls = self.path.calls.len();
         for part in of_type("tool_result") {
             self.add_result(&part["tool_use_id"], part, error_pattern)?;
         }
@@ -101,13 +103,16 @@ impl Transcript {
             let other_forms = of_type("tool_use")
                 .chain(message.get("function_call").filter(|it| !it.is_null()))
                 .filter(|_| listed.is_empty());
-            let earlier_calls = self.path.calls.len();
             self.path.steps += 1;
             listed.iter().chain(other_forms).try_for_each(|call| self.add_call(call))?;
             self.path.answer = (self.path.calls.len() == earlier_calls && !text.trim().is_empty())
                 .then(|| text.clone());
         }
-        if !text.is_empty() {
+        if self.path.calls.len() == earlier_calls {
+            check_content(message)?;
+        }
+        // A user's message is a turn even with no text, unless it only carries results.
+        if !text.is_empty() || (role == "user" && of_type("tool_result").next().is_none()) {
             self.messages.push((self.path.steps, role, text));
         }
         Ok(())
@@ -194,6 +199,19 @@ impl Transcript {
         let mut events: Vec<_> = messages.chain(calls).collect();
         events.sort_by_key(|(step, place_in_step, ..)| (*step, *place_in_step));
         events.into_iter().map(|(step, _, kind, data)| (step, kind, data)).collect()
+    }
+}
+
+/// Text under another key would be passed over in silence.
+fn check_content(message: &Value) -> Result<(), String> {
+    const NOT_TEXT: &[&str] = &["role", "name", "id", "tool_call_id", "refusal"];
+    let fields = message.as_object().filter(|it| !it.contains_key("content")).into_iter().flatten();
+    match fields
+        .filter(|(_, value)| !value.is_null())
+        .find(|(key, _)| !NOT_TEXT.contains(&key.as_str()))
+    {
+        Some((key, _)) => Err(format!("there is no `content`, and `{key}` is not read")),
+        None => Ok(()),
     }
 }
 

@@ -73,8 +73,12 @@ impl Host {
         let mut parties = vec![
             self.audit_guest("agent", agent.wasm, &agent.grants, &ToolSection::default()).await?,
         ];
-        for table in manifest.tool_tables() {
-            parties.push(Party { bound: table.bind.clone(), ..self.audit_table(table).await? });
+        for table in &manifest.tools {
+            let party = self
+                .audit_table(table.get_ref())
+                .await
+                .map_err(|it| manifest.placed(table.span(), it))?;
+            parties.push(Party { bound: table.get_ref().bind.clone(), ..party });
         }
         if let Some(embeddings) = &manifest.memory.embeddings {
             let mut host =
@@ -142,8 +146,13 @@ impl Host {
             }
             ToolKind::Rest(request) => {
                 (party.name, party.kind) = (table.name.clone().unwrap_or_default(), "rest");
-                let origin = Template::parse(&request.url).map_err(Error::Input)?.origin;
-                party.reaches(&origin.to_string(), &[&request.method], table.secret_variables());
+                let template = Template::parse(&request.url).map_err(Error::Input)?;
+                template.parameters(table).map_err(Error::Input)?;
+                party.reaches(
+                    &template.origin.to_string(),
+                    &[&request.method],
+                    table.secret_variables(),
+                );
             }
         }
         Ok(party)

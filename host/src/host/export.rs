@@ -38,7 +38,7 @@ impl Host {
     /// A run with its events, all masked.
     pub async fn trace(&self, run: &RunRef) -> Result<Run> {
         let recording = match run {
-            RunRef::Stored(name) => masked(&self.store().await?.run(name).await?),
+            RunRef::Stored(name) => masked(&self.store_or_empty().await?.run(name).await?),
             RunRef::Bundle(path) => read_bundle(path).await?.masked,
         };
         let recording = self.scrubbed(recording)?;
@@ -66,7 +66,7 @@ impl Host {
     }
 
     async fn bundle(&self, run: &str, file: &Path, with_originals: bool) -> Result<Exported> {
-        let stored = self.store().await?.run(run).await?;
+        let stored = self.store_or_empty().await?.run(run).await?;
         let (id, masked) = (stored.summary.run_id.clone(), self.shown(&stored)?);
         if stored.summary.stop_reason.is_none() {
             return Err(bad_input!("run {id} is still going on. Export it once it has stopped"));
@@ -100,7 +100,7 @@ impl Host {
     pub(super) async fn original(&self, run: &RunRef) -> Result<(Recording, Vec<u8>)> {
         match run {
             RunRef::Stored(name) => {
-                let stored = self.store().await?.run(name).await?;
+                let stored = self.store_or_empty().await?.run(name).await?;
                 Ok((self.unsealed(&stored).await?, self.recorded_agent(&stored).await?))
             }
             RunRef::Bundle(path) => {

@@ -90,7 +90,7 @@ impl Host {
         for value in filter.labels.values_mut() {
             value.clone_from(self.redactor().await?.label(value).get());
         }
-        self.store().await?.runs(filter).await
+        self.store_or_empty().await?.runs(filter).await
     }
 
     /// A tenant's memory, with the project's seed loaded.
@@ -193,6 +193,15 @@ impl Host {
         if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
             tokio::spawn(async move { host.tools().await.map(drop) });
         }
+    }
+
+    /// For what only looks at stored runs. In a mistyped folder that must leave no new store behind.
+    pub(crate) async fn store_or_empty(&self) -> Result<Store> {
+        let Parts { store, store_folder, .. } = &*self.0;
+        if store.initialized() || Store::exists(store_folder) {
+            return self.store().await.cloned();
+        }
+        Store::in_memory(store_folder)
     }
 
     async fn sandbox(&self) -> Result<&Sandbox> {

@@ -22,14 +22,14 @@ impl Host {
 
     /// Deletes a run for good, and returns its id. The entries that it wrote stay.
     pub async fn delete_run(&self, run: &str) -> Result<String> {
-        let store = self.store().await?;
+        let store = self.store_or_empty().await?;
         let id = store.run(run).await?.summary.run_id;
         store.delete_run(&id).await.map(|()| id)
     }
 
     /// Withdraws the entries that a run wrote, and lists the runs that had read them.
     pub(crate) async fn rollback(&self, run: &str) -> Result<Rollback> {
-        let store = self.store().await?;
+        let store = self.store_or_empty().await?;
         // Entries outlast the run that wrote them, and keep its whole id.
         let stored = store.run(run).await.map(|it| it.summary.run_id);
         let mut rollback = store.rollback(stored.as_deref().unwrap_or(run)).await?;

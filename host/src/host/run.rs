@@ -46,7 +46,7 @@ impl Host {
     /// The run keeps its agent, grants and limits. Tools, policy and the model are today's. An error
     /// means that nothing was changed. To resume a run that needs no resuming returns it as it stands.
     pub async fn proceed(&self, run: &str, continuation: Continuation) -> Result<Run> {
-        let store = self.store().await?;
+        let store = self.store_or_empty().await?;
         let id = store.summary(run).await?.run_id;
         if continuation.cancellation().is_some_and(|stop| self.0.control.cancel(&id, stop)) {
             self.until_stopped(&id).await?;
@@ -54,7 +54,7 @@ impl Host {
         let stored = store.run(&id).await?;
         if let Some(case) = &stored.summary.eval_case {
             return Err(bad_input!(
-                "run {id} is of the eval case `{case}`, so it can't go on. Give the case its `approvals`"
+                "run {id} is of the eval case `{case}`, so only that case's `approvals` can decide for it. `bulkhead runs --waiting` lists the runs that wait for you"
             ));
         }
         let recording = self.unsealed(&stored).await?;
@@ -64,7 +64,7 @@ impl Host {
         let start = recording.start()?;
         if let Some(stop) = continuation.cancellation() {
             let redactor = self.redactor().await?;
-            run::end(store, redactor, &stored, &start, &stop).await?;
+            run::end(&store, redactor, &stored, &start, &stop).await?;
             return self.outcome(&id).await.inspect(|run| self.export_spans(run, redactor));
         }
         let (stage, agent) = if start.call.is_some() {
@@ -84,7 +84,7 @@ impl Host {
     /// A stored run as [`run`](Self::run) returns it: the answer and the held calls in the clear, and
     /// the events masked.
     pub async fn outcome(&self, run: &str) -> Result<Run> {
-        let stored = self.store().await?.run(run).await?;
+        let stored = self.store_or_empty().await?.run(run).await?;
         if stored.summary.erased {
             return self.trace(&RunRef::Stored(stored.summary.run_id)).await;
         }

@@ -86,7 +86,7 @@ impl Figures {
 impl Host {
     pub(crate) async fn stats(&self, since: Timestamp) -> Result<Stats> {
         let since = since.clamp(Timestamp::UNIX_EPOCH, Timestamp::now());
-        let mut samples = self.store().await?.samples(since).await?;
+        let mut samples = self.store_or_empty().await?.samples(since).await?;
         samples.sort_unstable_by_key(|sample| sample.started_at);
         let (now, price) =
             (Timestamp::now(), self.manifest().model().and_then(|model| model.price));

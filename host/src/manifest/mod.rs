@@ -52,13 +52,17 @@ impl Manifest {
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let text = files::read_text(path, MAX_MIB)?;
+        // Or the same instructions would be another version where git checks them out with CRLF.
+        let text = files::read_text(path, MAX_MIB)?.replace("\r\n", "\n");
         let parsed = toml::from_str::<Self>(&text);
         let source = Self { path: Some(path.to_owned()), text, ..Self::default() };
         match parsed {
             Ok(manifest) => Self { path: source.path, text: source.text, ..manifest }.checked(),
-            Err(error) => Err(source
-                .error_at(error.span().unwrap_or_default(), names::explain_serde(error.message()))),
+            Err(error) => {
+                let span = error.span().unwrap_or_default();
+                let hint = files::pasting_hint(&source.text, source.line_of(&span));
+                Err(source.error_at(span, names::explain_serde(error.message()) + hint))
+            }
         }
     }
 
@@ -73,9 +77,14 @@ impl Manifest {
         self.tools.iter().map(Spanned::get_ref)
     }
 
-    /// Whether a message starts with a [`place`](Self::place) already.
-    pub(crate) fn is_placed(&self, message: &str) -> bool {
-        message.starts_with(self.place(0..0).trim_end_matches('1'))
+    /// Has a mistake start with this [`place`](Self::place), unless it has one already.
+    pub(crate) fn placed(&self, span: Range<usize>, error: Error) -> Error {
+        match error {
+            Error::Input(cause) if !cause.starts_with(self.place(0..0).trim_end_matches('1')) => {
+                self.error_at(span, cause)
+            }
+            other => other,
+        }
     }
 
     pub(crate) fn path(&self) -> Option<&Path> {
@@ -88,8 +97,12 @@ impl Manifest {
 
     /// Such as `bulkhead.toml, line 12`.
     pub(crate) fn place(&self, span: Range<usize>) -> String {
-        let line = self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1;
+        let line = self.line_of(&span);
         format!("{}, line {line}", self.path().unwrap_or(Path::new(Self::FILE_NAME)).display())
+    }
+
+    fn line_of(&self, span: &Range<usize>) -> usize {
+        self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1
     }
 
     pub(crate) fn error_at(&self, span: Range<usize>, cause: impl Display) -> Error {

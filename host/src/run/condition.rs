@@ -45,6 +45,11 @@ pub struct Condition {
 impl Condition {
     /// `parameters` is the tool's own schema.
     pub fn new(source: &Value, parameters: &Value) -> Result<Self, String> {
+        if !source.is_object() {
+            return Err(
+                "it must be a JSON Schema, such as `{ properties = { amount = { maximum = 50 } } }`".to_owned()
+            );
+        }
         let schema = Schema::that_never_gives_up(source)?;
         check(source, parameters)?;
         Ok(Self { source: source.clone(), schema })

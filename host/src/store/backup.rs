@@ -1,5 +1,6 @@
 //! Copying a store while others write to it.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use rusqlite::{Connection, OpenFlags};
@@ -25,7 +26,10 @@ impl Store {
 }
 
 fn copy(source: &Path, file: &Path) -> anyhow::Result<u64> {
-    let staged = files::stage(file, b"").map_err(|cause| anyhow::anyhow!(cause.kind()))?;
+    let staged = files::stage(file, b"").map_err(|cause| match cause.kind() {
+        ErrorKind::NotFound => anyhow::anyhow!("its folder does not exist"),
+        other => anyhow::anyhow!(other),
+    })?;
     let name = staged.path().to_str().ok_or_else(|| anyhow::anyhow!("its path is not UTF-8"))?;
     let db = Connection::open_with_flags(source, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
     db.busy_timeout(open::BUSY_TIMEOUT)?;

@@ -7,6 +7,7 @@ use rusqlite::{Connection, OptionalExtension, Params};
 use serde::Serialize;
 
 use super::entries::{self, Kept};
+use super::listing::WAITS;
 use super::{Entry, Owner, Store, history};
 use crate::error::Result;
 use crate::json;
@@ -105,8 +106,7 @@ impl Store {
             let owner = Owner::new(&tenant, Some(&user), None);
             let keys = (owner.user, owner.tenant);
             let runs = ids(tx, &format!("SELECT id {THEIRS} ORDER BY key"), keys)?;
-            let pending_approvals =
-                ids(tx, &format!("SELECT id {THEIRS} AND stop_reason = 'blocked'"), keys)?;
+            let pending_approvals = ids(tx, &format!("SELECT id {THEIRS} AND {WAITS}"), keys)?;
             let threads = tx.query_row(
                 &format!("SELECT count(DISTINCT thread_key) {THEIRS}"),
                 keys,
@@ -192,7 +192,9 @@ fn forget_entries(
             AND later.tenant_key = it.tenant_key AND later.key > it.first";
     holders.extend(ids(tx, later_turns, [json::to_value(&holders).to_string()])?);
     for id in holders {
-        let mut query = tx.prepare_cached(&format!("SELECT {IS_OPEN} FROM runs WHERE id = ?1"))?;
+        let mut query = tx.prepare_cached(&format!(
+            "SELECT {IS_OPEN} AND eval_case IS NULL FROM runs WHERE id = ?1"
+        ))?;
         if let Some(is_open) = query.query_row([&id], |row| row.get::<_, bool>(0)).optional()? {
             report.ended_runs.extend(is_open.then(|| id.clone()));
             report.erased_runs.push(id);

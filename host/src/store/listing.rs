@@ -13,7 +13,7 @@ use crate::json;
 use crate::vocabulary::StopReason;
 
 /// Spelt as its index is, or SQLite would not use that.
-const WAITS: &str = "stop_reason = 'blocked' AND eval_case IS NULL";
+pub(super) const WAITS: &str = "stop_reason = 'blocked' AND eval_case IS NULL";
 /// Of a run that has no stop, and whose process is gone. `?` lists the dead holders.
 const ABANDONED: &str =
     "stop_reason IS NULL AND (holder IS NULL OR holder IN (SELECT value FROM json_each(?)))";

@@ -80,9 +80,14 @@ impl Store {
 
     /// An empty store in memory, which no other process can see.
     pub fn private() -> Result<Self> {
+        Self::in_memory("memory".as_ref())
+    }
+
+    /// As [`private`](Self::private). Errors name `folder` as its place.
+    pub fn in_memory(folder: &Path) -> Result<Self> {
         let (worker, holder) = (Worker::without_thread(open::in_memory()?), holder::Holder::sole());
         Ok(Self(Arc::new(Shared {
-            folder: "memory".into(),
+            folder: folder.to_owned(),
             worker,
             holder: Arc::new(holder.into()),
             whole_run: Some(Mutex::default()),

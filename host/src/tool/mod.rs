@@ -165,14 +165,12 @@ impl Toolbox {
         for tool in native {
             toolbox.add(tool.source(), &tool.section()).map_err(Error::Input)?;
         }
-        for section in &manifest.tools {
-            let (place, section) = (manifest.place(section.span()), section.get_ref());
-            let source = loader.load(section, &place).await.map_err(|error| match error {
-                Error::Input(cause) if !manifest.is_placed(&cause) => {
-                    bad_input!("{place}: {cause}")
-                }
-                other => other,
-            })?;
+        for table in &manifest.tools {
+            let (place, section) = (manifest.place(table.span()), table.get_ref());
+            let source = loader
+                .load(section, &place)
+                .await
+                .map_err(|it| manifest.placed(table.span(), it))?;
             toolbox.add(source, section).map_err(|cause| bad_input!("{place}: {cause}"))?;
         }
         Ok(toolbox)

@@ -53,6 +53,37 @@ impl Template {
         Ok(Self { origin, parts: rest.split(['{', '}']).map(str::to_owned).collect() })
     }
 
+    /// The table's schema, with the bound arguments that it leaves out.
+    pub fn parameters(&self, section: &ToolSection) -> Result<Value, String> {
+        let mut parameters =
+            section.parameters.clone().unwrap_or_else(|| json!({ "type": "object" }));
+        let properties = parameters
+            .as_object_mut()
+            .map(|it| it.entry("properties").or_insert_with(|| json!({})));
+        let Some(Value::Object(properties)) = properties else {
+            return Err("`parameters` must be the JSON Schema of an object".to_owned());
+        };
+        let free: Vec<String> =
+            properties.keys().filter(|it| !section.bind.contains_key(*it)).cloned().collect();
+        for bound in section.bind.keys() {
+            let is_known = properties.contains_key(bound) || self.names().any(|it| it == bound);
+            // A misspelt binding would leave the real argument to the model.
+            if let Some(meant) = free.iter().find(|it| !is_known && names::are_near(bound, it)) {
+                return Err(format!(
+                    "`bind` names `{bound}`, which is not in `parameters`. Did you mean `{meant}`? If not, declare it there"
+                ));
+            }
+            properties.entry(bound).or_insert_with(|| json!({}));
+        }
+        if let Some(unknown) = self.names().find(|name| !properties.contains_key(*name)) {
+            let fix = names::suggest(unknown, Schema::properties(&parameters));
+            return Err(format!(
+                "`url` has {{{unknown}}}, which is in neither `parameters` nor `bind`. {fix}"
+            ));
+        }
+        Ok(parameters)
+    }
+
     fn names(&self) -> impl Iterator<Item = &String> {
         self.parts.iter().skip(1).step_by(2)
     }
@@ -118,24 +149,7 @@ impl Loader<'_> {
             return Err("a table with a `request` needs a `name` and a `description`".to_owned());
         };
         let template = Template::parse(&request.url)?;
-        let mut parameters =
-            section.parameters.clone().unwrap_or_else(|| json!({ "type": "object" }));
-        let properties = parameters
-            .as_object_mut()
-            .map(|it| it.entry("properties").or_insert_with(|| json!({})));
-        let Some(Value::Object(properties)) = properties else {
-            return Err("`parameters` must be the JSON Schema of an object".to_owned());
-        };
-        for bound in section.bind.keys() {
-            properties.entry(bound).or_insert_with(|| json!({}));
-        }
-        if let Some(unknown) = template.names().find(|name| !properties.contains_key(*name)) {
-            let fix = names::suggest(unknown, Schema::properties(&parameters));
-            return Err(format!(
-                "`url` has {{{unknown}}}, which is in neither `parameters` nor `bind`. {fix}"
-            ));
-        }
-
+        let parameters = template.parameters(section)?;
         let grant = HttpGrant {
             origin: template.origin.to_string(),
             methods: Some(vec![request.method.clone()]),

@@ -59,9 +59,18 @@ fn parse<T: DeserializeOwned>(body: Body) -> Answer<T> {
         }
         status => Refusal::new(status, cause.body_text()),
     })?;
-    let parsed = serde_json::from_slice(if body.is_empty() { b"{}" } else { &body });
-    Ok(parsed
-        .map_err(|cause| bad_input!("the body is not valid: {}", names::explain_json(&cause)))?)
+    let mut json =
+        serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { &body });
+    let parsed = serde_path_to_error::deserialize(&mut json).map_err(|cause| {
+        let place = match cause.path().iter().len() {
+            0 => "the body".to_owned(),
+            _ => format!("`{}` in the body", cause.path()),
+        };
+        bad_input!("{place} is not valid: {}", names::explain_json(cause.inner()))
+    })?;
+    json.end()
+        .map_err(|cause| bad_input!("the body is not valid: {}", names::explain_json(&cause)))?;
+    Ok(parsed)
 }
 
 fn segments<T>(path: Segments<T>) -> Answer<T> {
