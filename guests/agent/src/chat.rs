@@ -24,14 +24,13 @@ impl Chat {
     /// Adds what is new in this packet.
     pub fn catch_up(&mut self, context: &Context) {
         let system = Message::System(system_prompt(context));
-        match self.messages.first_mut() {
-            Some(first) => *first = system,
-            None => {
-                self.messages.push(system);
-                self.messages.extend(history::messages(&context.history));
-                self.goal_at = self.messages.len();
-                self.messages.push(Message::User(context.goal.clone()));
-            }
+        if let Some(first) = self.messages.first_mut() {
+            *first = system;
+        } else {
+            self.messages.push(system);
+            self.messages.extend(history::messages(&context.history));
+            self.goal_at = self.messages.len();
+            self.messages.push(Message::User(context.goal.clone()));
         }
         self.push_results(&context.observations);
     }
