@@ -336,7 +336,7 @@ class TestFaults:
 
 
 def alive(project: Project) -> set[int]:
-    """Of each mock, its child and its group's leader, those that still run."""
+    """Of each mock and its child, those that still run."""
     started = {pid for entry in mock_log(project, "pids") for pid in entry["pids"]}
     assert started
     command = ["ps", "-o", "pid=", "-o", "stat=", "-p", ",".join(map(str, started))]

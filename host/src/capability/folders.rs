@@ -145,6 +145,7 @@ fn walk(path: &Path) -> (PathBuf, Vec<PathBuf>) {
                     } else if cfg!(not(target_os = "linux"))
                         && let Ok(spelled_as_on_disk) = here.canonicalize()
                     {
+                        // Other systems' disks often ignore letter case.
                         *here = spelled_as_on_disk;
                     }
                 }

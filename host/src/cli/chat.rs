@@ -7,7 +7,7 @@ use super::screen::Screen;
 use super::{App, Exit, prompt, report, signals};
 use crate::present::text;
 use crate::progress::Follower;
-use crate::{Error, Progress, Result, Run, RunOptions, StopReason, run};
+use crate::{Error, Progress, Result, Run, RunOptions, run};
 
 /// Prints the model's text as it comes.
 struct Typist {
@@ -73,10 +73,9 @@ impl App {
                 run = self.host.proceed(&run.run_id, decided.followed_by(follower.clone())).await?;
                 self.show_turn(&run, &typist)?;
             }
-            exit = match (run.stop_reason, exit) {
-                (Some(StopReason::Blocked), Exit::Success) => Exit::Waiting,
-                (Some(StopReason::Success | StopReason::Blocked), so_far) => so_far,
-                _ => Exit::Stopped,
+            exit = match (exit, Exit::of(run.stop_reason)) {
+                (so_far @ Exit::Stopped, _) | (so_far, Exit::Success) => so_far,
+                (_, worse) => worse,
             };
         }
         Ok(if prompt::can_ask() { Exit::Success } else { exit })

@@ -22,7 +22,7 @@ use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
 use crate::present::text;
-use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef};
+use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef, StopReason};
 use args::{Cli, Command, Common, RunArgs, RunsCommand};
 use screen::Screen;
 
@@ -33,6 +33,16 @@ enum Exit {
     BadInput = 2,
     NotGranted = 3,
     Waiting = 4,
+}
+
+impl Exit {
+    fn of(stop: Option<StopReason>) -> Self {
+        match stop {
+            Some(StopReason::Success) => Self::Success,
+            Some(StopReason::Blocked) => Self::Waiting,
+            _ => Self::Stopped,
+        }
+    }
 }
 
 struct App {

@@ -4,7 +4,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::args::{Decide, Held, RunArgs};
 use super::{App, Exit, prompt, report, signals};
-use crate::{Continuation, Result, Run, RunOptions, StopReason};
+use crate::{Continuation, Result, Run, RunOptions};
 
 /// Applies `set` if there is a value.
 fn maybe<B, V>(builder: B, value: Option<V>, set: impl FnOnce(B, V) -> B) -> B {
@@ -63,11 +63,7 @@ impl App {
             let Some(decided) = self.ask_about(&run, &interrupted).await else { break };
             run = self.host.proceed(&run.run_id, decided).await?;
         }
-        Ok(match run.stop_reason {
-            Some(StopReason::Success) => Exit::Success,
-            Some(StopReason::Blocked) => Exit::Waiting,
-            _ => Exit::Stopped,
-        })
+        Ok(Exit::of(run.stop_reason))
     }
 }
 

@@ -10,7 +10,6 @@ use crate::model::Model;
 use crate::progress::{Follower, Progress};
 use crate::run::{AgentVersion, GivenTurns, Stage, Start, Unrecorded, Versions};
 use crate::store::{Owner, Request};
-
 use crate::{json, telemetry};
 
 const MAX_GOAL_MIB: usize = 1;

@@ -52,7 +52,6 @@ pub struct Start {
 #[derive(Debug, Clone, Default)]
 pub struct Unrecorded {
     pub request: Option<Request>,
-
     pub history: Option<GivenTurns>,
 }
 

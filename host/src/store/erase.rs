@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use rusqlite::Connection;
 use serde::Serialize;
 
-use super::open::BUSY_TIMEOUT;
+use super::open::{BUSY_TIMEOUT, waiting_at_most};
 use super::{Failure, Store, entries, runs};
 use crate::error::{Error, Result, bad_input};
 use crate::json;
@@ -104,10 +104,9 @@ impl Store {
     async fn sweep(&self) -> Result<()> {
         self.submit(|db| Ok(db.execute_batch("VACUUM")?)).await?;
         let empty_the_wal = |db: &mut Connection| {
-            db.busy_timeout(WAIT_IN_A_TRY)?;
-            let is_busy =
-                db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0));
-            db.busy_timeout(BUSY_TIMEOUT)?;
+            let is_busy = waiting_at_most(db, WAIT_IN_A_TRY, |db| {
+                db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))
+            })?;
             Ok(!is_busy?)
         };
         let started = Instant::now();

@@ -49,9 +49,8 @@ impl Store {
         &self,
         job: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T> {
-        let wanted = Arc::new(());
-        let still_wanted = Arc::downgrade(&wanted);
-        self.submit(move |db| unless(db, move || still_wanted.strong_count() == 0, job)).await
+        let (_wanted, is_unwanted) = interest();
+        self.submit(move |db| unless(db, is_unwanted, job)).await
     }
 
     /// As [`read`](Self::read), for a job that is most often short and may be started twice. Its queries
@@ -67,9 +66,7 @@ impl Store {
         {
             return done.map_err(|failure| self.error(failure));
         }
-        let wanted = Arc::new(());
-        let still_wanted = Arc::downgrade(&wanted);
-        let is_unwanted = move || still_wanted.strong_count() == 0;
+        let (_wanted, is_unwanted) = interest();
         self.submit(move |db| in_snapshot(db, |db| unless(db, is_unwanted, job))).await
     }
 
@@ -123,6 +120,13 @@ impl Store {
     fn unusable(&self, cause: &dyn std::fmt::Display) -> Error {
         Error::host(format_args!("use the store in {}", self.0.folder.display()), cause)
     }
+}
+
+/// Something to hold while a job's result is wanted, and a test of whether it has been let go.
+fn interest() -> (Arc<()>, impl Fn() -> bool + Send + 'static) {
+    let wanted = Arc::new(());
+    let still_wanted = Arc::downgrade(&wanted);
+    (wanted, move || still_wanted.strong_count() == 0)
 }
 
 /// Breaks the job off once `gives_up` says so.

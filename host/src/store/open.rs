@@ -65,11 +65,22 @@ pub fn connect(folder: &Path) -> Result<Connection> {
 
 /// The first write to a WAL syncs its header. This is a dummy one, which spares a run that wait: it
 /// skips a key, and nothing counts on keys being consecutive.
-pub fn start_wal(db: &Connection) -> rusqlite::Result<()> {
-    db.busy_timeout(Duration::ZERO)?;
+pub fn start_wal(db: &mut Connection) -> rusqlite::Result<()> {
+    let sql = "UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'";
     // If another process is writing, it has done the same.
-    let _ = db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'", []);
-    db.busy_timeout(BUSY_TIMEOUT)
+    waiting_at_most(db, Duration::ZERO, |db| drop(db.execute(sql, [])))
+}
+
+/// Does a job with less patience for other processes' locks. An error means that it was not started.
+pub fn waiting_at_most<T>(
+    db: &mut Connection,
+    wait: Duration,
+    job: impl FnOnce(&mut Connection) -> T,
+) -> rusqlite::Result<T> {
+    db.busy_timeout(wait)?;
+    let done = job(db);
+    let _ = db.busy_timeout(BUSY_TIMEOUT);
+    Ok(done)
 }
 
 pub fn for_checkpoints(file: &Path) -> rusqlite::Result<Connection> {

@@ -93,9 +93,7 @@ impl Worker {
             return None;
         }
         let mut db = self.desk.connection.try_lock().ok()?;
-        db.busy_timeout(Duration::ZERO).ok()?;
-        let done = job(&mut db);
-        let _ = db.busy_timeout(open::BUSY_TIMEOUT);
+        let done = open::waiting_at_most(&mut db, Duration::ZERO, job).ok()?;
         let gave_up = matches!(&done, Err(Failure::Sqlite(cause)) if matches!(
             cause.sqlite_error_code(),
             Some(ErrorCode::DatabaseBusy | ErrorCode::OperationInterrupted)
@@ -124,8 +122,8 @@ impl Desk {
         if let Some(beside) = beside {
             let _ = is_emptied_by(beside).and_then(|_| is_emptied_by(beside));
         }
-        let db = self.connection();
-        if is_emptied_by(&db)? { open::start_wal(&db) } else { Ok(()) }
+        let mut db = self.connection();
+        if is_emptied_by(&db)? { open::start_wal(&mut db) } else { Ok(()) }
     }
 }
 

@@ -10,7 +10,6 @@ mod writer;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-
 use serde_json::value::RawValue;
 
 pub use infer::with_inferred;
