@@ -95,9 +95,14 @@ async fn after_a_restore_only_a_person_resumes_what_was_under_way() {
 #[test]
 fn a_store_that_is_missing_or_lacks_its_key_is_not_taken_for_a_new_one() {
     let project = Project::puppet("");
-    for (command, code) in
-        [("runs", 0), ("stats", 0), ("trace last", 2), ("approve last", 2), ("replay last", 2)]
-    {
+    for (command, code) in [
+        ("runs", 0),
+        ("runs --label a=b", 0),
+        ("stats", 0),
+        ("trace last", 2),
+        ("approve last", 2),
+        ("replay last", 2),
+    ] {
         project.cli(&command.split(' ').collect::<Vec<_>>()).exits(code);
     }
     for command in [&["backup", "copy.db"][..], &["forget", "--user", "ana"]] {

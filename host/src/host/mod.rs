@@ -87,7 +87,8 @@ impl Host {
 
     /// The stored runs, the newest first.
     pub async fn runs(&self, mut filter: RunFilter) -> Result<Vec<RunSummary>> {
-        for value in filter.labels.values_mut() {
+        // With no store there is nothing to match, and loading the sealing key would make one.
+        for value in filter.labels.values_mut().filter(|_| self.has_store()) {
             value.clone_from(self.redactor().await?.label(value).get());
         }
         self.store_or_empty().await?.runs(filter).await
@@ -197,11 +198,14 @@ impl Host {
 
     /// For what only looks at stored runs. In a mistyped folder that must leave no new store behind.
     pub(crate) async fn store_or_empty(&self) -> Result<Store> {
-        let Parts { store, store_folder, .. } = &*self.0;
-        if store.initialized() || Store::exists(store_folder) {
+        if self.has_store() {
             return self.store().await.cloned();
         }
-        Store::in_memory(store_folder)
+        Store::in_memory(&self.0.store_folder)
+    }
+
+    fn has_store(&self) -> bool {
+        self.0.store.initialized() || Store::exists(&self.0.store_folder)
     }
 
     async fn sandbox(&self) -> Result<&Sandbox> {
