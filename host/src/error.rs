@@ -22,6 +22,9 @@ pub enum Error {
     /// The machine or the store failed.
     #[error("{0}")]
     Host(String),
+    /// There is no room for the run now. Nothing was stored, and it may be tried again.
+    #[error("{0}")]
+    Busy(String),
 }
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,6 +36,7 @@ impl Error {
         | Self::NotFound(message)
         | Self::Conflict(message)
         | Self::NotGranted(message)
+        | Self::Busy(message)
         | Self::Host(message)) = &mut self;
         *message = rewrite(message);
         self
@@ -47,6 +51,16 @@ impl Error {
             }
             _ => format!("can't read {path}: {cause}"),
         })
+    }
+
+    pub(crate) fn told_to_stop() -> Self {
+        Self::Host(
+            "the host was told to stop before this was stored, so nothing was changed".to_owned(),
+        )
+    }
+
+    pub(crate) fn thread_is_busy() -> Self {
+        Self::Busy("the thread's earlier turns took longer than timeout_s under [limits], so nothing was changed. Try again".to_owned())
     }
 
     pub(crate) fn host(doing: impl Display, cause: impl Display) -> Self {

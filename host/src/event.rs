@@ -73,6 +73,10 @@ impl Event {
         self.at.checked_sub(took.unwrap_or_default()).unwrap_or(self.at)
     }
 
+    pub(crate) fn data_bytes(&self) -> usize {
+        self.data.get().len()
+    }
+
     /// The event's data, parsed on each call.
     pub fn data(&self) -> Value {
         serde_json::from_str(self.data.get()).unwrap_or_default()

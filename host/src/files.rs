@@ -60,6 +60,24 @@ pub fn create_private_dir(path: &Path) -> io::Result<()> {
     builder.recursive(true).create(path)
 }
 
+/// What `sudo bulkhead` makes in a store must stay usable for the user whose store it is. Only root can
+/// give a file away, so for any other user this does nothing.
+pub fn give_to_folders_owner(path: &Path) {
+    #[cfg(unix)]
+    if rustix::process::geteuid().is_root()
+        && let Some(Ok(folder)) = path.parent().map(Path::metadata)
+    {
+        use std::os::unix::fs::{MetadataExt, lchown};
+        // With a second name, it could be any file of root's.
+        if path
+            .symlink_metadata()
+            .is_ok_and(|it| it.uid() != folder.uid() && (it.is_dir() || it.nlink() == 1))
+        {
+            let _ = lchown(path, Some(folder.uid()), Some(folder.gid()));
+        }
+    }
+}
+
 /// A private file beside `path`, whole and on disk. Persisting it makes it appear all at once.
 pub fn stage(path: &Path, contents: &[u8]) -> io::Result<NamedTempFile> {
     let mut file = NamedTempFile::new_in(path.parent().unwrap_or(Path::new(".")))?;
@@ -95,6 +113,22 @@ pub fn replace(path: &Path, contents: &[u8], readers: Readers) -> Result<()> {
         file.persist(path).map(drop).map_err(io::Error::from)
     };
     write().map_err(|cause| bad_input!("can't write {}: {}", path.display(), cause.kind()))
+}
+
+/// Whether the machine, or this process's share of it, has run out of memory, address space or files.
+pub fn is_shortage(error: &(dyn std::error::Error + 'static)) -> bool {
+    let is_it = |cause: &(dyn std::error::Error + 'static)| {
+        #[cfg(unix)]
+        {
+            use rustix::io::Errno;
+            let of_std = cause.downcast_ref().and_then(Errno::from_io_error);
+            if let Some(code) = of_std.or(cause.downcast_ref().copied()) {
+                return [Errno::NOMEM, Errno::MFILE, Errno::NFILE, Errno::NOBUFS].contains(&code);
+            }
+        }
+        cause.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == io::ErrorKind::OutOfMemory)
+    };
+    std::iter::successors(Some(error), |cause| (*cause).source()).any(is_it)
 }
 
 /// Runs file work or a compile off the executor's threads.

@@ -1,5 +1,6 @@
 //! JSON from guests and models, and digests of ours.
 
+use std::borrow::Cow;
 use std::sync::{Arc, LazyLock};
 
 use regex::bytes::Regex;
@@ -13,6 +14,11 @@ const MAX_DEPTH: usize = 64;
 pub const MAX_VALUES: usize = 200_000;
 /// `serde_json` replaces an object that has this key with whatever its text parses as.
 const RESERVED_KEY: &str = "$serde_json::private::RawValue";
+
+static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r#"(?s-u)"(?:[^"\\]|\\.)*"?|[\[\]{},]|[0-9-][0-9.eE+-]*"#)
+        .expect("the pattern is valid")
+});
 
 /// As [`parse_untrusted`], for a tool's arguments, which must reach it as the agent meant them.
 pub fn parse_arguments(text: &str) -> Result<Value, String> {
@@ -36,6 +42,44 @@ pub fn parse_untrusted(text: &str) -> Result<Value, String> {
     }
 }
 
+/// The first number in this JSON that would have another value once it is parsed and written again.
+pub fn first_inexact_number(text: &str) -> Option<&str> {
+    /// A double keeps any number that is written this short and has no exponent.
+    const ALWAYS_EXACT: usize = 15;
+    let digits = |number: &str| {
+        let mantissa = number.split(['e', 'E']).next().unwrap_or_default();
+        mantissa.replace(['-', '.'], "").trim_matches('0').to_owned()
+    };
+    let tokens = TOKEN.find_iter(text.as_bytes()).filter_map(|token| text.get(token.range()));
+    tokens
+        .filter(|token| {
+            !token.starts_with('"') && (token.len() > ALWAYS_EXACT || token.contains(['e', 'E']))
+        })
+        .find(|token| {
+            token.parse::<Number>().is_ok_and(|parsed| digits(&parsed.to_string()) != digits(token))
+        })
+}
+
+/// Rewrites each escape of half a UTF-16 pair, which no Rust text can hold. JavaScript and Python write
+/// one where a text was cut inside an emoji.
+pub fn with_lone_halves(text: &str, instead: impl Fn(u16) -> char) -> Cow<'_, str> {
+    static ESCAPE: LazyLock<regex::Regex> = LazyLock::new(|| {
+        regex::Regex::new(r"\\(?:\\|u[dD][89abAB][[:xdigit:]]{2}\\u[dD][c-fC-F][[:xdigit:]]{2}|u([dD][89a-fA-F][[:xdigit:]]{2}))").expect("the pattern is valid")
+    });
+    if !text.contains("\\ud") && !text.contains("\\uD") {
+        return text.into();
+    }
+    ESCAPE.replace_all(text, |found: &regex::Captures| {
+        let half = found.get(1).and_then(|it| u16::from_str_radix(it.as_str(), 16).ok());
+        half.map_or_else(|| found[0].to_owned(), |half| instead(half).to_string())
+    })
+}
+
+/// With U+FFFD for [each lone half](with_lone_halves).
+pub fn without_lone_halves(text: &str) -> Cow<'_, str> {
+    with_lone_halves(text, |_| char::REPLACEMENT_CHARACTER)
+}
+
 /// About how many values the text would parse into.
 pub fn count_values(text: &str) -> usize {
     Shape::of(text).values
@@ -52,10 +96,6 @@ struct Shape {
 
 impl Shape {
     fn of(text: &str) -> Self {
-        static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-            Regex::new(r#"(?s-u)"(?:[^"\\]|\\.)*"?|[\[\]{},]|[0-9-][0-9.eE+-]*"#)
-                .expect("the pattern is valid")
-        });
         let (mut shape, mut depth) = (Self::default(), 0_usize);
         for token in TOKEN.find_iter(text.as_bytes()).map(|token| token.as_bytes()) {
             match token {
@@ -105,4 +145,43 @@ pub fn digest_of(value: &impl Serialize) -> String {
 /// BLAKE3, in hex.
 pub fn digest(bytes: &[u8]) -> String {
     blake3::hash(bytes).to_hex().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_number_that_would_change_is_found() {
+        for number in
+            ["1.000000000000000001", "9007199254740993.0", "1e-400", "0.12345678901234567891"]
+        {
+            assert_eq!(first_inexact_number(&format!(r#"{{"a": [1, {number}]}}"#)), Some(number));
+        }
+        let exact = r#"[19.90, 1e3, 100.000000000000000000, 18446744073709551615, true, "1.000000000000000001"]"#;
+        assert_eq!(first_inexact_number(exact), None);
+    }
+
+    #[test]
+    fn only_a_lone_half_is_replaced() {
+        let mended = without_lone_halves(r#""\ud83d\ude00 \\ud83d \uD83D \ude00""#);
+        assert_eq!(
+            serde_json::from_str::<String>(&mended).unwrap(),
+            "😀 \\ud83d \u{fffd} \u{fffd}"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), failure_persistence: None, ..ProptestConfig::default() })]
+
+        #[test]
+        fn any_double_is_exact_as_programs_print_it(number in prop::num::f64::NORMAL) {
+            for text in [format!("{number:e}"), Value::from(number).to_string()] {
+                prop_assert_eq!(first_inexact_number(&text), None);
+            }
+        }
+    }
 }

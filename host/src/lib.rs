@@ -46,7 +46,7 @@ mod web;
 /// For linking a [`Capability`] of your own.
 pub use wasmtime;
 
-pub use capability::{Capability, GuestState};
+pub use capability::{CallInfo, Capability, GuestState, JournalledInterface};
 pub use error::{Error, Result};
 pub use eval::{CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Severity};
 pub use event::Event;

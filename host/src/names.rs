@@ -15,13 +15,48 @@ fn likeness(one: &str, other: &str) -> f64 {
     strsim::jaro_winkler(&one.to_lowercase(), &other.to_lowercase())
 }
 
+/// Whether one says the opposite of the other, as `untrusted` and `min_steps` do of `trusted` and `max_steps`.
+fn are_opposed(one: &str, other: &str) -> bool {
+    const NEGATIONS: &[&str] = &["un", "no", "not", "non", "dis", "never", "dont", "without"];
+    const PAIRS: &[(&str, &str)] = &[
+        ("min", "max"),
+        ("read", "write"),
+        ("input", "output"),
+        ("allow", "deny"),
+        ("include", "exclude"),
+        ("enable", "disable"),
+        ("before", "after"),
+        ("accept", "reject"),
+    ];
+    let letters = |name: &str| name.to_lowercase().replace(['_', '-'], "");
+    let (one, other) = (letters(one), letters(other));
+    let denies = |one: &str, other: &str| {
+        let is_negation = |word: &&str| {
+            one.contains(word)
+                && !other.contains(word)
+                && are_near(&one.replacen(word, "", 1), other)
+                && one.len() >= other.len() + word.len()
+        };
+        let is_one_of_a_pair = |(this, that): &(&str, &str)| {
+            one.contains(this)
+                && !one.contains(that)
+                && other.contains(that)
+                && !other.contains(this)
+        };
+        NEGATIONS.iter().any(is_negation) || PAIRS.iter().any(is_one_of_a_pair)
+    };
+    denies(&one, &other) || denies(&other, &one)
+}
+
 /// Says which valid name was probably meant, or lists them all.
 pub fn suggest<'a>(typed: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let valid: Vec<&str> = valid.into_iter().collect();
     let likeness = |name: &str| likeness(typed, name);
     match valid.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         None => "There are none".to_owned(),
-        Some(nearest) if likeness(nearest) > 0.75 => format!("Did you mean `{nearest}`?"),
+        Some(nearest) if likeness(nearest) > 0.75 && !are_opposed(typed, nearest) => {
+            format!("Did you mean `{nearest}`?")
+        }
         Some(_) => format!("Use one of: {}", valid.join(", ")),
     }
 }
@@ -106,3 +141,28 @@ macro_rules! named_enum {
     };
 }
 pub(crate) use named_enum;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hint_never_offers_the_opposite() {
+        for (typed, valid) in [
+            ("untrusted", "trusted"),
+            ("not_trusted", "trusted"),
+            ("no_stream", "stream"),
+            ("min_steps", "max_steps"),
+            ("disallow", "allow"),
+            ("toolsCalled", "toolsNotCalled"),
+            ("approval_not_required", "approval_required"),
+        ] {
+            assert_eq!(suggest(typed, [valid]), format!("Use one of: {valid}"));
+        }
+        for (typed, valid) in
+            [("trustd", "trusted"), ("max_step", "max_steps"), ("unkown", "unknown")]
+        {
+            assert_eq!(suggest(typed, [valid]), format!("Did you mean `{valid}`?"));
+        }
+    }
+}

@@ -73,8 +73,35 @@ fn fold(text: &str) -> String {
     if text.is_ascii() {
         return text.to_ascii_lowercase();
     }
-    let is_accent = |c: &char| ('\u{300}'..='\u{36f}').contains(c);
-    text.nfkd().flat_map(char::to_lowercase).filter(|c| !is_accent(c)).nfc().collect()
+    // By way of upper case, so that `ß` is `ss`, and the two sigmas and Turkish's two `i`s are one.
+    let caseless =
+        |c: char| c.to_lowercase().flat_map(char::to_uppercase).flat_map(char::to_lowercase);
+    text.nfkd().filter(|c| !is_optional(*c)).flat_map(caseless).map(plain_letter).nfc().collect()
+}
+
+/// What a writer may leave out of a word. The vowel signs of Indic and Thai scripts, and the voicing marks
+/// of Japanese, are not among them: without those it is another word.
+fn is_optional(c: char) -> bool {
+    // Latin, Greek and Cyrillic; Hebrew, Arabic and Syriac; more of each; variation selectors.
+    let is_accent = matches!(c, '\u{300}'..='\u{489}' | '\u{591}'..='\u{74a}' | '\u{898}'..='\u{8ff}' | '\u{1ab0}'..='\u{1aff}' | '\u{1dc0}'..='\u{1dff}' | '\u{fe00}'..='\u{fe2f}');
+    // A soft hyphen, Arabic's stretching stroke, and the joiners.
+    (is_accent && is_combining_mark(c))
+        || matches!(c, '\u{ad}' | '\u{640}' | '\u{200d}' | '\u{2060}')
+}
+
+/// For the letters whose mark Unicode does not take apart.
+fn plain_letter(c: char) -> char {
+    match c {
+        'ø' => 'o',
+        'ł' => 'l',
+        'đ' => 'd',
+        'ħ' => 'h',
+        // Alef with a wasla, and the Persian forms of kaf and yeh.
+        '\u{671}' => '\u{627}',
+        '\u{6a9}' => '\u{643}',
+        '\u{6cc}' | '\u{649}' => '\u{64a}',
+        other => other,
+    }
 }
 
 fn is_ideograph(c: char) -> bool {

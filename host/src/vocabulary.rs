@@ -80,7 +80,8 @@ named_enum! {
 }
 
 impl StopReason {
-    /// Whether the run is over for good. A blocked or interrupted one can be continued.
+    /// Whether the run has come to an end. A blocked or interrupted one has not, and one that its model's
+    /// outage ended is [`resumable`](crate::Run::resumable).
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Blocked | Self::Interrupted)
     }
@@ -132,6 +133,8 @@ named_enum! {
         Custom = "custom",
         TranscriptMessage = "transcript_message",
         TranscriptCall = "transcript_call",
+        CapabilityStarted = "capability_started",
+        CapabilityCall = "capability_call",
     }
 }
 
@@ -165,4 +168,19 @@ pub struct ToolSpec {
     /// A JSON Schema.
     pub parameters: Value,
     pub side_effect: SideEffect,
+}
+
+impl ToolSpec {
+    /// The longest that OpenAI's API takes.
+    pub(crate) const MAX_NAME_BYTES: usize = 64;
+
+    /// The nearest name that models' APIs take.
+    pub(crate) fn valid_name(name: &str) -> String {
+        let valid = |it: char| if it.is_ascii_alphanumeric() || it == '-' { it } else { '_' };
+        if name.is_empty() {
+            "_".to_owned()
+        } else {
+            name.chars().map(valid).take(Self::MAX_NAME_BYTES).collect()
+        }
+    }
 }

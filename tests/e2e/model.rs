@@ -190,7 +190,7 @@ async fn a_reply_that_was_cut_off_is_no_answer() {
 }
 
 #[tokio::test]
-async fn busy_servers_are_retried_a_few_times() {
+async fn busy_servers_are_retried_for_a_while() {
     let busy = |status: u16, after: &str| {
         ResponseTemplate::new(status).insert_header("retry-after", after)
     };
@@ -202,8 +202,10 @@ async fn busy_servers_are_retried_a_few_times() {
             .await;
     assert_eq!(run.stops("success").data("model_call")[0]["attempts"], 4);
 
-    let (run, server) =
-        run_on(vec![busy(502, "0").set_body_string("<html><body>Bad gateway</body></html>")]).await;
+    let server =
+        server::responding(busy(502, "0").set_body_string("<html><body>Bad gateway</body></html>"))
+            .await;
+    let run = project(&server.uri(), "retry_s = 0.1").json(&[]);
     assert_contains(
         &run.stops("agent_failure").text("why"),
         "502 Bad Gateway: an HTML page (tried 4 times)",
@@ -267,10 +269,10 @@ fn a_server_that_never_answers_or_hangs_up_ends_the_run() {
 
     let rude = Mute::hanging_up();
     assert_contains(
-        &project(&rude.url(), "").json(&[]).stops("agent_failure").text("why"),
+        &project(&rude.url(), "retry_s = 0.1").json(&[]).stops("agent_failure").text("why"),
         "unreachable",
     );
-    assert_eq!(rude.requests(), 4);
+    assert_eq!(rude.requests(), 1);
 }
 
 #[test]

@@ -190,7 +190,7 @@ async fn with_the_endpoint_down_search_stays_lexical_and_says_so() {
         ResponseTemplate::new(401),
         ResponseTemplate::new(200).set_body_json(json!({ "data": [] })),
     ];
-    for response in responses {
+    for (response, may_pass) in responses.into_iter().zip([true, false, false]) {
         let (project, down) = (
             Project::bare().with_variable("KEY", "embed-key-1"),
             server::responding(response).await,
@@ -206,6 +206,10 @@ async fn with_the_endpoint_down_search_stays_lexical_and_says_so() {
 
         let run = project.json(&["guests/snoop.wasm", "--goal", "refund"]).stops("success");
         assert_contains(&run.data("context_built")[0]["lexicalOnly"], "embeddings endpoint");
-        assert_eq!(bodies(&down).await.len(), 3, "one try for each command");
+        assert_eq!(
+            bodies(&down).await.len() > 3,
+            may_pass,
+            "only a fault that may pass is tried again"
+        );
     }
 }

@@ -1,7 +1,7 @@
 use bulkhead_guest::model::{AssistantMessage, Message, ToolMessage};
-use bulkhead_guest::{Context, Observation, Status, Value, events};
+use bulkhead_guest::{Context, Observation, Status, ToolSpec, Value, events};
 
-use crate::history;
+use crate::{cut, history};
 
 const BYTES_PER_TOKEN: usize = 4;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
@@ -14,6 +14,8 @@ pub struct Chat {
     goal_at: usize,
     /// The ids of the last reply's calls, each with its result if the agent had that itself.
     open_calls: Vec<(String, Option<String>)>,
+    /// In bytes, once the server has refused a longer chat.
+    ceiling: Option<usize>,
 }
 
 impl Chat {
@@ -50,16 +52,39 @@ impl Chat {
         }
     }
 
-    /// Drops whole earlier turns, and then this run's oldest steps, each with its results. The
-    /// instructions, the goal and the latest step always stay.
-    pub fn shorten_to(&mut self, budget_tokens: u32) {
+    /// The tools' schemas count, but however large they are, a quarter of the budget is the chat's.
+    pub fn shorten_to(&mut self, budget_tokens: u32, tools: &[ToolSpec]) {
         let budget = (budget_tokens as usize).saturating_mul(BYTES_PER_TOKEN);
-        let before: usize = self.messages.iter().map(size).sum();
+        let schemas: usize =
+            tools.iter().map(|it| it.name.len() + it.description.len() + it.parameters.len()).sum();
+        let room =
+            budget.saturating_sub(schemas).max(budget / 4).min(self.ceiling.unwrap_or(usize::MAX));
+        self.shorten(room, |tokens| format!("the chat had about {tokens} tokens and the tools {}, and the budget is {budget_tokens}", schemas / BYTES_PER_TOKEN));
+    }
+
+    /// After the server has refused the chat as too long. False if nothing more can go.
+    pub fn halve(&mut self) -> bool {
+        let room = self.size() / 2;
+        self.ceiling = Some(room);
+        self.shorten(room, |tokens| {
+            format!("the server refused the chat, of about {tokens} tokens, as too long")
+        })
+    }
+
+    fn size(&self) -> usize {
+        self.messages.iter().map(size).sum()
+    }
+
+    /// Cuts the latest results if they could never fit. Then drops whole earlier turns, and this run's oldest
+    /// steps, each with its results. The instructions, the goal and the latest step always stay.
+    fn shorten(&mut self, budget: usize, why: impl Fn(usize) -> String) -> bool {
+        let before = self.size();
         if before <= budget {
-            return;
+            return false;
         }
+        let cut = self.cut_latest_results(budget);
         // Well below the budget, so that the next steps keep this prefix, which servers cache.
-        let (mut bytes, mut turns, mut steps) = (before, 0, 0);
+        let (mut bytes, mut turns, mut steps) = (self.size(), 0, 0);
         while bytes > budget / 4 * 3 {
             let is_turn = self.goal_at > 1;
             let start = if is_turn { 1 } else { 2 };
@@ -79,11 +104,33 @@ impl Chat {
             }
         }
         if bytes < before {
-            let tokens = before / BYTES_PER_TOKEN;
+            let cut = if cut == 0 { String::new() } else { format!("; results cut: {cut}") };
             events::context_pruned(
-                &format!("earlier turns: {turns}; earlier steps: {steps}"),
-                &format!("the chat had about {tokens} tokens, and its budget is {budget_tokens}"),
+                &format!("earlier turns: {turns}; earlier steps: {steps}{cut}"),
+                &why(before / BYTES_PER_TOKEN),
             );
+        }
+        bytes < before
+    }
+
+    /// They get half of the room that is left, so that the chat keeps some of its past.
+    fn cut_latest_results(&mut self, budget: usize) -> usize {
+        let is_result = |message: &&Message| matches!(message, Message::Tool(_));
+        let first = self.messages.len() - self.messages.iter().rev().take_while(is_result).count();
+        let staying: usize =
+            [0, self.goal_at, first - 1].iter().map(|at| size(&self.messages[*at])).sum();
+        let room = budget.saturating_sub(staying);
+        let results: Vec<&mut String> = self.messages[first..]
+            .iter_mut()
+            .filter_map(|message| match message {
+                Message::Tool(result) => Some(&mut result.content),
+                _ => None,
+            })
+            .collect();
+        if results.iter().map(|it| it.len()).sum::<usize>() <= room {
+            0
+        } else {
+            cut::to_fit(results, room / 2)
         }
     }
 }

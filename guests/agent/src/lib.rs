@@ -2,6 +2,7 @@
 //! decision.
 
 mod chat;
+mod cut;
 mod explain;
 mod history;
 mod memory;
@@ -10,6 +11,9 @@ use bulkhead_guest::model::{self, Finish, ModelError};
 use bulkhead_guest::{Agent, Call, Context, Decision, StopReason, export_agent};
 
 use chat::Chat;
+
+/// How the host's word on a refusal starts, where a shorter chat might do.
+const TOO_LONG: &str = "the chat is too long";
 
 #[derive(Default)]
 struct ModelAgent {
@@ -23,9 +27,14 @@ impl Agent for ModelAgent {
         self.chat.catch_up(&context);
         // Memory calls are the agent's own, so it goes round until the model wants the host.
         loop {
-            self.chat.shorten_to(context.budget_tokens);
+            self.chat.shorten_to(context.budget_tokens, &tools);
             let reply = match model::complete(self.chat.messages(), &tools) {
                 Ok(reply) => reply,
+                Err(ModelError::Rejected(why))
+                    if why.starts_with(TOO_LONG) && self.chat.halve() =>
+                {
+                    continue;
+                }
                 Err(
                     ModelError::Unavailable(why)
                     | ModelError::Rejected(why)

@@ -1,6 +1,8 @@
 //! `http_get`, written with an ordinary HTTP crate. It knows nothing of origins or credentials.
 
 use bulkhead_guest::{SideEffect, Tool, export_tools};
+use encoding_rs::{Encoding, UTF_8};
+use mime::Mime;
 use serde::Deserialize;
 use wstd::http::error::ErrorCode;
 use wstd::http::{Body, Client, Error, Request, Uri};
@@ -49,7 +51,9 @@ async fn get(url: String) -> Result<String, Error> {
             uri = within_origin(&uri, location).ok_or_else(elsewhere)?;
             continue;
         }
-        let body = String::from_utf8_lossy(response.body_mut().contents().await?).into_owned();
+        let kind =
+            response.headers().get("content-type").and_then(|it| it.to_str().ok()?.parse().ok());
+        let body = as_text(kind.as_ref(), response.body_mut().contents().await?);
         return if status.is_success() {
             Ok(body)
         } else {
@@ -57,6 +61,17 @@ async fn get(url: String) -> Result<String, Error> {
         };
     }
     Err(Error::msg(format!("it redirects more than {MAX_REDIRECTS} times")))
+}
+
+/// In the charset that its type names, or else UTF-8. What is not text is described.
+fn as_text(kind: Option<&Mime>, body: &[u8]) -> String {
+    let charset =
+        kind.and_then(|it| Encoding::for_label(it.get_param(mime::CHARSET)?.as_str().as_bytes()));
+    let (text, _, is_broken) = charset.unwrap_or(UTF_8).decode(body);
+    if kind.is_some_and(|it| it.type_() == mime::TEXT) || !(is_broken || text.contains('\0')) {
+        return text.into_owned();
+    }
+    format!("[{}: {} bytes, not shown]", kind.map_or("binary data", Mime::essence_str), body.len())
 }
 
 /// Where a redirect leads, if that is the same origin.

@@ -92,14 +92,14 @@ impl Folder {
             && walk(path).1.iter().any(|step| *step != self.host && step.starts_with(&self.host))
     }
 
-    pub(super) fn open_in(&self, wasi: &mut WasiCtxBuilder) -> Result<(), String> {
+    pub(super) fn open_in(&self, wasi: &mut WasiCtxBuilder) -> wasmtime::Result<()> {
         let perms = if self.write { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
         let created = if self.write { fs::create_dir_all(&self.host) } else { Ok(()) };
         let opened = created
             .map_err(Into::into)
             .and_then(|()| wasi.preopened_dir(&self.host, &self.guest, perms));
         opened.map(drop).map_err(|cause| {
-            format!("the folder granted as {} can't be opened: {cause}", self.guest)
+            cause.context(format!("the folder granted as {} can't be opened", self.guest))
         })
     }
 }

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, HOST, RANGE};
-use http::{HeaderValue, Method};
+use http::{HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, Full};
 use serde_json::{Value, json};
 use url::{Position, Url};
@@ -14,7 +14,7 @@ use wasmtime_wasi_http::{Error as HttpError, RequestOptions, WasiBody, WasiHttpH
 
 use super::{Caller, Routes};
 use crate::manifest::{Breach, Limit};
-use crate::net::{NetError, Origin, Request, Response};
+use crate::net::{self, NetError, Origin, Request, Response};
 use crate::trace::Journal;
 use crate::vocabulary::EventType;
 
@@ -41,6 +41,9 @@ struct Ledger {
     open: BTreeMap<usize, (Instant, Value)>,
     /// Requests that may have reached a server, and got no answer.
     unanswered: usize,
+    /// An answer to a request that changes things, which leaves it open whether it did.
+    doubtful: Option<StatusCode>,
+    had_no_room: bool,
     breach: Option<Breach>,
 }
 
@@ -144,6 +147,15 @@ impl Traffic {
         self.ledger().unanswered > 0
     }
 
+    pub fn doubtful_status(&self) -> Option<StatusCode> {
+        self.ledger().doubtful
+    }
+
+    /// Whether a request was not sent for the host's own lack of files.
+    pub fn had_no_room(&self) -> bool {
+        self.ledger().had_no_room
+    }
+
     fn ledger(&self) -> MutexGuard<'_, Ledger> {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -203,8 +215,7 @@ impl Traffic {
         options: RequestOptions,
     ) -> Result<http::Response<Vec<u8>>, Failure> {
         let request = self.prepare(url, request).await?;
-        let (is_head, scrubber) =
-            (request.method == Method::HEAD, self.journal().redactor.scrubber());
+        let (method, scrubber) = (request.method.clone(), self.journal().redactor.scrubber());
         {
             let mut ledger = self.ledger();
             let Some((_, event)) = ledger.open.get_mut(&number) else {
@@ -237,26 +248,37 @@ impl Traffic {
         let outcome = outcome.map_err(|_| {
             Failure(HttpError::HttpResponseTimeout, "the tool's own timeout passed".to_owned())
         })?;
-        if matches!(outcome, Ok(_) | Err(NetError::Connect(_))) {
-            self.ledger().unanswered -= 1;
-        }
+        self.note(&method, &outcome);
         let Response { status, mut headers, body } = outcome.map_err(|cause| {
             let error = match cause {
-                NetError::Connect(_) => HttpError::DestinationUnavailable,
-                NetError::Lost(_) => HttpError::ConnectionTerminated,
+                NetError::Connect(_) | NetError::NoRoom(_) => HttpError::DestinationUnavailable,
+                NetError::Lost(_) | NetError::Silent(_) => HttpError::ConnectionTerminated,
                 NetError::TooLarge => HttpError::HttpResponseBodySize(None),
                 NetError::Compressed => HttpError::HttpResponseContentCoding(None),
             };
             Failure(error, cause.to_string())
         })?;
 
-        if !is_head {
+        if method != Method::HEAD {
             // Scrubbing may have changed the length.
             headers.insert(CONTENT_LENGTH, HeaderValue::from(body.len()));
         }
         let mut response = http::Response::new(body);
         (*response.status_mut(), *response.headers_mut()) = (status, headers);
         Ok(response)
+    }
+
+    fn note(&self, method: &Method, outcome: &Result<Response, NetError>) {
+        let mut ledger = self.ledger();
+        match outcome {
+            Ok(Response { status, .. }) if !method.is_safe() && net::leaves_in_doubt(*status) => {
+                ledger.doubtful = Some(*status);
+            }
+            Ok(_) | Err(NetError::Connect(_)) => {}
+            Err(NetError::NoRoom(_)) => ledger.had_no_room = true,
+            Err(_) => return,
+        }
+        ledger.unanswered -= 1;
     }
 
     /// Decides on the parsed URL, and builds the request anew from the granted origin.

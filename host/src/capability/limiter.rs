@@ -2,7 +2,7 @@
 
 use wasmtime::ResourceLimiter;
 
-use crate::files::MIB;
+use crate::files::{MIB, is_shortage};
 use crate::manifest::{Limit, Limits};
 use crate::trace::Halt;
 
@@ -45,6 +45,11 @@ impl ResourceLimiter for Limiter {
         let total = self.table_elements.saturating_add(desired - current);
         self.limits.check(Limit::TableElements, total).map_err(Halt::from)?;
         Ok(grow(&mut self.table_elements, total, desired, maximum))
+    }
+
+    /// Wasmtime also calls this for growth past the guest's own maximum, which is the guest's to handle.
+    fn memory_grow_failed(&mut self, error: wasmtime::Error) -> wasmtime::Result<()> {
+        if is_shortage(error.as_ref()) { Err(error) } else { Ok(()) }
     }
 
     fn instances(&self) -> usize {

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::bindings::imports::{self as wit, types};
-use super::{Caller, GuestState};
+use super::{Caller, GuestState, OwnWrites};
 use crate::manifest::Limit;
 use crate::memory::{Note, WriteRefusal};
-use crate::store::{EntryOrigin, EntryState};
+use crate::store::{Entry, EntryOrigin, EntryState};
 use crate::trace::{Effects, Halt};
 use crate::vocabulary::{EventType, Scope, Tier};
 
@@ -70,7 +70,16 @@ pub async fn write(
             untrusted: untrusted || journal.tally().untrusted,
         };
         let text = journal.redactor.scrubber().text(&text).into_owned();
-        Ok(match run.identity.new_entry(tier, scope, text, origin) {
+        let rule = if call == 0 { run.outside()?.own_writes } else { OwnWrites::Allowed };
+        let entry =
+            run.identity.new_entry(tier, scope, text, origin).and_then(|entry| match rule {
+                OwnWrites::Allowed => Ok(entry),
+                OwnWrites::Quarantined => Ok(Entry { state: EntryState::Quarantined, ..entry }),
+                OwnWrites::Denied => {
+                    Err(WriteRefusal::OutOfScope("the policy for memory_write is deny".to_owned()))
+                }
+            });
+        Ok(match entry {
             Ok(entry) => (
                 Write {
                     id: Some(entry.id.clone()),

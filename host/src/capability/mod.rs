@@ -7,6 +7,7 @@ mod folders;
 mod grants;
 mod http;
 mod http_setters;
+mod journalled;
 mod limiter;
 mod memory;
 mod model;
@@ -22,9 +23,10 @@ use wasmtime::component::{HasSelf, Linker};
 pub use folders::{Folder, Protected};
 pub use grants::Grants;
 pub use http::{HttpGate, Traffic};
+pub use journalled::{CallInfo, JournalledInterface};
 pub use memory::{Lookup, read as read_memory, write as write_memory};
 pub use routes::Routes;
-pub use state::{Caller, GuestState, Outside, Reach, RunContext};
+pub use state::{Caller, GuestState, Outside, OwnWrites, Reach, RunContext};
 pub use wasi::{is_inert, link_inert};
 
 use crate::error::{Result, bad_input};
@@ -34,7 +36,8 @@ use crate::vocabulary::Tier;
 /// Granted by `http = […]` in a tool's table, and never by name.
 pub const HTTP: &str = "wasi:http";
 
-type Link = Arc<dyn Fn(&mut Linker<GuestState>) -> wasmtime::Result<()> + Send + Sync>;
+/// It is given the capability as it was finally set up.
+type Link = Arc<dyn Fn(&Capability, &mut Linker<GuestState>) -> wasmtime::Result<()> + Send + Sync>;
 
 /// One thing that can be granted: a name, the interfaces that it stands for, and how to link them.
 #[derive(Clone)]
@@ -45,6 +48,8 @@ pub struct Capability {
     pub(crate) implies: Vec<String>,
     pub(crate) writes: bool,
     pub(crate) reads: Option<Tier>,
+    /// Whether its calls pass through the journal.
+    pub(crate) is_journalled: bool,
     pub(crate) link: Link,
 }
 
@@ -52,8 +57,9 @@ impl Capability {
     /// A capability for `interface`, such as `acme:billing/refunds`, with no version. Its grant has
     /// the interface's own name: `refunds`. `ability` completes "it can …" in an inspection.
     ///
-    /// What it returns does not pass through the journal, so an agent that imports it can be
-    /// continued and replayed only if it answers the same each time. Tools have no such need.
+    /// Its calls do not pass through the journal. So a run whose agent imports it can't be replayed, and
+    /// when such a run is continued, its calls are made again. For an agent, prefer
+    /// [`journalled`](Self::journalled). Tools have no such need.
     pub fn new(
         interface: &str,
         ability: &str,
@@ -66,8 +72,18 @@ impl Capability {
             implies: Vec::new(),
             writes: true,
             reads: None,
-            link: Arc::new(link),
+            is_journalled: false,
+            link: Arc::new(move |_, linker| link(linker)),
         }
+    }
+
+    /// One of the host's own, which see to the journal themselves.
+    fn built_in(
+        interface: &str,
+        ability: &str,
+        link: impl Fn(&mut Linker<GuestState>) -> wasmtime::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { is_journalled: true, ..Self::new(interface, ability, link) }
     }
 
     /// Says that it changes nothing. Otherwise, a tool that holds it counts as `write`.
@@ -92,7 +108,7 @@ impl Default for Capabilities {
     fn default() -> Self {
         macro_rules! row {
             ($module:ident, $ability:literal) => {
-                Capability::new(
+                Capability::built_in(
                     &format!("bulkhead:agent/{}", stringify!($module).replace('_', "-")),
                     $ability,
                     |linker| {
@@ -104,7 +120,7 @@ impl Default for Capabilities {
                 )
             };
         }
-        let http = Capability::new(HTTP, "make HTTP requests", http_setters::link);
+        let http = Capability::built_in(HTTP, "make HTTP requests", http_setters::link);
         let http_interfaces = ["types", "outgoing-handler"].map(|name| format!("{HTTP}/{name}"));
         Self(vec![
             row!(read_memory, "search memory").read_only().implying_tiers("read"),

@@ -17,7 +17,7 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
     // A chat grows with each step, and its parts are in the journal already.
     let bytes = json::to_bytes(&chat);
     let request = json!({ "request": json::digest(&bytes), "messages": chat.messages.len() });
-    let mut waited = false;
+    let (mut waited, mut outlasts_the_run) = (false, false);
     let live = async {
         let model = run
             .outside()?
@@ -28,11 +28,20 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
         if waited {
             journal.commit().await?;
         }
-        Ok((model.complete(&chat, bytes.len(), journal, call).await, Effects::default()))
+        let prepared = run.conversation().prepare(&chat, model.name());
+        let completion = model.complete(&prepared, bytes.len(), journal, call).await?;
+        outlasts_the_run = completion.outlasts_the_run;
+        Ok((completion, Effects::default()))
     };
     let completion = journal.exchange(call, EventType::ModelCall, request, live).await?;
     if waited {
         journal.commit().await?;
+    }
+    if outlasts_the_run && call == 0 {
+        return Err(journal.limits.breach(Limit::Timeout).into());
+    }
+    if let Outcome::Reply(reply) = &completion.outcome {
+        run.conversation().note(&chat, &reply.message);
     }
     // A script costs nothing.
     if completion.attempts > 0 {

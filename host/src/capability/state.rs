@@ -1,6 +1,7 @@
 //! What the host keeps for one instance.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use wasmtime::component::ResourceTable;
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
@@ -14,7 +15,7 @@ use super::{Folder, Routes, wasi};
 use crate::error::{Error, Result};
 use crate::manifest::Limits;
 use crate::memory::{Embedder, Identity, Reader};
-use crate::model::Model;
+use crate::model::{Conversation, Model};
 use crate::store::Store;
 use crate::trace::{Halt, Journal};
 use crate::vocabulary::Tier;
@@ -28,22 +29,45 @@ pub struct RunContext {
     pub identity: Identity,
     /// A replay has none.
     pub outside: Option<Outside>,
+    conversation: Mutex<Conversation>,
+}
+
+/// What becomes of the agent's own writes to memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OwnWrites {
+    Allowed,
+    Quarantined,
+    Denied,
 }
 
 pub struct Outside {
     pub store: Store,
     pub model: Option<Arc<Model>>,
     pub embedder: Option<Arc<Embedder>>,
+    pub own_writes: OwnWrites,
+    /// Whether the run was resumed after its thread had gone on, so that it writes nothing without a person.
+    pub is_overtaken: bool,
 }
 
 impl RunContext {
+    pub fn new(journal: Journal, identity: Identity, outside: Option<Outside>) -> Self {
+        Self { journal, identity, outside, conversation: Mutex::default() }
+    }
+
+    pub fn conversation(&self) -> MutexGuard<'_, Conversation> {
+        self.conversation.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub async fn reader(&self, tiers: &[Tier]) -> Result<Reader<'_>> {
         let Outside { store, embedder, .. } = self.outside()?;
         // A search will wait on the outside.
         if embedder.is_some() {
             self.journal.commit().await?;
         }
-        Ok(Reader::new(store, embedder.as_deref(), &self.identity, tiers))
+        // They are only a help, so the run keeps at least half of its time for the rest.
+        let (now, deadline) = (Instant::now(), self.journal.deadline());
+        let embeddings_until = now + deadline.saturating_duration_since(now) / 2;
+        Ok(Reader::new(store, embedder.as_deref(), embeddings_until, &self.identity, tiers))
     }
 
     pub fn outside(&self) -> Result<&Outside> {
@@ -94,7 +118,7 @@ pub struct GuestState {
 }
 
 impl GuestState {
-    pub(crate) fn new(reach: Reach<'_>, limits: &Limits) -> Result<Self, String> {
+    pub(crate) fn new(reach: Reach<'_>, limits: &Limits) -> wasmtime::Result<Self> {
         let output = Output::new(limits.max_output_bytes);
         let mut wasi = wasi::inert(&output);
         let (caller, clock, http) = match reach {

@@ -227,7 +227,7 @@ pub enum Command {
         #[arg(long)]
         not_happened: bool,
     },
-    /// Go on with a run that was interrupted
+    /// Go on with a run that was interrupted, or that stopped because its model was down
     Resume {
         /// A run's id, the start of one, or `last`
         run: String,

@@ -80,7 +80,7 @@ pub fn main() -> ExitCode {
         match error {
             Error::Input(_) | Error::NotFound(_) | Error::Conflict(_) => Exit::BadInput,
             Error::NotGranted(_) => Exit::NotGranted,
-            Error::Host(_) => Exit::Stopped,
+            Error::Host(_) | Error::Busy(_) => Exit::Stopped,
         }
     });
     ExitCode::from(exit as u8)
@@ -119,6 +119,21 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
         app.common.manifest =
             host.manifest().path().filter(|_| !host.is(&app.host)).map(Path::to_owned);
         app.host = host;
+    }
+    // A run makes a store as a matter of course. For these, a new one most often means the wrong folder.
+    let expects_a_store = matches!(
+        command,
+        Command::Memory { .. }
+            | Command::Ui(_)
+            | Command::Serve(_)
+            | Command::Mcp { .. }
+            | Command::Prune { .. }
+    );
+    if let Some(folder) = app.host.missing_store().filter(|_| expects_a_store) {
+        app.screen.warn(&format!(
+            "there is no store in {}, so this starts a new one. To use another, pass --store",
+            folder.display()
+        ));
     }
     let outcome = Box::pin(app.execute(command)).await;
     app.host.shutdown().await;

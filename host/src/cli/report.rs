@@ -50,7 +50,7 @@ pub fn outcome(run: &Run, common: Option<&Common>) -> String {
             .filter(|_| run.waiting.is_empty())
             .map(|why| format!("{} {}", style("why:").bold(), text::brief(why, 2000))),
     );
-    if run.stop_reason == Some(StopReason::Interrupted) {
+    if run.resumable || run.stop_reason == Some(StopReason::Interrupted) {
         out.extend(command("resume", "").map(|command| format!("to go on:\n{command}")));
     }
     out.join("\n")

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::args::{Command, GrantArgs, WhoseArgs};
 use super::{App, signals};
-use crate::web::{self, Api, Dashboard, Tokens};
+use crate::web::{self, Api, Dashboard, Room, Tokens};
 use crate::{AgentOptions, HostBuilder, Result, mcp};
 
 #[derive(Args)]
@@ -54,7 +54,12 @@ impl App {
     pub(super) async fn serve(&self, args: ServeArgs) -> Result<()> {
         let (tokens, address) = (Tokens::from_env()?, SocketAddr::new(args.host, args.port));
         let agent = self.host.agent(AgentOptions::default()).await?;
-        let api = Api::open(self.host.clone(), agent, tokens, args.max_runs.get().into()).await?;
+        let wanted = args.max_runs.get().into();
+        let room = Room::for_runs(wanted);
+        if room.runs < wanted {
+            self.screen.warn(&format!("this process may open only {} files, so it takes {} runs at once. For {wanted}, raise `ulimit -n` to {}", room.files, room.runs, Room::files_needed(wanted)));
+        }
+        let api = Api::open(self.host.clone(), agent, tokens, room).await?;
         let (listener, address) = web::listen(address).await?;
         if !address.ip().is_loopback() {
             self.screen.warn("other machines can reach this, and its tokens travel in the clear. Put it behind a proxy with TLS");
@@ -64,9 +69,8 @@ impl App {
             screen.tell("stopping, once the runs that are going on have ended");
         });
         self.screen.share();
-        api.resume_interrupted().await?;
-        self.announce("listening on", &format!("http://{address}"))?;
-        api.serve(listener, stop, Duration::from_secs(args.drain.into())).await
+        let ready = || self.announce("listening on", &format!("http://{address}"));
+        api.serve(listener, stop, Duration::from_secs(args.drain.into()), ready).await
     }
 
     pub(super) async fn mcp(&self, grants: GrantArgs, whose: WhoseArgs) -> Result<()> {

@@ -25,6 +25,7 @@ pub fn from_messages(messages: &[Value], toolbox: &Toolbox) -> Result<GivenTurns
                     calls: Vec::new(),
                     answer: None,
                     stop_reason: StopReason::Blocked,
+                    reasoning: Vec::new(),
                 });
             }
             (_, None) => return Err("it must start with a message from the user".to_owned()),

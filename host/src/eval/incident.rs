@@ -78,7 +78,7 @@ impl Host {
         }
         expected.entry("stopReason").or_insert(json!(STOPS_AFTER_A_FIX));
 
-        let mut recorded = happenings(&self.unsealed(&stored).await?)?;
+        let mut recorded = happenings(&self.unsealed(&stored).await?, self.store().await?)?;
         recorded.shift_insert(1, "expected".to_owned(), expected.into());
         let case_id = incident.case_id.unwrap_or_else(|| format!("incident-{}", &id[..8]));
         let mut case = without_empty(json!({
@@ -123,7 +123,7 @@ fn without_empty(object: Value) -> Map<String, Value> {
 }
 
 /// All that came into the run, in a case's terms.
-fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
+fn happenings(recording: &Recording, store: &crate::store::Store) -> Result<Map<String, Value>> {
     let start = recording.start()?;
     let (mut memory, mut script, mut answers) = (Vec::new(), Vec::new(), Vec::new());
     let (mut results, mut approvals) =
@@ -179,9 +179,9 @@ fn happenings(recording: &Recording) -> Result<Map<String, Value>> {
             _ => {}
         }
     }
-    let of_thread = start.identity.owner().task();
+    let owner = start.identity.owner();
     let task = Some(start.identity.task)
-        .filter(|task| *task != recording.id && Some(task) != of_thread.as_ref());
+        .filter(|task| *task != recording.id && !store.is_task_of_thread(owner, task));
     Ok(without_empty(json!({
         "input": start.goal, "history": earlier, "task": task, "user": start.identity.user, "memory": memory,
         "script": script, "toolResults": results, "approvals": approvals, "answers": answers,

@@ -98,7 +98,7 @@ async fn try_run(
         eval_case: Some(case.id.clone()),
         ..RunOptions::default()
     };
-    let start = host.start(&id, agent.into(), &agent.wasm.digest, options, &stage)?;
+    let start = host.start(&id, agent.into(), &agent.wasm.digest, options, &stage).await?;
     if case.run_writes {
         stage.store.add_entries(&tenant, plan.memory.clone()).await?;
     } else {
@@ -166,10 +166,11 @@ async fn see_through(
             };
             Some(continuation.call(&waiting.call_id).by("the eval case"))
         });
-        let Some(said) = next.map(|it| it.to_record(&recording)).transpose()?.flatten() else {
+        let Some(record) = next.map(|it| it.to_record(&recording)).transpose()?.flatten() else {
             return Ok((recording, run));
         };
         let stored = stage.store.run(&run.run_id).await?;
+        let said = run::Said { record, occasion: crate::store::Occasion::Decision, slot: None };
         recording =
             stage.proceed(&stored, recording, Some(&plan.agent.linked), said).await?.original;
     }
@@ -226,7 +227,9 @@ async fn try_transcript(
     let listing = run::listing(&id, AGENT, transcript.goal(), &identity, started_at, redactor);
     let listing = NewRun { eval_case: Some(redactor.label(&case.id)), ..listing };
     let store = scratch.take(&Arc::default()).await?;
-    store.begin_run(listing, Batch { stop: path.stop_reason, ..writer.take_batch() }).await?;
+    let whole = Batch { stop: path.stop_reason, ..writer.take_batch() };
+    // Nobody else can write to a private store, so there is nothing to wait for.
+    store.begin_run(listing, whole, crate::store::Patience::of(std::time::Duration::ZERO)).await?;
     result.run_id = Some(id);
     scratch.give_back(store, Some(Arc::default())).await.map(Some)
 }

@@ -8,6 +8,7 @@ use tokio::sync::OnceCell;
 use super::Host;
 use crate::capability::{Folder, Grants};
 use crate::error::Result;
+use crate::run::Policy;
 use crate::sandbox::{LinkedAgent, Wasm};
 
 /// Imports are static, so the built-in agent has a build for each of these grants, and one for neither.
@@ -60,13 +61,20 @@ pub(super) struct Chosen {
     pub grants: Grants,
     /// What it would hold with no `revoke`.
     unrevoked: Grants,
+    is_built_in: bool,
 }
 
 impl Host {
     /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
     pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
         self.warm_up();
-        let Chosen { wasm, grants, unrevoked } = self.choose_agent(&options).await?;
+        let Chosen { mut wasm, grants, unrevoked, is_built_in } =
+            self.choose_agent(&options).await?;
+        // Policy has no say in an import. So where it has a rule on memory, the imports are left out.
+        let memory_tools = is_built_in && Policy::restricts_memory(self.manifest());
+        if memory_tools {
+            wasm = Wasm::new(&wasm.name, BUILT_IN_BARE);
+        }
         let remedy = |missing: &[&str]| {
             let (revoked, never_granted): (Vec<&str>, Vec<&str>) =
                 missing.iter().partition(|name| unrevoked.contains(name));
@@ -85,10 +93,9 @@ impl Host {
             }
             format!("To allow it, {}", steps.join(", and "))
         };
-        Ok(Agent {
-            linked: self.sandbox().await?.link_agent(wasm, grants, remedy).await?,
-            kept: Arc::default(),
-        })
+        let mut linked = self.sandbox().await?.link_agent(wasm, grants, remedy).await?;
+        linked.memory_tools = memory_tools;
+        Ok(Agent { linked, kept: Arc::default() })
     }
 
     pub(super) async fn choose_agent(&self, options: &AgentOptions) -> Result<Chosen> {
@@ -113,6 +120,6 @@ impl Host {
             let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
             Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
         };
-        Ok(Chosen { wasm, grants, unrevoked })
+        Ok(Chosen { wasm, grants, unrevoked, is_built_in: path.is_none() })
     }
 }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 use secrecy::SecretString;
 use tokio::sync::{Mutex, OnceCell};
 
-use super::{Host, Parts, RunRef};
+use super::{Host, Parts};
 use crate::capability::{Capabilities, Capability, Grants};
-use crate::error::{Result, bad_input};
+use crate::error::Result;
 use crate::manifest::Manifest;
 use crate::memory::Embedder;
 use crate::net::Network;
 use crate::progress::{self, Observer, Progress};
+use crate::run::Control;
 use crate::sandbox::Cache;
 use crate::secret::{Credentials, Masker};
+use crate::store::Store;
 use crate::telemetry::Telemetry;
 use crate::tool::NativeTool;
 
@@ -27,6 +29,8 @@ pub struct HostBuilder {
     observer: Option<Observer>,
     tools: Vec<NativeTool>,
     exports_spans: bool,
+    control: Arc<Control>,
+    open_store: Option<Store>,
 }
 
 impl HostBuilder {
@@ -43,6 +47,21 @@ impl HostBuilder {
             observer: None,
             tools: Vec::new(),
             exports_spans: false,
+            control: Arc::default(),
+            open_store: None,
+        }
+    }
+
+    /// For another manifest on the same store. The two hosts stop together, and share their room for runs.
+    pub(super) fn beside(Host(first): &Host, manifest: Manifest) -> Self {
+        Self {
+            store: first.store_folder.clone(),
+            cache: first.cache_folder.clone(),
+            observer: first.observer.clone(),
+            exports_spans: first.telemetry.is_some(),
+            control: first.control.clone(),
+            open_store: first.store.get().cloned(),
+            ..Self::new(manifest)
         }
     }
 
@@ -124,6 +143,7 @@ impl HostBuilder {
                 .flatten(),
             scrubber,
             masker: Arc::new(Masker::new(&manifest)?),
+            manifest_location: super::project::location(&manifest, &store),
             manifest,
             store_folder: store,
             cache_folder: cache,
@@ -131,46 +151,14 @@ impl HostBuilder {
             observer: self.observer,
             credentials,
             network,
-            control: Arc::default(),
+            control: self.control,
             seeded_tenants: Mutex::default(),
-            store: OnceCell::new(),
+            tools_with_memory: Mutex::default(),
+            store: OnceCell::new_with(self.open_store),
             redactor: OnceCell::new(),
             sandbox: OnceCell::new(),
             tools: OnceCell::new(),
             model: OnceCell::new(),
         })))
-    }
-}
-
-impl Host {
-    /// This store with the manifest that the run was started with, so that it goes on under its own
-    /// project's tools and policy.
-    pub(crate) async fn for_run(&self, run: &str) -> Result<Self> {
-        let run = self.trace(&RunRef::Stored(run.to_owned())).await?;
-        let Some(path) = run
-            .manifest
-            .map(PathBuf::from)
-            .filter(|it| Some(it.as_path()) != self.manifest().path())
-        else {
-            return Ok(self.clone());
-        };
-        if !path.exists() {
-            let (id, path) = (run.run_id, path.display());
-            return Err(bad_input!(
-                "run {id} was started with {path}, which is not here. Name it with --manifest"
-            ));
-        }
-        HostBuilder {
-            store: self.0.store_folder.clone(),
-            cache: self.0.cache_folder.clone(),
-            observer: self.0.observer.clone(),
-            exports_spans: self.0.telemetry.is_some(),
-            ..HostBuilder::new(Manifest::load(path)?)
-        }
-        .build()
-    }
-
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
     }
 }

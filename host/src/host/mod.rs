@@ -5,13 +5,14 @@ mod audit;
 mod builder;
 mod export;
 mod options;
+mod project;
 mod replay;
 mod retention;
 mod run;
 mod session;
 mod stats;
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -35,7 +36,7 @@ use crate::memory::{Embedder, Memory};
 use crate::model::Model;
 use crate::net::Network;
 use crate::progress::{self, Observer};
-use crate::run::{Control, Policy, Tools};
+use crate::run::{Capacity, Control, Policy, Tools};
 use crate::sandbox::{Inspection, Sandbox, Wasm};
 use crate::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::store::{RunFilter, RunSummary, Store};
@@ -54,6 +55,8 @@ pub struct Host(Arc<Parts>);
 
 struct Parts {
     manifest: Manifest,
+    /// As a run records it.
+    manifest_location: Option<String>,
     store_folder: PathBuf,
     cache_folder: Option<PathBuf>,
     capabilities: Capabilities,
@@ -66,7 +69,9 @@ struct Parts {
     native_tools: Vec<NativeTool>,
     telemetry: Option<Telemetry>,
     control: Arc<Control>,
-    seeded_tenants: Mutex<HashSet<String>>,
+    seeded_tenants: Mutex<HashMap<String, Arc<OnceCell<()>>>>,
+    /// The project's tools and the host's for memory, by the grants of the agent that gets them.
+    tools_with_memory: Mutex<HashMap<Vec<String>, Arc<Tools>>>,
     store: OnceCell<Store>,
     redactor: OnceCell<Arc<Redactor>>,
     sandbox: OnceCell<Sandbox>,
@@ -96,22 +101,29 @@ impl Host {
 
     /// A tenant's memory, with the project's seed loaded.
     pub async fn memory(&self, tenant: &str) -> Result<Memory> {
+        let memory = self.seeded_memory(tenant).await?;
+        memory.store.settle_imports(Some(&memory.tenant)).await.map(|()| memory)
+    }
+
+    async fn seeded_memory(&self, tenant: &str) -> Result<Memory> {
         check_name("tenant", tenant)?;
         let Parts { manifest, seeded_tenants, .. } = &*self.0;
         let memory = self.memory_in(self.store().await?, tenant);
         if let Some(seed) = &manifest.memory.seed {
-            let mut seeded = seeded_tenants.lock().await;
-            if !seeded.contains(tenant) {
-                Box::pin(memory.load_seed(&manifest.resolve(seed))).await?;
-                seeded.insert(tenant.to_owned());
-            }
+            // One for each tenant, so that a new one's seed holds up no other's runs.
+            let seeded = seeded_tenants.lock().await.entry(tenant.to_owned()).or_default().clone();
+            seeded
+                .get_or_try_init(|| {
+                    Box::pin(async { memory.load_seed(&manifest.resolve(seed)).await })
+                })
+                .await?;
         }
         Ok(memory)
     }
 
     /// Stops every run of this host, now and later, as `interrupted`. Each can be resumed.
     pub fn interrupt(&self) {
-        self.0.control.interrupt();
+        self.0.control.interrupted.cancel();
     }
 
     /// Lets MCP servers end by themselves, and sends the spans that are left. It takes under a second.
@@ -135,7 +147,16 @@ impl Host {
     }
 
     pub(crate) fn is_interrupted(&self) -> bool {
-        self.0.control.is_interrupted()
+        self.0.control.interrupted.is_cancelled()
+    }
+
+    pub(crate) fn capacity(&self) -> &Capacity {
+        &self.0.control.capacity
+    }
+
+    /// The store's folder, if the first use would make a new store there.
+    pub(crate) fn missing_store(&self) -> Option<&Path> {
+        (!self.has_store()).then_some(&self.0.store_folder)
     }
 
     pub(crate) fn memory_in(&self, store: &Store, tenant: &str) -> Memory {
@@ -223,7 +244,15 @@ impl Host {
         let load = || async {
             let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
             let (sandbox, observer) = (self.sandbox().await?, &self.observer());
-            let loader = Loader { manifest, sandbox, credentials, network, observer, protected };
+            let loader = Loader {
+                manifest,
+                sandbox,
+                credentials,
+                scrubber: &self.0.scrubber,
+                network,
+                observer,
+                protected,
+            };
             let toolbox = Toolbox::load(&loader, &self.0.native_tools)
                 .await
                 .map_err(|it| it.map(|text| self.scrub(text)))?;

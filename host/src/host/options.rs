@@ -120,7 +120,7 @@ impl RunOptions {
 
 impl Host {
     /// A new run's first record. `digest` is the agent's.
-    pub(crate) fn start(
+    pub(crate) async fn start(
         &self,
         id: &str,
         agent: AgentVersion,
@@ -148,12 +148,23 @@ impl Host {
             options.user,
             options.thread,
         );
-        let task =
-            options.task.or_else(|| Owner::new(&tenant, user.as_deref(), thread.as_deref()).task());
+        let task = match options.task {
+            None if thread.is_some() => {
+                stage
+                    .store
+                    .task_of_thread(
+                        &tenant,
+                        Owner::new(&tenant, user.as_deref(), thread.as_deref()),
+                    )
+                    .await?
+            }
+            named => named,
+        };
         Ok(Start {
             goal,
             eval_case: options.eval_case,
             manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
+            manifest_location: self.0.manifest_location.clone(),
             instructions: manifest.agent.instructions.clone(),
             identity: Identity {
                 tenant,

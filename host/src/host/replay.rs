@@ -74,6 +74,12 @@ impl Host {
             Some(_) => None,
             None => Some(self.link_as_recorded(other.unwrap_or(recorded_agent), &start).await?),
         };
+        if let Some(name) = agent.as_ref().and_then(|agent| agent.unjournalled.first()) {
+            return Err(bad_input!(
+                "run {} can't be replayed: its agent imports the capability `{name}`, whose calls are not in the journal and would be made for real. Define it with `Capability::journalled`",
+                recording.id
+            ));
+        }
         let journal = Journal::new(
             recording.id.clone(),
             recording.first()?.at,
@@ -82,8 +88,7 @@ impl Host {
             tape,
             None,
         );
-        let context =
-            Arc::new(RunContext { journal, identity: start.identity.clone(), outside: None });
+        let context = Arc::new(RunContext::new(journal, start.identity.clone(), None));
         let stop = self
             .0
             .control

@@ -70,7 +70,7 @@ impl Host {
         let memory = self.memory(tenant).await?;
         let user = self.scrub(user);
         if !dry_run {
-            self.0.control.turn_away(Owner::new(&memory.tenant, Some(&user), None));
+            self.capacity().turn_away(Owner::new(&memory.tenant, Some(&user), None));
         }
         memory.store.forget_user(&memory.tenant, &user, dry_run).await
     }

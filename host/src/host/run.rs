@@ -1,5 +1,6 @@
 //! Starting a run, and going on with one.
 
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use crate::capability::Grants;
 use crate::error::{Error, Result, bad_input};
 use crate::model::Model;
 use crate::progress::{Follower, Progress};
-use crate::run::{self, Continuation, Run, Stage, Start, Stopped, Tools};
+use crate::run::{self, Continuation, Policy, Run, Said, Stage, Start, Stopped, Tools};
 use crate::sandbox::{LinkedAgent, Wasm};
 use crate::secret::Redactor;
-use crate::store::RunSummary;
+use crate::store::{MAX_TRIES, Occasion, RunSummary};
 use crate::trace;
 use crate::vocabulary::StopReason;
 
@@ -27,11 +28,11 @@ impl Host {
         let (id, linked, follower) = (run::new_run_id(), &agent.linked, options.follower.clone());
         let stage =
             Stage { follower, served: options.served, ..self.stage(Some(linked), None).await? };
-        let start = self.start(&id, linked.into(), &linked.wasm.digest, options, &stage)?;
+        let start = self.start(&id, linked.into(), &linked.wasm.digest, options, &stage).await?;
         if let Some(first) = self.first_of_request(&start, &stage).await? {
             return Ok(first);
         }
-        self.memory(&start.identity.tenant).await?;
+        self.seeded_memory(&start.identity.tenant).await?;
         self.keep(agent).await?;
         match stage.begin(id, &start, Some(linked)).await {
             Err(taken @ Error::Conflict(_)) => {
@@ -41,15 +42,23 @@ impl Host {
         }
     }
 
-    /// Goes on with a run that is blocked or was interrupted, in this process or any other.
+    /// Goes on with a run that is blocked, was interrupted or is [`resumable`](Run::resumable), in this
+    /// process or any other.
     ///
     /// The run keeps its agent, grants and limits. Tools, policy and the model are today's. An error
     /// means that nothing was changed. To resume a run that needs no resuming returns it as it stands.
     pub async fn proceed(&self, run: &str, continuation: Continuation) -> Result<Run> {
         let store = self.store_or_empty().await?;
-        let id = store.summary(run).await?.run_id;
+        let (summary, occasion) = (store.summary(run).await?, continuation.occasion());
+        let id = summary.run_id;
         if continuation.cancellation().is_some_and(|stop| self.0.control.cancel(&id, stop)) {
-            self.until_stopped(&id).await?;
+            // It stops whatever becomes of this host, and only the store can say how.
+            self.until_stopped(&id, false).await?;
+        } else if occasion == Occasion::Resume && summary.stop_reason.is_none() && summary.tries > 0
+        {
+            // A server is at it already.
+            let _waiting = self.capacity().room_to_wait()?;
+            self.until_stopped(&id, true).await?;
         }
         let stored = store.run(&id).await?;
         if let Some(case) = &stored.summary.eval_case {
@@ -58,7 +67,11 @@ impl Host {
             ));
         }
         let recording = self.unsealed(&stored).await?;
-        let Some(said) = continuation.to_record(&recording)? else {
+        let needs_a_person = stored.summary.restored || stored.summary.tries >= MAX_TRIES;
+        let record = continuation
+            .to_record(&recording)?
+            .filter(|_| !(occasion == Occasion::Automatic && needs_a_person));
+        let Some(record) = record else {
             return recording.to_run(&trace::masked(&stored.records));
         };
         let start = recording.start()?;
@@ -77,6 +90,15 @@ impl Host {
             let agent = self.link_as_recorded(wasm, &start).await?;
             (self.stage(Some(&agent), None).await?, Some(agent))
         };
+        // This process may have loaded the manifest days ago.
+        if continuation.approves()
+            && let Some(edited) = self.manifest().as_edited()?
+        {
+            let policy = Arc::new(Policy::of_any_tools(&edited, &stage.tools.toolbox)?);
+            Tools { policy, ..Tools::clone(&stage.tools) }
+                .check_approval(&recording, record.0, &record.1)?;
+        }
+        let said = Said { record, occasion, slot: continuation.slot };
         let stage = Stage { follower: continuation.follower, served: continuation.served, ..stage };
         self.report(&stage.proceed(&stored, recording, agent.as_ref(), said).await?, &stage)
     }
@@ -94,35 +116,49 @@ impl Host {
     /// The run that has this one's idempotency key, once it has stopped.
     async fn first_of_request(&self, start: &Start, stage: &Stage) -> Result<Option<Run>> {
         let Some(request) = start.unrecorded.request else { return Ok(None) };
-        let Some((id, is_restored)) = stage.store.run_of_request(request).await? else {
+        let Some(RunSummary { run_id: id, stop_reason, .. }) =
+            stage.store.run_of_request(request).await?
+        else {
             return Ok(None);
         };
-        stage.follower.observer.as_ref().inspect(|tell| tell(Progress::Run { run_id: &id }));
-        while self.until_stopped(&id).await?.stop_reason == Some(StopReason::Interrupted)
-            && !is_restored
-        {
-            let resume = Continuation::resume().followed_by(stage.follower.clone());
-            match Box::pin(self.proceed(&id, resume)).await {
+        let mut waiting =
+            stop_reason.is_none().then(|| self.capacity().room_to_wait()).transpose()?;
+        let accepted =
+            || stage.follower.observer.as_ref().inspect(|tell| tell(Progress::Run { run_id: &id }));
+        loop {
+            if let Some(_room) = waiting.take() {
+                accepted();
+                // An outage that this request has sat through is its answer too.
+                if self.until_stopped(&id, true).await?.stop_reason != Some(StopReason::Interrupted)
+                {
+                    return self.outcome(&id).await.map(Some);
+                }
+            }
+            let run = self.outcome(&id).await?;
+            let can_go_on =
+                run.resumable || matches!(run.stop_reason, None | Some(StopReason::Interrupted));
+            if !can_go_on || self.check_is_own(&id).await.is_err() {
+                accepted();
+                return Ok(Some(run));
+            }
+            let retry = Continuation::retry(None)
+                .by("a retried request")
+                .followed_by(stage.follower.clone());
+            match Box::pin(self.proceed(&id, retry)).await {
                 Err(Error::Conflict(_)) => tokio::time::sleep(POLL).await,
                 resumed => return resumed.map(Some),
             }
+            waiting = Some(self.capacity().room_to_wait()?);
         }
-        self.outcome(&id).await.map(Some)
     }
 
-    /// Whether [`run`](Self::run) would give an earlier run, and start none.
-    pub(crate) async fn is_retry(&self, options: &RunOptions) -> Result<bool> {
-        let Some(request) = options.request() else { return Ok(false) };
-        Ok(self.store().await?.run_of_request(request).await?.is_some())
-    }
-
-    async fn until_stopped(&self, id: &str) -> Result<RunSummary> {
+    async fn until_stopped(&self, id: &str, or_interrupted: bool) -> Result<RunSummary> {
         loop {
             let summary = self.store().await?.summary(id).await?;
             if summary.stop_reason.is_some() {
                 return Ok(summary);
             }
-            if self.is_interrupted() {
+            if or_interrupted && self.is_interrupted() {
                 return Err(Error::Host(format!(
                     "the host was told to stop while run {id} was going on"
                 )));
@@ -144,7 +180,24 @@ impl Host {
         let remedy = |_: &[&str]| {
             "It gets the grants that the run was recorded with, and no more".to_owned()
         };
-        self.sandbox().await?.link_agent(wasm, grants, remedy).await
+        let mut linked = self.sandbox().await?.link_agent(wasm, grants, remedy).await?;
+        linked.memory_tools = start.agent.memory_tools;
+        Ok(linked)
+    }
+
+    async fn tools_for(&self, agent: Option<&LinkedAgent>) -> Result<Arc<Tools>> {
+        let all = self.tools().await?;
+        let Some(LinkedAgent { grants, .. }) = agent.filter(|it| it.memory_tools) else {
+            return Ok(all.clone());
+        };
+        let (sandbox, mut known) = (self.sandbox().await?, self.0.tools_with_memory.lock().await);
+        Ok(match known.entry(grants.names()) {
+            Entry::Occupied(tools) => tools.get().clone(),
+            Entry::Vacant(place) => {
+                let toolbox = Arc::new(all.toolbox.for_agent(grants, sandbox)?);
+                place.insert(Arc::new(Tools::new(toolbox, all.policy.clone()))).clone()
+            }
+        })
     }
 
     /// The project's own stage, with another model if one is given. The project's model is set up only
@@ -154,13 +207,11 @@ impl Host {
         agent: Option<&LinkedAgent>,
         mut model: Option<Arc<Model>>,
     ) -> Result<Stage> {
-        let tools: Arc<Tools> = self.tools().await?.clone();
+        let tools = self.tools_for(agent).await?;
         if model.is_none() && (agent.is_some_and(|it| it.uses_model) || tools.toolbox.uses_model) {
             model = Some(self.model().await?.clone());
         }
-        if let Some(Err(unset_key)) = self.0.embedder.as_ref().map(|it| &it.headers) {
-            return Err(unset_key.clone());
-        }
+        self.0.embedder.iter().try_for_each(|embedder| embedder.check_key())?;
         Ok(Stage {
             embedder: self.0.embedder.clone(),
             store: self.store().await?.clone(),

@@ -66,12 +66,16 @@ impl ToolSession {
     /// `arguments` is JSON text. The result is the run's answer.
     pub async fn call(&self, tool: &str, arguments: &str) -> Result<Run> {
         let (id, host) = (run::new_run_id(), &self.host);
-        let client = AgentVersion { name: "an MCP client".to_owned(), grants: self.grants.names() };
+        let client = AgentVersion {
+            name: "an MCP client".to_owned(),
+            grants: self.grants.names(),
+            memory_tools: false,
+        };
         let options = self.options.clone().goal(format!("call {tool}"));
         let start = Start {
             call: Some(LoneCall { tool: host.scrub(tool), arguments: host.scrub(arguments) }),
             untrusted: self.has_read_untrusted.load(Ordering::SeqCst),
-            ..host.start(&id, client, "", options, &self.stage)?
+            ..host.start(&id, client, "", options, &self.stage).await?
         };
         let run = host.report(&self.stage.begin(id, &start, None).await?, &self.stage)?;
         let is_untrusted =

@@ -18,7 +18,7 @@ pub use sections::{
 };
 pub use tools::{
     Binding, DirGrant, Either, HttpGrant, McpEndpoint, PolicySection, RestRequest, ToolKind,
-    ToolSection,
+    ToolSection, Unknown,
 };
 
 use crate::error::{Error, Result, bad_input};
@@ -41,6 +41,9 @@ pub struct Manifest {
     pub(crate) redaction: RedactionSection,
     #[serde(skip)]
     path: Option<PathBuf>,
+    /// The path from the root, which a change of working directory does not move.
+    #[serde(skip)]
+    location: Option<PathBuf>,
     #[serde(skip)]
     text: String,
 }
@@ -52,18 +55,40 @@ impl Manifest {
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        // Or the same instructions would be another version where git checks them out with CRLF.
-        let text = files::read_text(path, MAX_MIB)?.replace("\r\n", "\n");
+        let text = Self::read(path)?;
         let parsed = toml::from_str::<Self>(&text);
         let source = Self { path: Some(path.to_owned()), text, ..Self::default() };
         match parsed {
-            Ok(manifest) => Self { path: source.path, text: source.text, ..manifest }.checked(),
+            Ok(manifest) => Self {
+                path: source.path,
+                location: std::path::absolute(path).ok(),
+                text: source.text,
+                ..manifest
+            }
+            .checked(),
             Err(error) => {
                 let span = error.span().unwrap_or_default();
                 let hint = files::pasting_hint(&source.text, source.line_of(&span));
                 Err(source.error_at(span, names::explain_serde(error.message()) + hint))
             }
         }
+    }
+
+    fn read(path: &Path) -> Result<String> {
+        // Or the same instructions would be another version where git checks them out with CRLF.
+        Ok(files::read_text(path, MAX_MIB)?.replace("\r\n", "\n"))
+    }
+
+    /// What its file says now, if that has been edited since it was loaded.
+    pub(crate) fn as_edited(&self) -> Result<Option<Self>> {
+        match self.location().filter(|it| it.exists()) {
+            Some(file) if Self::read(file)? != self.text => Self::load(file).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn location(&self) -> Option<&Path> {
+        self.location.as_deref()
     }
 
     fn checked(self) -> Result<Self> {

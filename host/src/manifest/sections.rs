@@ -33,6 +33,8 @@ pub struct ModelSection {
     pub api_key_env: Option<EnvName>,
     pub params: serde_json::Map<String, serde_json::Value>,
     pub timeout_s: Seconds,
+    /// For how long a fault that may pass is tried again.
+    pub retry_s: Seconds,
     pub script: Option<PathBuf>,
     pub price: Option<Price>,
     /// Whether to ask for a stream where someone takes the text as it comes.
@@ -79,6 +81,7 @@ impl Default for ModelSection {
             api_key_env: None,
             params: serde_json::Map::new(),
             timeout_s: Seconds::new(120),
+            retry_s: Seconds::new(15),
             script: None,
             price: None,
             stream: true,

@@ -153,6 +153,10 @@ pub struct RestRequest {
     pub bearer_env: Option<EnvName>,
     #[serde(default)]
     pub headers_env: BTreeMap<String, EnvName>,
+    /// The statuses after which a write may or may not have happened. It is no part of the tool's
+    /// version, so a change to it strands no approval.
+    #[serde(skip_serializing)]
+    pub in_doubt_on: Option<Vec<u16>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -170,7 +174,18 @@ pub struct PolicySection {
     pub read: Verdict,
     pub draft: Verdict,
     pub write: Verdict,
+    pub unknown: Unknown,
     pub tools: BTreeMap<String, Spanned<Either<Verdict, ConditionalRule>>>,
+}
+
+named_enum! {
+    /// What comes of a call to a tool that does not exist.
+    pub enum Unknown as "rule for unknown tools" {
+        /// It ends the run.
+        Deny = "deny",
+        /// The agent is told, and goes on.
+        Error = "error",
+    }
 }
 
 #[derive(Debug, Deserialize)]
@@ -190,6 +205,7 @@ impl Default for PolicySection {
             read: Verdict::Allow,
             draft: Verdict::Allow,
             write: Verdict::ApprovalRequired,
+            unknown: Unknown::Deny,
             tools: BTreeMap::new(),
         }
     }

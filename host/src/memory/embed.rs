@@ -1,53 +1,52 @@
-//! Embeddings from an OpenAI-compatible endpoint. They are a help, so a failure here fails no search.
+//! Keeping entries embedded, and comparing a query with them. Embeddings are a help, so a failure here
+//! fails no search.
 
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, Method};
-use serde::Deserialize;
-use serde_json::json;
-use url::Url;
-
+use super::endpoint::{Embedded, Endpoint};
 use crate::error::{Error, Result};
-use crate::files::MIB;
 use crate::manifest::{EmbeddingsSection, Manifest};
-use crate::net::{self, Network, Request};
+use crate::net::{self, Network};
 use crate::progress::{Observer, Progress};
 use crate::secret::{Credentials, Scrubber};
-use crate::store::{Expiry, Selection, Store};
+use crate::store::{EmbeddingModel, Expiry, Selection, Store};
 
-const PROBE: &str = "A fixed sentence, by which one embedding model is told from another.";
 const BATCH: usize = 32;
 /// How many entries with no vector a search embeds before it goes ahead.
 const CATCH_UP: usize = 256;
-const MAX_TEXT_BYTES: usize = 8 << 10;
-const MIN_TEXT_BYTES: usize = 64;
-const MAX_REPLY_BYTES: usize = 16 * MIB;
-/// After a failure, searches don't wait for the endpoint again so soon.
+/// For how long a fault that may pass is tried again: in a search, and for an operator.
+const SEARCH_PATIENCE: Duration = Duration::from_millis(1200);
+const OPERATOR_PATIENCE: Duration = Duration::from_secs(15);
+/// After the endpoint itself has failed, searches don't wait for it again so soon.
 const REST: Duration = Duration::from_secs(30);
 
 pub struct Embedder {
-    url: Url,
-    name: String,
-    /// An error if its key is not set.
-    pub headers: Result<HeaderMap>,
-    timeout: Duration,
-    network: Arc<Network>,
-    scrubber: Arc<Scrubber>,
+    endpoint: Endpoint,
     observer: Observer,
     failed: Mutex<Option<(Instant, String)>>,
 }
 
-#[derive(Deserialize)]
-struct Reply {
-    data: Vec<Embedding>,
+/// Why a search does without embeddings.
+enum Lexical {
+    /// It would be the same for any search.
+    EndpointFailed(Error),
+    ThisSearch(String),
 }
 
-#[derive(Deserialize)]
-struct Embedding {
-    #[serde(default)]
-    index: usize,
-    embedding: Vec<f32>,
+impl From<Error> for Lexical {
+    fn from(error: Error) -> Self {
+        Self::ThisSearch(error.to_string())
+    }
+}
+
+impl From<Lexical> for Error {
+    fn from(why: Lexical) -> Self {
+        match why {
+            Lexical::EndpointFailed(error) => error,
+            Lexical::ThisSearch(why) => Self::Host(why),
+        }
+    }
 }
 
 impl Embedder {
@@ -67,16 +66,13 @@ impl Embedder {
             &format!("the embeddings at {origin}"),
         );
         let timeout = section.timeout_s.map_or(Duration::from_secs(30), |it| it.0);
-        Ok(Self {
-            url,
-            name: section.name.clone(),
-            headers,
-            timeout,
-            network,
-            scrubber,
-            observer,
-            failed: Mutex::default(),
-        })
+        let endpoint =
+            Endpoint { url, name: section.name.clone(), headers, timeout, network, scrubber };
+        Ok(Self { endpoint, observer, failed: Mutex::default() })
+    }
+
+    pub fn check_key(&self) -> Result<()> {
+        self.endpoint.headers.as_ref().map(drop).map_err(Error::clone)
     }
 
     /// The query's cosine with each entry, or else why the search stays lexical.
@@ -85,128 +81,154 @@ impl Embedder {
         store: &Store,
         selection: &Selection,
         query: &str,
+        until: Option<Instant>,
     ) -> Result<Vec<(i64, f32)>, String> {
         let failed = || self.failed.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, why)) = failed().as_ref().filter(|(at, _)| at.elapsed() < REST) {
             return Err(why.clone());
         }
-        let compare = async {
-            let left = self.fill(store, selection, CATCH_UP).await?.1;
-            if left > 0 {
-                self.warn(&format!("{left} entries have no embedding yet, and are found by their words alone. Run `bulkhead memory embed`"));
+        let comparing = self.compare(store, selection, query);
+        let compared = match until {
+            Some(until) => {
+                tokio::time::timeout_at(until.into(), comparing).await.unwrap_or_else(|_| {
+                    Err(Lexical::ThisSearch(
+                        "the embeddings endpoint took half of the time that the run had left"
+                            .to_owned(),
+                    ))
+                })
             }
-            store.similarities(selection, self.embed(&[query]).await?.remove(0)).await
+            None => comparing.await,
         };
-        compare.await.map_err(|cause| {
-            let why = self.scrubber.text(&cause.to_string()).into_owned();
+        compared.map_err(|lexical| {
+            let is_down = matches!(lexical, Lexical::EndpointFailed(_));
+            let why = self.endpoint.scrubber.text(&Error::from(lexical).to_string()).into_owned();
             self.warn(&format!("search is lexical only: {why}"));
-            *failed() = Some((Instant::now(), why.clone()));
+            if is_down {
+                *failed() = Some((Instant::now(), why.clone()));
+            }
             why
         })
     }
 
-    /// Embeds up to `most` entries that have no vector. Returns how many, and how many are left.
-    pub async fn fill(
+    async fn compare(
         &self,
         store: &Store,
         selection: &Selection,
-        most: usize,
-    ) -> Result<(usize, usize)> {
-        let probe = self.request(&[PROBE]).await?.map_err(Error::Host)?.remove(0);
-        if store.use_embedding_model(&probe).await? {
-            self.warn("the embedding model has changed, so the stored vectors were dropped and are being made again");
+        query: &str,
+    ) -> Result<Vec<(i64, f32)>, Lexical> {
+        let model = self.model(store, SEARCH_PATIENCE).await?;
+        let missing = store.unembedded(selection, model, false).await?;
+        let (now, left) = missing.split_at(missing.len().min(CATCH_UP));
+        match self.fill(store, selection, model, now, SEARCH_PATIENCE).await {
+            Ok(_) if left.is_empty() => {}
+            Ok(_) => self.warn(&format!("{} entries have no embedding yet, and are found by their words alone. Run `bulkhead memory embed`", left.len())),
+            Err(cause) => self.warn(&format!("some entries have no embedding yet: {cause}")),
         }
-        let (missing, any_age) = (
-            store.unembedded(selection).await?,
-            Selection { expiry: Expiry::Either, ..selection.clone() },
-        );
-        let total = missing.len().min(most);
-        for (number, keys) in missing[..total].chunks(BATCH).enumerate() {
-            (self.observer)(Progress::Counted { what: "embedding", done: number * BATCH, total });
-            let entries: Vec<_> = store.entries_at(&any_age, keys.to_vec()).await?;
-            let vectors = self
-                .embed(&entries.iter().map(|it| it.entry.text.as_str()).collect::<Vec<_>>())
-                .await?;
-            store
-                .keep_vectors(
-                    entries
-                        .into_iter()
-                        .zip(vectors)
-                        .map(|(it, vector)| (it.key, it.entry.text, vector))
-                        .collect(),
-                )
-                .await?;
-        }
-        Ok((total, missing.len() - total))
-    }
-
-    /// Servers word "too long" in many ways, and some answer 500. So a batch that is turned down is
-    /// split, and a text that is turned down is halved, until one is too short to be the cause.
-    async fn embed(&self, texts: &[&str]) -> Result<Vec<Vec<f32>>> {
-        let texts: Vec<_> = texts.iter().map(|text| self.scrubber.text(text)).collect();
-        let cut = |text: &'_ str, bytes: usize| text.floor_char_boundary(bytes);
-        let (mut vectors, mut rest) = (
-            Vec::new(),
-            vec![
-                texts.iter().map(|text| &text[..cut(text, MAX_TEXT_BYTES)]).collect::<Vec<&str>>(),
-            ],
-        );
-        while let Some(batch) = rest.pop().filter(|batch| !batch.is_empty()) {
-            match (self.request(&batch).await?, &batch[..]) {
-                (Ok(made), _) => vectors.extend(made),
-                (Err(why), [text]) if text.len() <= MIN_TEXT_BYTES => return Err(Error::Host(why)),
-                (Err(_), [text]) => rest.push(vec![&text[..cut(text, text.len() / 2)]]),
-                (Err(_), _) => rest
-                    .extend([batch[batch.len() / 2..].to_vec(), batch[..batch.len() / 2].to_vec()]),
+        match self.endpoint.embed(&[query], SEARCH_PATIENCE).await?.remove(0) {
+            Embedded::Whole(vector) | Embedded::Start(vector)
+                if vector.len() == model.dimensions =>
+            {
+                Ok(store.similarities(selection, model, vector).await?)
             }
+            Embedded::Refused(why) => Err(Lexical::ThisSearch(why)),
+            _ => Err(Lexical::ThisSearch(
+                "the embeddings endpoint gave the query a vector of another length".to_owned(),
+            )),
         }
-        Ok(vectors)
     }
 
-    /// The inner error is a refusal that a shorter input might mend.
-    async fn request(&self, texts: &[&str]) -> Result<Result<Vec<Vec<f32>>, String>> {
-        let failed = |cause: &dyn std::fmt::Display| {
-            format!(
-                "the embeddings endpoint {} failed: {cause}",
-                self.url.origin().ascii_serialization()
-            )
+    /// The model that the endpoint serves now. One odd reply does not make it another.
+    async fn model(&self, store: &Store, patience: Duration) -> Result<EmbeddingModel, Lexical> {
+        let probe = async || {
+            let probe = self.endpoint.probe(patience).await.map_err(Lexical::EndpointFailed)?;
+            Ok::<_, Lexical>((store.embedding_model(probe.clone()).await?, probe))
         };
-        let body = json!({ "model": self.name, "input": texts }).to_string().into_bytes();
-        let request = Request {
-            method: Method::POST,
-            url: self.url.clone(),
-            headers: self.headers.clone()?,
-            body,
+        let first = match probe().await? {
+            ((Some(known), _), _) => return Ok(known),
+            ((None, false), first) => return Ok(store.add_embedding_model(first).await?),
+            (_, first) => first,
         };
-        let sending = self.network.send(request, &self.scrubber, net::up_to(MAX_REPLY_BYTES));
-        let response = tokio::time::timeout(self.timeout, sending)
-            .await
-            .map_err(|_| Error::Host(failed(&"it did not answer in time")))?;
-        let response = response.map_err(|cause| Error::Host(failed(&cause)))?;
-        match response.status.as_u16() {
-            200 => {}
-            400 | 413 | 422 | 500 => return Ok(Err(failed(&response.status))),
-            _ => return Err(Error::Host(failed(&response.status))),
+        match probe().await? {
+            ((Some(known), _), _) => Ok(known),
+            (_, second) if EmbeddingModel::are_one(&first, &second) => {
+                self.warn("the embedding model has changed, so vectors are being made for the new one. `bulkhead memory embed` makes them all, and drops the old ones");
+                Ok(store.add_embedding_model(second).await?)
+            }
+            _ => Err(Lexical::ThisSearch(
+                "the embeddings endpoint gave one sentence two different vectors".to_owned(),
+            )),
         }
+    }
 
-        let mut data = serde_json::from_slice::<Reply>(&response.body)
-            .map(|reply| reply.data)
-            .unwrap_or_default();
-        data.sort_by_key(|it| it.index);
-        let vectors: Vec<Vec<f32>> =
-            data.into_iter().filter_map(|it| to_unit_length(it.embedding)).collect();
-        if vectors.len() != texts.len() {
-            return Err(Error::Host(failed(&"its reply does not have a vector for each text")));
+    /// Embeds all selected entries that have no vector, and returns how many. With `afresh`, it also tries
+    /// those that were refused before, and then drops the vectors of other models.
+    pub async fn embed_all(
+        &self,
+        store: &Store,
+        selection: &Selection,
+        afresh: bool,
+    ) -> Result<usize> {
+        let model = self.model(store, OPERATOR_PATIENCE).await?;
+        let missing = store.unembedded(selection, model, afresh).await?;
+        let embedded = self.fill(store, selection, model, &missing, OPERATOR_PATIENCE).await?;
+        if afresh {
+            store.drop_other_vectors(&selection.tenant, model).await?;
         }
-        Ok(Ok(vectors))
+        Ok(embedded)
+    }
+
+    /// Returns how many got a vector. One that is refused is marked so, and holds up no later search.
+    async fn fill(
+        &self,
+        store: &Store,
+        selection: &Selection,
+        model: EmbeddingModel,
+        keys: &[i64],
+        patience: Duration,
+    ) -> Result<usize> {
+        let any_age = Selection { expiry: Expiry::Either, ..selection.clone() };
+        let (mut embedded, mut cut, mut refused) = (0, 0, Vec::new());
+        for (number, batch) in keys.chunks(BATCH).enumerate() {
+            (self.observer)(Progress::Counted {
+                what: "embedding",
+                done: number * BATCH,
+                total: keys.len(),
+            });
+            let entries = store.entries_at(&any_age, batch.to_vec()).await?;
+            let texts: Vec<&str> = entries.iter().map(|it| it.entry.text.as_str()).collect();
+            let (made, mut vectors) = (self.endpoint.embed(&texts, patience).await?, Vec::new());
+            for (kept, made) in entries.into_iter().zip(made) {
+                cut += usize::from(matches!(made, Embedded::Start(_)));
+                let vector = match made {
+                    Embedded::Whole(vector) | Embedded::Start(vector)
+                        if vector.len() == model.dimensions =>
+                    {
+                        vector
+                    }
+                    Embedded::Refused(why) => {
+                        refused.push(format!("`{}`: {why}", kept.entry.id));
+                        Vec::new()
+                    }
+                    // An odd reply. The entry is asked for again next time.
+                    _ => continue,
+                };
+                embedded += usize::from(!vector.is_empty());
+                vectors.push((kept.key, kept.entry.text, vector));
+            }
+            store.keep_vectors(model, vectors).await?;
+        }
+        if cut > 0 {
+            self.warn(&format!(
+                "the embeddings endpoint took only the start of some entries: {cut}"
+            ));
+        }
+        if let Some(first) = refused.first() {
+            self.warn(&format!("some entries got no embedding, and are found by their words alone: {}. The first is {first}", refused.len()));
+        }
+        Ok(embedded)
     }
 
     pub fn warn(&self, warning: &str) {
-        (self.observer)(Progress::Warning(warning));
+        (self.observer)(Progress::Warning(&self.endpoint.scrubber.text(warning)));
     }
-}
-
-fn to_unit_length(vector: Vec<f32>) -> Option<Vec<f32>> {
-    let length = vector.iter().map(|it| it * it).sum::<f32>().sqrt();
-    length.is_normal().then(|| vector.into_iter().map(|it| it / length).collect())
 }

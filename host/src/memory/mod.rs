@@ -1,10 +1,13 @@
 //! Memory as a run sees it, and as the operator does.
 
 mod embed;
+mod endpoint;
 mod file;
 mod operator;
 mod rank;
 mod recall;
+
+use std::time::Instant;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -87,6 +90,8 @@ impl Found {
 pub struct Reader<'a> {
     store: &'a Store,
     embedder: Option<&'a Embedder>,
+    /// When to stop waiting for it.
+    embeddings_until: Option<Instant>,
     selection: Selection,
 }
 
@@ -94,6 +99,7 @@ impl<'a> Reader<'a> {
     pub fn new(
         store: &'a Store,
         embedder: Option<&'a Embedder>,
+        embeddings_until: Instant,
         identity: &Identity,
         tiers: &[Tier],
     ) -> Self {
@@ -102,6 +108,7 @@ impl<'a> Reader<'a> {
         Self {
             store,
             embedder,
+            embeddings_until: Some(embeddings_until),
             selection: Selection {
                 tenant,
                 viewer,
@@ -130,7 +137,11 @@ impl<'a> Reader<'a> {
     /// The best first, and why embeddings had no part, if they should have had.
     async fn rank(&self, query: &str, limit: usize) -> Result<(Vec<Entry>, Option<String>)> {
         let similarities = match self.embedder.filter(|_| !query.trim().is_empty()) {
-            Some(embedder) => embedder.similarities(self.store, &self.selection, query).await,
+            Some(embedder) => {
+                embedder
+                    .similarities(self.store, &self.selection, query, self.embeddings_until)
+                    .await
+            }
             None => Ok(Vec::new()),
         };
         let lexical_only = similarities.as_ref().err().cloned();

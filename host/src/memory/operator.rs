@@ -53,6 +53,7 @@ impl Memory {
         let reader = Reader {
             store: &self.store,
             embedder: self.embedder.as_deref(),
+            embeddings_until: None,
             selection: self.selection(filter),
         };
         Ok(self.scrubbed(reader.rank(query, filter.limit.unwrap_or(usize::MAX)).await?.0))
@@ -107,10 +108,7 @@ impl Memory {
                 "the manifest has no [memory.embeddings]. Add it, with `base_url` and `name`"
             )
         })?;
-        Ok(embedder
-            .fill(&self.store, &self.selection(&MemoryFilter::default()), usize::MAX)
-            .await?
-            .0)
+        embedder.embed_all(&self.store, &self.selection(&MemoryFilter::default()), true).await
     }
 
     /// The entries that wait for review.
@@ -209,7 +207,9 @@ impl Memory {
     async fn import_as(&self, file: &Path, on_conflict: OnConflict) -> Result<Imported> {
         let imported = self.load(file, EntryOrigin::Import, on_conflict).await?;
         if let Some(embedder) = &self.embedder
-            && let Err(cause) = self.embed().await
+            && let Err(cause) = embedder
+                .embed_all(&self.store, &self.selection(&MemoryFilter::default()), false)
+                .await
         {
             embedder.warn(&format!("the entries are imported, but not all are embedded: {cause}. Run `bulkhead memory embed` later"));
         }

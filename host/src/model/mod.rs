@@ -1,6 +1,9 @@
 //! The model behind the `model` import: an OpenAI-compatible endpoint, or a script.
 
+mod calls;
 mod endpoint;
+mod reasoning;
+mod schema;
 mod script;
 mod stream;
 mod wire;
@@ -17,9 +20,10 @@ use crate::secret::{Credentials, Scrubber};
 use crate::trace::{Journal, Usage};
 
 use endpoint::Endpoint;
+pub use reasoning::{Conversation, PastReasoning};
 pub use script::Script;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<OfferedTool>,
@@ -41,7 +45,7 @@ impl Chat {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Message {
     System(String),
@@ -50,7 +54,7 @@ pub enum Message {
     Tool { id: String, content: String },
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct OfferedTool {
     pub name: String,
     pub description: String,
@@ -58,7 +62,7 @@ pub struct OfferedTool {
     pub parameters: String,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Assistant {
     pub content: Option<String>,
     pub calls: Vec<Call>,
@@ -67,7 +71,7 @@ pub struct Assistant {
     pub extra: Option<String>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Call {
     pub id: String,
     pub name: String,
@@ -110,11 +114,17 @@ pub enum Outcome {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Completion {
     pub model: String,
+    /// The origin that was asked.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub server: Option<String>,
     #[serde(flatten)]
     pub outcome: Outcome,
     pub usage: Usage,
     /// The requests that were made, so none for a script.
     pub attempts: u32,
+    /// Whether the server asked for a wait that ends after the run's time does.
+    #[serde(skip)]
+    pub outlasts_the_run: bool,
 }
 
 pub enum Model {
@@ -160,6 +170,13 @@ impl Model {
         }
     }
 
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Endpoint(endpoint) => &endpoint.name,
+            Self::Script(_) => script::NAME,
+        }
+    }
+
     /// Whether a call waits on the outside.
     pub fn is_remote(&self) -> bool {
         matches!(self, Self::Endpoint(_))
@@ -172,7 +189,7 @@ impl Model {
         chat_bytes: usize,
         journal: &Journal,
         call: u32,
-    ) -> Completion {
+    ) -> Result<Completion> {
         match self {
             Self::Endpoint(endpoint) => endpoint.complete(chat, journal, call).await,
             Self::Script(script) => {
@@ -182,7 +199,7 @@ impl Model {
                 {
                     reply.tell(&sink, journal.redactor.scrubber());
                 }
-                completion
+                Ok(completion)
             }
         }
     }

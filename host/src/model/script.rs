@@ -54,7 +54,14 @@ impl Script {
         };
         let reply_bytes = self.replies.get(earlier).map_or(0, |reply| json::to_bytes(reply).len());
         let usage = Usage::estimate(chat_bytes, reply_bytes);
-        Completion { model: NAME.to_owned(), outcome, usage, attempts: 0 }
+        Completion {
+            model: NAME.to_owned(),
+            server: None,
+            outcome,
+            usage,
+            attempts: 0,
+            outlasts_the_run: false,
+        }
     }
 }
 

@@ -1,130 +1,183 @@
 //! Puts a streamed chat completion together, in the form that a whole one has.
 
 use std::pin::pin;
+use std::time::Duration;
 
 use futures_util::StreamExt;
 use http::{HeaderMap, StatusCode};
 use serde_json::{Map, Value, json};
 
+use super::calls::Calls;
 use super::endpoint::MAX_REPLY_BYTES;
-use crate::json::parse_untrusted;
+use super::wire;
+use crate::json::{parse_untrusted, with_lone_halves};
 use crate::net::{self, Arriving, NetError, Response};
 use crate::secret::{Scrubber, StreamScrubber};
 
 type Object = Map<String, Value>;
 
-/// Fields that arrive in pieces. Servers repeat the others, such as `role`, `id` and `name`.
-const JOINED: &[&str] = &["content", "refusal", "reasoning", "reasoning_content", "arguments"];
-
+/// Fields that arrive in pieces. Servers repeat the others, such as `role`, `id` and `signature`.
+const JOINED: &[&str] = &[
+    "content",
+    "refusal",
+    "reasoning",
+    "reasoning_content",
+    "reasoning_text",
+    "text",
+    "summary",
+    "thinking",
+];
+/// Fields of a piece that are no part of the message, and that servers refuse in one.
+const OF_THE_PIECE: &[&str] = &["channel", "index", "logprobs", "token_id", "token_ids"];
 /// Each token comes in a few hundred bytes of its own.
 const MAX_STREAM_BYTES: usize = 16 * MAX_REPLY_BYTES;
+/// While a reply is put together, the last 2,048 private code points stand for the halves of UTF-16 pairs.
+const FIRST_HALF: u32 = 0x10_F800;
 
 /// Gives `sink` the text as it comes, and returns the response that the whole reply would have been.
 pub async fn read(
     arriving: Arriving,
+    longest_silence: Duration,
     scrubber: &Scrubber,
     sink: &(impl Fn(&str) + Sync),
 ) -> Result<Response, NetError> {
-    let mut events = pin!(arriving.events(net::up_to(MAX_STREAM_BYTES)));
+    let mut events = pin!(arriving.events(longest_silence, net::up_to(MAX_STREAM_BYTES)));
     let (mut assembly, mut text) = (Assembly::default(), StreamScrubber::new(scrubber));
-    loop {
-        match events.next().await.transpose()?.as_deref().map(str::trim) {
-            Some("[DONE]") => break,
-            None if assembly.has_ended() => break,
-            None => return Err(NetError::Lost("the stream ended before the reply did".to_owned())),
-            Some("") => {}
-            Some(data) => {
-                let chunk = parse_untrusted(data)
-                    .map_err(|_| NetError::Lost("a part of the stream is not JSON".to_owned()))?;
-                sink(&text.push(&assembly.add(chunk)));
+    while assembly.error.is_null() {
+        let Some(event) = events.next().await.transpose()? else {
+            if assembly.finish_reason.is_null() {
+                return Err(NetError::Lost("the stream ended before the reply did".to_owned()));
+            }
+            break;
+        };
+        match event.data.as_deref().map(str::trim).unwrap_or_default() {
+            "[DONE]" => break,
+            "" => {}
+            data => {
+                let chunk =
+                    parse_untrusted(&wire::with_exact_arguments(&with_lone_halves(data, stand_in)));
+                match (chunk, event.event.as_deref()) {
+                    (chunk, Some("error")) => assembly.fail(chunk.unwrap_or_else(|_| data.into())),
+                    (Ok(chunk), _) => sink(&text.push(&assembly.add(chunk))),
+                    (Err(_), _) => {
+                        return Err(NetError::Lost("a part of the stream is not JSON".to_owned()));
+                    }
+                }
             }
         }
     }
-    sink(&text.finish());
-    let body = scrubber.bytes(assembly.into_body().to_string().as_bytes()).into_owned();
+    sink(&(text.push(&join_halves(&assembly.held_half)) + &text.finish()));
+    // The server had taken the request, so an error that does not say otherwise is the server's own.
+    let status = match &assembly.error {
+        Value::Null => StatusCode::OK,
+        error => net::status_in(error).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
+    };
+    let body =
+        scrubber.bytes(join_halves(&assembly.into_body().to_string()).as_bytes()).into_owned();
     if body.len() > MAX_REPLY_BYTES {
         return Err(NetError::TooLarge);
     }
-    Ok(Response { status: StatusCode::OK, headers: HeaderMap::new(), body })
+    Ok(Response { status, headers: HeaderMap::new(), body })
+}
+
+fn stand_in(half: u16) -> char {
+    char::from_u32(FIRST_HALF + u32::from(half & 0x7ff)).unwrap_or(char::REPLACEMENT_CHARACTER)
+}
+
+fn half_behind(character: char) -> Option<u16> {
+    u16::try_from(u32::from(character).checked_sub(FIRST_HALF)?).ok().map(|it| 0xd800 + it)
+}
+
+/// A server in JavaScript may put the two halves of an emoji in two pieces.
+fn join_halves(text: &str) -> String {
+    let mut units = Vec::with_capacity(text.len());
+    for character in text.chars() {
+        match half_behind(character) {
+            Some(half) => units.push(half),
+            None => units.extend_from_slice(character.encode_utf16(&mut [0; 2])),
+        }
+    }
+    String::from_utf16_lossy(&units)
 }
 
 #[derive(Default)]
 struct Assembly {
     message: Object,
-    /// Each with the index that the server gave it.
-    calls: Vec<(Value, Object)>,
+    calls: Calls,
+    /// The end of the text so far, if that is the first half of a pair.
+    held_half: String,
+    has_had_a_delta: bool,
     finish_reason: Value,
     usage: Value,
     error: Value,
 }
 
 impl Assembly {
+    fn fail(&mut self, mut said: Value) {
+        self.error =
+            said.get_mut("error").map(Value::take).filter(|it| !it.is_null()).unwrap_or(said);
+    }
+
     /// Returns the text that this chunk adds to the reply.
     fn add(&mut self, mut chunk: Value) -> String {
-        let mut take =
-            |pointer: &str| chunk.pointer_mut(pointer).map(Value::take).filter(|it| !it.is_null());
-        for (pointer, kept) in [
-            ("/usage", &mut self.usage),
-            ("/error", &mut self.error),
-            ("/choices/0/finish_reason", &mut self.finish_reason),
-        ] {
-            if let Some(value) = take(pointer) {
-                *kept = value;
-            }
+        if !chunk["error"].is_null() || chunk["object"] == "error" {
+            self.fail(chunk);
+            return String::new();
         }
-        let Some(Value::Object(mut delta)) = take("/choices/0/delta") else { return String::new() };
+        if chunk["usage"].is_object() {
+            self.usage = chunk["usage"].take();
+        }
+        // With `n` among the parameters, other choices come in between.
+        let choices = chunk.get_mut("choices").and_then(Value::as_array_mut).into_iter().flatten();
+        let mut choices = choices.filter_map(Value::as_object_mut);
+        let Some(choice) =
+            choices.find(|it| it.get("index").and_then(Value::as_u64).unwrap_or(0) == 0)
+        else {
+            return String::new();
+        };
+        let mut take = |key| choice.shift_remove(key).filter(|it| !it.is_null() && it != "");
+        if let Some(reason) = take("finish_reason") {
+            self.finish_reason = reason;
+        }
+        if let Some(error) = take("error") {
+            self.error = error;
+        }
+        // A whole message stands in for the deltas, or else repeats them.
+        let delta = take("delta").or_else(|| take("message").filter(|_| !self.has_had_a_delta));
+        let Some(Value::Object(delta)) = delta else { return String::new() };
+        self.has_had_a_delta = true;
+        self.add_delta(delta)
+    }
+
+    fn add_delta(&mut self, mut delta: Object) -> String {
+        delta.retain(|key, _| !OF_THE_PIECE.contains(&key.as_str()));
         if let Some(Value::Array(calls)) = delta.shift_remove("tool_calls") {
             for call in calls {
-                self.add_call(call);
+                if let Value::Object(piece) = call {
+                    self.calls.add(piece);
+                }
             }
         }
         if let Some(Value::Array(parts)) = delta.get("content") {
-            let text: String = parts.iter().filter_map(|part| part["text"].as_str()).collect();
-            delta.insert("content".to_owned(), text.into());
+            delta.insert("content".to_owned(), wire::text_of(parts).into());
         }
-        let text = delta.get("content").and_then(Value::as_str).unwrap_or_default().to_owned();
+        let mut text = std::mem::take(&mut self.held_half);
+        text.push_str(delta.get("content").and_then(Value::as_str).unwrap_or_default());
+        if text.chars().next_back().and_then(half_behind).is_some_and(|half| half < 0xdc00) {
+            self.held_half.extend(text.pop());
+        }
         merge(&mut self.message, delta);
-        text
-    }
-
-    /// Some servers leave the index out, or give 0 for every call. A new id is a new call all the same.
-    fn add_call(&mut self, piece: Value) {
-        let Value::Object(mut piece) = piece else { return };
-        let index = piece.shift_remove("index").unwrap_or_default();
-        let id = piece.get("id").filter(|id| id.as_str().is_some_and(|it| !it.is_empty()));
-        let is_named = |call: &Object| {
-            call.get("function")
-                .is_some_and(|it| it["name"].as_str().is_some_and(|it| !it.is_empty()))
-        };
-        let open =
-            self.calls.iter_mut().rfind(|(known, _)| *known == index).filter(
-                |(_, call)| match id {
-                    Some(id) => call.get("id").is_none_or(|known| known == id),
-                    None => !(index.is_null() && is_named(&piece) && is_named(call)),
-                },
-            );
-        match open {
-            Some((_, call)) => merge(call, piece),
-            None => self.calls.push((index, piece)),
-        }
-    }
-
-    /// Whether the server has said that the reply is over. Otherwise the stream was cut.
-    fn has_ended(&self) -> bool {
-        !self.finish_reason.is_null() || !self.error.is_null()
+        join_halves(&text)
     }
 
     fn into_body(mut self) -> Value {
-        self.message.insert(
-            "tool_calls".to_owned(),
-            self.calls.into_iter().map(|(_, call)| call).collect(),
-        );
+        self.message.insert("tool_calls".to_owned(), self.calls.into_json());
         let choice = json!({ "message": self.message, "finish_reason": self.finish_reason });
         json!({ "choices": [choice], "usage": self.usage, "error": self.error })
     }
 }
 
-fn merge(whole: &mut Object, piece: Object) {
+pub(super) fn merge(whole: &mut Object, piece: Object) {
     for (key, value) in piece {
         match (whole.get_mut(&key), value) {
             (_, Value::Null) => {}
@@ -133,49 +186,40 @@ fn merge(whole: &mut Object, piece: Object) {
             {
                 text.push_str(&more);
             }
-            (Some(Value::Array(items)), Value::Array(more)) => items.extend(more),
+            (Some(Value::Array(blocks)), Value::Array(more)) => add_blocks(blocks, more),
+            (None, Value::Array(more)) => {
+                let mut blocks = Vec::new();
+                add_blocks(&mut blocks, more);
+                whole.insert(key, blocks.into());
+            }
             (Some(Value::Object(fields)), Value::Object(more)) => merge(fields, more),
             (_, value) => drop(whole.insert(key, value)),
         }
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn calls(pieces: &[Value]) -> Vec<String> {
-        let mut assembly = Assembly::default();
-        for piece in pieces {
-            assembly.add(json!({ "choices": [{ "delta": { "tool_calls": [piece] } }] }));
-        }
-        let show = |(_, call): &(Value, Object)| {
-            ["name", "arguments"].map(|key| call["function"][key].as_str().unwrap()).concat()
-        };
-        assembly.calls.iter().map(show).collect()
+fn add_blocks(blocks: &mut Vec<Value>, pieces: Vec<Value>) {
+    for piece in pieces {
+        add_block(blocks, piece);
     }
+}
 
-    #[test]
-    fn calls_are_told_apart_by_index_by_id_or_by_name() {
-        let start = |index: Value, id: Value, name: &str| json!({ "index": index, "id": id, "function": { "name": name, "arguments": "{" } });
-        let end = |index: Value| json!({ "index": index, "id": "", "function": { "name": "", "arguments": "}" } });
-        let (zero, one, none) = (|| json!(0), || json!(1), || Value::Null);
-        for pieces in [
-            [
-                start(zero(), json!("x"), "a"),
-                start(one(), json!("y"), "b"),
-                end(zero()),
-                end(one()),
-            ],
-            [
-                start(zero(), json!("x"), "a"),
-                end(zero()),
-                start(zero(), json!("y"), "b"),
-                end(zero()),
-            ],
-            [start(none(), none(), "a"), end(none()), start(none(), none(), "b"), end(none())],
-        ] {
-            assert_eq!(calls(&pieces), ["a{}", "b{}"]);
-        }
+/// A block of reasoning comes in pieces, and then its signature, which holds only for the whole.
+fn add_block(blocks: &mut Vec<Value>, piece: Value) {
+    let goes_on = |open: &Value| {
+        let is_text = ["reasoning.text", "reasoning.summary", "thinking"]
+            .iter()
+            .any(|it| open["type"] == *it);
+        let is_signed = open["signature"].as_str().is_some_and(|it| !it.is_empty());
+        let is_unlike = |key: &&str| {
+            !piece[*key].is_null() && !open[*key].is_null() && piece[*key] != open[*key]
+        };
+        is_text
+            && !["type", "index", "id"].iter().any(is_unlike)
+            && (!is_signed || piece["signature"] == open["signature"])
+    };
+    match (blocks.last_mut().filter(|open| goes_on(open)), piece) {
+        (Some(Value::Object(open)), Value::Object(piece)) => merge(open, piece),
+        (_, piece) => blocks.push(piece),
     }
 }

@@ -1,12 +1,18 @@
 //! The chat completions format, as real servers bend it.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
+use std::sync::LazyLock;
 
+use regex::Regex;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
-use super::{Assistant, Call, Chat, Finish, Message, Reply};
-use crate::json::{MAX_VALUES, count_values, parse_untrusted};
+use super::reasoning::PLAIN_REASONING;
+use super::{Assistant, Call, Chat, Finish, Message, Reply, schema};
+use crate::json::{MAX_VALUES, count_values, first_inexact_number, parse_untrusted};
 use crate::trace::Usage;
+use crate::vocabulary::ToolSpec;
 
 type Object = Map<String, Value>;
 
@@ -29,7 +35,7 @@ pub fn request(model: &str, params: &Object, chat: &Chat) -> Result<Value, Strin
     } else {
         let tools = chat.tools.iter().map(|tool| {
             let parameters = parse_untrusted(&tool.parameters).map_err(|cause| format!("the parameters of `{}` are not JSON: {cause}", tool.name))?;
-            Ok(json!({ "type": "function", "function": { "name": tool.name, "description": tool.description, "parameters": parameters } }))
+            Ok(json!({ "type": "function", "function": { "name": tool.name, "description": tool.description, "parameters": schema::as_servers_want(parameters) } }))
         });
         body.insert("tools".into(), tools.collect::<Result<_, String>>()?);
     }
@@ -64,7 +70,8 @@ fn echo_call(call: &Call) -> Value {
     let mut function = take_object(&mut fields, "function").unwrap_or_default();
     // Servers that render a chat template parse past arguments, and fail the request on broken ones.
     let parses = parse_untrusted(&call.arguments).is_ok_and(|arguments| arguments.is_object());
-    function.insert("name".into(), call.name.as_str().into());
+    // Servers refuse a name that the model itself made up, such as `functions.lookup`.
+    function.insert("name".into(), ToolSpec::valid_name(&call.name).into());
     function.insert("arguments".into(), if parses { &call.arguments } else { "{}" }.into());
     fields.insert("id".into(), call.id.as_str().into());
     fields.insert("type".into(), "function".into());
@@ -79,35 +86,138 @@ fn unknown_fields(extra: Option<&str>) -> Object {
     }
 }
 
-pub fn usage(body: &Value) -> Option<Usage> {
-    let count = |key: &str| usize::try_from(body["usage"][key].as_u64()?).ok();
-    Some(Usage {
-        input_tokens: count("prompt_tokens")?,
-        output_tokens: count("completion_tokens").unwrap_or(0),
-        estimated: false,
-    })
-}
-
-/// The message of an error body, in the shapes that OpenAI, Ollama, Gemini and vLLM use.
-pub fn error_message(body: &Value) -> Option<&str> {
-    let body = body.get(0).unwrap_or(body);
-    [&body["error"]["message"], &body["error"], &body["message"], &body["detail"]]
+/// Changes the one extra field of the assistant's messages that a refusal names. Returns whether it did.
+pub fn mend(request: &mut Value, refusal: &str) -> bool {
+    let messages = request["messages"]
+        .as_array_mut()
         .into_iter()
-        .find_map(Value::as_str)
+        .flatten()
+        .filter(|it| it["role"] == "assistant");
+    let mut messages: Vec<&mut Object> = messages.filter_map(Value::as_object_mut).collect();
+    if refusal.contains(PLAIN_REASONING)
+        && ["passed back", "missing", "required"].iter().any(|it| refusal.contains(it))
+    {
+        messages.retain(|it| !it.contains_key(PLAIN_REASONING));
+        for message in &mut messages {
+            message.insert(PLAIN_REASONING.to_owned(), "".into());
+        }
+        return !messages.is_empty();
+    }
+    let is_named = |key: &&String| {
+        let is_quoted =
+            ['\'', '"', '`', '.'].iter().any(|mark| refusal.contains(&format!("{mark}{key}")));
+        !["role", "content", "tool_calls"].contains(&key.as_str())
+            && (is_quoted || (key.contains('_') && refusal.contains(*key)))
+    };
+    let Some(key) = messages.iter().flat_map(|it| it.keys()).find(is_named).cloned() else {
+        return false;
+    };
+    for message in messages {
+        message.shift_remove(&key);
+    }
+    true
 }
 
-pub fn reply(mut body: Value, earlier: &[Message]) -> Result<Reply, String> {
+/// Where a server gives arguments as an object with a number that parsing would round, makes them a text.
+pub fn with_exact_arguments(body: &str) -> Cow<'_, str> {
+    static KEY: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""arguments"\s*:\s*\{"#).expect("the pattern is valid"));
+    let (mut exact, mut done, mut from) = (String::new(), 0, 0);
+    while let Some(start) = KEY.find_at(body, from).map(|key| key.end() - 1)
+        && let Some(Ok(object)) =
+            serde_json::Deserializer::from_str(&body[start..]).into_iter::<&RawValue>().next()
+    {
+        from = start + object.get().len();
+        if first_inexact_number(object.get()).is_some() {
+            exact.extend([&body[done..start], &Value::from(object.get()).to_string()]);
+            done = from;
+        }
+    }
+    if done == 0 { body.into() } else { (exact + &body[done..]).into() }
+}
+
+/// Some servers count thinking only in the total, or only in the details.
+pub fn usage(body: &Value) -> Option<Usage> {
+    let count = |pointer: &str| usize::try_from(body["usage"].pointer(pointer)?.as_u64()?).ok();
+    let [input, written, thinking, total] = [
+        "/prompt_tokens",
+        "/completion_tokens",
+        "/completion_tokens_details/reasoning_tokens",
+        "/total_tokens",
+    ]
+    .map(|it| count(it).unwrap_or(0));
+    let output = if thinking > written { written.saturating_add(thinking) } else { written };
+    let usage = Usage {
+        input_tokens: input,
+        output_tokens: output.max(total.saturating_sub(input)),
+        estimated: false,
+    };
+    // No request is free, so zeros are from a server that does not count.
+    (input > 0 || total > 0).then_some(usage)
+}
+
+/// Why a body gives no reply.
+pub enum Unusable {
+    Malformed(String),
+    /// The server broke it off, for a reason that may pass.
+    BrokenOff(String),
+    /// It ended for a reason that is not known to mean that the model was done.
+    Unfinished(String),
+}
+
+pub fn reply(mut body: Value, earlier: &[Message]) -> Result<Reply, Unusable> {
+    let malformed = |cause: &str| Unusable::Malformed(cause.to_owned());
     let Some(Value::Object(choice)) = body.pointer_mut("/choices/0") else {
-        return Err("it has no choices".to_owned());
+        return Err(malformed("it has no choices"));
     };
-    let fields = take_object(choice, "message").ok_or("its first choice has no message")?;
-    let finish = match choice.get("finish_reason").and_then(Value::as_str) {
-        Some("length" | "max_tokens" | "model_length") => Finish::Length,
-        Some("content_filter") => Finish::Filtered,
-        Some("error") => return Err("the server failed part of the way through it".to_owned()),
-        _ => Finish::Complete,
+    let finish = finish(choice.get("finish_reason").and_then(Value::as_str).unwrap_or_default())?;
+    let fields = take_object(choice, "message").or((finish != Finish::Complete).then(Object::new));
+    let fields = fields.ok_or_else(|| malformed("its first choice has no message"))?;
+    Ok(Reply { message: assistant(fields, finish, earlier).map_err(Unusable::Malformed)?, finish })
+}
+
+/// Only a reason that is known to mean so counts as complete. Gemini adds its own after a colon.
+fn finish(reason: &str) -> Result<Finish, Unusable> {
+    let word = reason.split(':').next().unwrap_or_default().trim().to_lowercase();
+    match word.as_str() {
+        "" | "stop" | "tool_calls" | "tool_call" | "tool_use" | "function_call" | "end_turn"
+        | "stop_sequence" | "eos" | "eos_token" | "complete" | "completed" => Ok(Finish::Complete),
+        "length"
+        | "max_tokens"
+        | "max_output_tokens"
+        | "model_length"
+        | "model_context_window_exceeded" => Ok(Finish::Length),
+        "content_filter"
+        | "content_filtered"
+        | "safety"
+        | "recitation"
+        | "refusal"
+        | "blocklist"
+        | "prohibited_content"
+        | "spii"
+        | "sensitive"
+        | "guardrail_intervened" => Ok(Finish::Filtered),
+        "error"
+        | "abort"
+        | "insufficient_system_resource"
+        | "network_error"
+        | "function_call_filter"
+        | "malformed_function_call" => Err(Unusable::BrokenOff(reason.to_owned())),
+        _ => Err(Unusable::Unfinished(reason.to_owned())),
+    }
+}
+
+/// Without the parts that are the model's thinking.
+pub fn text_of(parts: &[Value]) -> String {
+    let is_text = |part: &&Value| {
+        part["type"].as_str().is_none_or(|it| matches!(it, "text" | "output_text"))
+            && part["thought"] != true
     };
-    Ok(Reply { message: assistant(fields, finish, earlier)?, finish })
+    parts
+        .iter()
+        .filter(is_text)
+        .filter_map(|part| part["text"].as_str().or(part.as_str()))
+        .collect()
 }
 
 pub fn assistant(
@@ -116,14 +226,13 @@ pub fn assistant(
     earlier: &[Message],
 ) -> Result<Assistant, String> {
     fields.shift_remove("role");
+    let refusal = fields.get("refusal").and_then(Value::as_str).map(str::to_owned);
     let content = match fields.shift_remove("content") {
-        None | Some(Value::Null) => {
-            fields.get("refusal").and_then(Value::as_str).map(str::to_owned)
-        }
+        None | Some(Value::Null) => refusal,
+        // A stream most often opens with an empty text, whatever follows.
+        Some(Value::String(text)) if text.is_empty() => refusal.or(Some(text)),
         Some(Value::String(text)) => Some(text),
-        Some(Value::Array(parts)) => {
-            Some(parts.iter().filter_map(|part| part["text"].as_str().or(part.as_str())).collect())
-        }
+        Some(Value::Array(parts)) => Some(text_of(&parts)),
         Some(_) => return Err("`content` is not text".to_owned()),
     };
     let mut calls: Vec<Call> = match fields.shift_remove("tool_calls") {

@@ -1,22 +1,27 @@
 //! The one way out to the network.
 
+mod body;
 mod origin;
+mod retry;
 
 use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::sync::OnceLock;
+use std::time::Duration;
 
-use futures_util::{Stream, StreamExt};
+use futures_util::{Stream, StreamExt, stream};
 use http::header::{
     ACCEPT_ENCODING, AUTHORIZATION, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE,
 };
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::Client;
-use sse_stream::SseStream;
+use sse_stream::{Sse, SseStream};
 use url::Url;
 use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
+pub use body::as_text;
 pub use origin::Origin;
+pub use retry::{Complaint, Retries, leaves_in_doubt, status_in};
 
 use crate::manifest::EnvName;
 use crate::secret::{Credentials, Scrubber};
@@ -40,6 +45,11 @@ pub enum NetError {
     /// Nothing was sent.
     #[error("can't connect: {0}")]
     Connect(String),
+    /// Nothing was sent, since the host has run out of files or memory.
+    #[error("the host had no room to connect: {0}. A run needs up to two open files")]
+    NoRoom(String),
+    #[error("nothing came for {} s", .0.as_secs_f64())]
+    Silent(Duration),
     /// The server may have acted on the request.
     #[error("the connection was lost: {0}")]
     Lost(String),
@@ -138,23 +148,32 @@ impl Arriving {
         self.0.status().is_success() && kind.is_some_and(|it| it.starts_with(b"text/event-stream"))
     }
 
-    /// The data of each server-sent event. It is not scrubbed, since a secret may lie across two.
+    pub fn headers(&self) -> &HeaderMap {
+        self.0.headers()
+    }
+
+    /// Each server-sent event. It is not scrubbed, since a secret may lie across two. Any byte ends a silence,
+    /// also one of a comment that only keeps the stream alive.
     pub fn events(
         self,
-        mut admit: impl FnMut(usize) -> bool,
-    ) -> impl Stream<Item = Result<String, NetError>> {
-        let pieces = self.0.bytes_stream().map(move |piece| {
-            let piece = piece.map_err(failure)?;
-            if admit(piece.len()) { Ok(piece) } else { Err(NetError::TooLarge) }
-        });
+        longest_silence: Duration,
+        admit: impl FnMut(usize) -> bool,
+    ) -> impl Stream<Item = Result<Sse, NetError>> {
+        let pieces =
+            stream::try_unfold((self.0, admit), move |(mut response, mut admit)| async move {
+                let piece = tokio::time::timeout(longest_silence, response.chunk()).await;
+                match piece.map_err(|_| NetError::Silent(longest_silence))?.map_err(failure)? {
+                    Some(piece) if !admit(piece.len()) => Err(NetError::TooLarge),
+                    piece => Ok(piece.map(|piece| (piece, (response, admit)))),
+                }
+            });
         let lost = |error| match error {
             sse_stream::Error::Body(cause) => {
                 cause.downcast().map_or_else(|it| NetError::Lost(it.to_string()), |it| *it)
             }
             other => NetError::Lost(other.to_string()),
         };
-        SseStream::from_bytes_stream(pieces)
-            .map(move |event| Ok(event.map_err(lost)?.data.unwrap_or_default()))
+        SseStream::from_bytes_stream(pieces).map(move |event| event.map_err(lost))
     }
 }
 
@@ -168,7 +187,9 @@ fn scrub_headers(headers: &HeaderMap, scrubber: &Scrubber) -> HeaderMap {
 }
 
 fn failure(error: reqwest::Error) -> NetError {
-    if error.is_connect() || error.is_builder() {
+    if error.is_connect() && crate::files::is_shortage(&error) {
+        NetError::NoRoom(root_cause(error))
+    } else if error.is_connect() || error.is_builder() {
         NetError::Connect(root_cause(error))
     } else {
         NetError::Lost(root_cause(error))

@@ -109,6 +109,8 @@ fn describe_kind(kind: EventType, data: &Value) -> Option<(&'static str, Vec<Str
         E::DoubtResolved => ("person", "{callId} did not happen[, says {by}][: {reason}]"),
         E::QuestionAnswered => ("person", "{callId} answered[ by {by}]: {text}"),
         E::Resumed => ("person", "resumed[ by {by}]"),
+        E::CapabilityStarted => ("import", "{capability} {function} starts"),
+        E::CapabilityCall => ("import", "{capability} {function} {arguments}: {result}"),
         E::ToolSelected => ("guest", "tool_selected {tool}: {why}"),
         E::AlternativeRejected => ("guest", "alternative_rejected {tool}: {why}"),
         E::ContextPruned => ("guest", "context_pruned {what}: {why}"),

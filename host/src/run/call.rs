@@ -12,6 +12,7 @@ use super::gate::Ruling;
 use super::person::{Approval, Resolution};
 use super::stop::{Wait, WaitKind};
 use crate::capability::RunContext;
+use crate::error::Error;
 use crate::manifest::Limit;
 use crate::tool::{Runner, Tool};
 use crate::trace::{self, Halt, Line};
@@ -91,11 +92,15 @@ impl Ruled<'_> {
             return self.finish(run, None, self.result(ToolStatus::Error, self.ruling.why.clone()));
         }
         let approval: Option<Approval> = journal.said(EventType::ApprovalDecided, &self.call.id)?;
-        match (
-            tools.review(&self.ruling, &self.call.arguments),
-            approval,
-            tools.toolbox.get(&self.call.tool),
-        ) {
+        let mut verdict = tools.review(&self.ruling, &self.call.arguments);
+        if verdict.0 == Verdict::Allow
+            && run.outside()?.is_overtaken
+            && self.writes(tools.toolbox.get(&self.call.tool))
+        {
+            let why = "this turn was resumed after its thread had gone on, so what it writes may be out of date";
+            verdict = (Verdict::ApprovalRequired, why.to_owned());
+        }
+        match (verdict, approval, tools.toolbox.get(&self.call.tool)) {
             (_, Some(denial @ Approval { approved: false, .. }), _) => {
                 let result = self.result(ToolStatus::Refused, denial.for_agent());
                 self.finish(run, None, ToolResult { denied_by_person: true, ..result })
@@ -112,6 +117,11 @@ impl Ruled<'_> {
         }
     }
 
+    fn writes(&self, tool: Option<&Tool>) -> bool {
+        [tool.map(|it| it.spec.side_effect), self.ruling.side_effect]
+            .contains(&Some(SideEffect::Write))
+    }
+
     async fn run(
         &self,
         run: &Arc<RunContext>,
@@ -121,8 +131,7 @@ impl Ruled<'_> {
         let (journal, name) = (&run.journal, &self.call.tool);
         journal.check_room()?;
         journal.charge(Duration::ZERO)?;
-        let writes = tool.spec.side_effect == SideEffect::Write
-            || self.ruling.side_effect == Some(SideEffect::Write);
+        let writes = self.writes(Some(tool));
         let _writing = if writes { Some(journal.writing.lock().await) } else { None };
         if writes {
             journal.record(
@@ -139,7 +148,12 @@ impl Ruled<'_> {
         journal.waiting_for(&format!("running {name}"));
         let started = Instant::now();
         let arguments = self.ruling.bound.apply(&self.call.arguments);
+        let arguments = tool.schema.with_whole_numbers(arguments);
         let outcome = runner.call(name, &arguments, run, self.number).await?;
+        // A write's start is stored by now, and only its result can say that it did not happen.
+        if let (true, Err(why)) = (outcome.host_had_no_room && !writes, &outcome.result) {
+            return Err(Error::Host(why.clone()).into());
+        }
         if let Some(why) = outcome.uncertain.filter(|_| writes) {
             return self.settle(run, self.doubt(run, why, outcome.limit));
         }

@@ -33,6 +33,9 @@ pub struct Call {
     /// The agent's text, where it is not JSON.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub unparsed: Option<String>,
+    /// A number in the agent's text that `arguments` has only rounded. The ruling records what came of it.
+    #[serde(skip)]
+    pub inexact_number: Option<String>,
 }
 
 impl Call {
@@ -66,11 +69,12 @@ impl Decision {
         limits.check(Limit::DecisionBytes, bytes)?;
 
         let read_call = |(wit::Call { tool, arguments: text }, number)| {
+            let inexact_number = json::first_inexact_number(&text).map(str::to_owned);
             let (arguments, unparsed) = match json::parse_arguments(&text) {
                 Ok(arguments) => (arguments, None),
                 Err(_) => (Value::Null, Some(text)),
             };
-            Call { id: call_id(number), tool, arguments, unparsed }
+            Call { id: call_id(number), tool, arguments, unparsed, inexact_number }
         };
         Ok(match decision {
             wit::Decision::Answer(answer) => Self::Answer { answer },
@@ -84,6 +88,17 @@ impl Decision {
                 Self::Stop { stop_reason: reason.into(), why }
             }
         })
+    }
+
+    /// This decision from a record, with what a record leaves out of the one that was `made`.
+    pub fn completed_from(mut self, made: Self) -> Self {
+        if let (Self::Call { calls: made }, Self::Call { calls }) = (made, &mut self) {
+            calls
+                .iter_mut()
+                .zip(made)
+                .for_each(|(call, made)| call.inexact_number = made.inexact_number);
+        }
+        self
     }
 
     /// Why this decision can't be acted on, if it can't.

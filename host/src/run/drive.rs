@@ -102,8 +102,12 @@ impl Driver<'_> {
     fn witness(&self, decision: wit::Decision) -> Result<Decision, Stop> {
         let journal = &self.run.journal;
         let decision = Decision::read(decision, self.calls, &journal.limits)?;
-        let instead = journal.witness(0, EventType::Decision, &decision)?;
-        Ok(instead.map_or(Ok(decision), |data| trace::read(EventType::Decision, &data))?)
+        Ok(match journal.witness(0, EventType::Decision, &decision)? {
+            Some(data) => {
+                trace::read::<Decision>(EventType::Decision, &data)?.completed_from(decision)
+            }
+            None => decision,
+        })
     }
 
     fn ask(&mut self, call_id: String) -> Result<Observation, Stop> {

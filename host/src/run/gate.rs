@@ -6,10 +6,11 @@ use serde_json::Value;
 use super::Tools;
 use super::decision::Call;
 use crate::capability::RunContext;
-use crate::json;
+use crate::manifest::Unknown;
 use crate::tool::Bound;
 use crate::trace::{self, Halt};
 use crate::vocabulary::{EventType, SideEffect, Verdict};
+use crate::{json, names};
 
 /// The data of a `policy_decision` event, or with no verdict, of `arguments_rejected`.
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,10 +64,24 @@ impl Tools {
             why,
         };
         let Some(tool) = self.toolbox.get(&call.tool) else {
-            return ruling(Some(Verdict::Deny), format!("there is no tool named `{}`", call.tool));
+            let why = format!("there is no tool named `{}`", call.tool);
+            return match self.policy.unknown {
+                Unknown::Deny => ruling(Some(Verdict::Deny), why),
+                Unknown::Error => {
+                    let offered = self.disclosed.iter().map(|tool| tool.name.as_str());
+                    ruling(None, format!("{why}. {}", names::suggest(&call.tool, offered)))
+                }
+            };
         };
+        let rejected =
+            |why| Ruling { component: Some(tool.version.to_string()), ..ruling(None, why) };
         if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_arguments) {
-            return ruling(None, format!("the arguments are not valid JSON: {cause}"));
+            return rejected(format!("the arguments are not valid JSON: {cause}"));
+        }
+        if let Some(number) = &call.inexact_number {
+            return rejected(format!(
+                "the number {number} has more digits than can be kept exactly. Send fewer, or a string where the tool takes one"
+            ));
         }
         let (bound, (verdict, why)) = match tool.bindings.fill(&run.journal.run_id, &run.identity) {
             Err(why) => {
@@ -77,10 +92,9 @@ impl Tools {
                 if let Err(cause) =
                     bound.check(&arguments).and_then(|()| tool.schema.check(&arguments))
                 {
-                    return ruling(
-                        None,
-                        format!("the arguments do not fit the tool's schema: {cause}"),
-                    );
+                    return rejected(format!(
+                        "the arguments do not fit the tool's schema: {cause}"
+                    ));
                 }
                 let judged = self.policy.judge(tool, &arguments);
                 (bound, judged)

@@ -9,6 +9,7 @@ use super::{Answer, Decision, ToolResult};
 use crate::capability::RunContext;
 use crate::capability::bindings::agent as wit;
 use crate::error::Result;
+use crate::model::{Completion, PastReasoning};
 use crate::store::RunSummary;
 use crate::trace::{self, Line};
 use crate::vocabulary::{EventType, StopReason, ToolStatus};
@@ -40,6 +41,9 @@ pub struct Turn {
     pub calls: Vec<PastCall>,
     pub answer: Option<String>,
     pub stop_reason: StopReason,
+    /// The agent does not see it. The host gives it back to the model that it came from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub reasoning: Vec<PastReasoning>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -89,6 +93,13 @@ impl History {
                 }
             }
         }
+        // It takes only the room that the turns have left. Where it does not fit, it goes back empty.
+        for reasoning in history.turns.iter_mut().flat_map(|turn| turn.reasoning.iter_mut().rev()) {
+            match room.checked_sub(reasoning.text.len()) {
+                Some(left) => room = left,
+                None => reasoning.text.clear(),
+            }
+        }
         history.turns.reverse();
         Ok(history)
     }
@@ -112,6 +123,10 @@ impl History {
         self.pruned_turns = self.pruned_turns.saturating_sub(1);
         self.turns.push(turn);
         true
+    }
+
+    pub fn reasoning(&self) -> Vec<PastReasoning> {
+        self.turns.iter().flat_map(|turn| turn.reasoning.clone()).collect()
     }
 
     /// What the trace's packet says of it. The texts are in the runs that it refers to.
@@ -139,7 +154,9 @@ impl Turn {
             calls: Vec::new(),
             answer: None,
             stop_reason,
+            reasoning: Vec::new(),
         };
+        let mut last_reply: Option<Completion> = None;
         let (mut ids, mut results) = (Vec::new(), HashMap::new());
         let mut add = |id, tool, arguments| {
             ids.push(id);
@@ -148,18 +165,35 @@ impl Turn {
         for line in lines {
             match line.kind {
                 EventType::RunStarted => turn.goal = trace::parse::<Started>(line)?.goal,
-                EventType::Decision => match trace::parse(line)? {
-                    Decision::Call { calls } => {
-                        for call in calls {
-                            add(call.id, Some(call.tool), call.arguments);
+                EventType::ModelCall => last_reply = Some(trace::parse(line)?),
+                EventType::Decision => {
+                    match trace::parse(line)? {
+                        Decision::Call { calls } => {
+                            let led_to = calls
+                                .first()
+                                .map(|it| PastReasoning::call(&it.tool, &it.arguments.to_string()));
+                            turn.reasoning.extend(
+                                last_reply
+                                    .take()
+                                    .zip(led_to)
+                                    .and_then(|(reply, it)| PastReasoning::of(reply, it)),
+                            );
+                            for call in calls {
+                                add(call.id, Some(call.tool), call.arguments);
+                            }
                         }
+                        Decision::Ask { call_id, question } => add(call_id, None, question.into()),
+                        Decision::Answer { answer } if stop_reason == StopReason::Success => {
+                            // Servers want it back only for a turn that had calls.
+                            let reply = last_reply.take().filter(|_| !turn.reasoning.is_empty());
+                            turn.reasoning.extend(reply.and_then(|it| {
+                                PastReasoning::of(it, PastReasoning::answer(&answer))
+                            }));
+                            turn.answer = Some(answer);
+                        }
+                        Decision::Answer { .. } | Decision::Stop { .. } => {}
                     }
-                    Decision::Ask { call_id, question } => add(call_id, None, question.into()),
-                    Decision::Answer { answer } if stop_reason == StopReason::Success => {
-                        turn.answer = Some(answer);
-                    }
-                    Decision::Answer { .. } | Decision::Stop { .. } => {}
-                },
+                }
                 EventType::ToolResult => {
                     let ToolResult { call_id, status, content, .. } = trace::parse(line)?;
                     results.insert(call_id, (status, content));

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod call;
+mod capacity;
 mod compare;
 mod condition;
 mod control;
@@ -9,6 +10,7 @@ mod decision;
 mod drive;
 mod gate;
 mod history;
+mod outage;
 mod packet;
 mod person;
 mod policy;
@@ -20,6 +22,7 @@ mod view;
 
 pub use bundle::Bundle;
 pub use call::ToolResult;
+pub use capacity::{Capacity, Slot};
 pub use compare::{Comparison, WrapperSpan};
 pub use control::Control;
 pub use decision::{Decision, call_id};
@@ -28,7 +31,7 @@ pub use gate::Ruling;
 pub use history::{GivenTurns, History, PastCall, Turn};
 pub use person::{Answer, Approval, Continuation};
 pub use policy::{Policy, PolicyChanges};
-pub use stage::{Stage, Stopped, end, is_run_id, listing, new_run_id};
+pub use stage::{Said, Stage, Stopped, end, is_run_id, listing, new_run_id};
 pub use start::{AgentVersion, LoneCall, Start, Unrecorded, Versions};
 pub use stop::{Stop, WaitKind};
 pub use tools::Tools;

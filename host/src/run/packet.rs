@@ -116,13 +116,21 @@ impl<'a> Packets<'a> {
 
     /// Returns its outline.
     async fn load_history(&mut self) -> Result<Value, Halt> {
+        let journal = &self.run.journal;
         let (given, tokens) =
             (self.start.unrecorded.history.as_ref(), self.start.context_tokens / 2);
         let live = async {
             Ok((History::recall(self.run, given, tokens as usize).await?, Effects::default()))
         };
-        let history =
-            self.run.journal.exchange(0, EventType::HistoryRecalled, json!({}), live).await?;
+        let history = journal
+            .exchange(
+                0,
+                EventType::HistoryRecalled,
+                json!({}),
+                journal.before_deadline(Box::pin(live)),
+            )
+            .await?;
+        self.run.conversation().remember(history.reasoning());
         let outline = history.outline();
         self.context.history = history.turns.into_iter().map(Into::into).collect();
         Ok(outline)
@@ -135,7 +143,15 @@ impl<'a> Packets<'a> {
             let effects = Effects::reading(recall.found.ids());
             Ok((recall, effects))
         };
-        self.run.journal.exchange(0, EventType::MemoryRecalled, json!({}), live).await
+        let journal = &self.run.journal;
+        journal
+            .exchange(
+                0,
+                EventType::MemoryRecalled,
+                json!({}),
+                journal.before_deadline(Box::pin(live)),
+            )
+            .await
     }
 }
 

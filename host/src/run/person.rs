@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 
 use super::gate::Ruling;
 use super::stop::{Stop, WaitKind};
-use super::{Recording, Tools};
+use super::{Recording, Slot, Tools};
 use crate::error::{Error, Result, bad_input, conflict};
 use crate::json::to_value;
 use crate::progress::{Follower, Progress};
+use crate::store::Occasion;
 use crate::trace;
 use crate::vocabulary::{EventType, StopReason, Verdict};
 
@@ -23,6 +24,8 @@ pub struct Continuation {
     reason: Option<String>,
     pub(crate) follower: Follower,
     pub(crate) served: bool,
+    /// The room that a server has set aside for a run that it resumes by itself.
+    pub(crate) slot: Option<Slot>,
 }
 
 #[derive(Debug, Clone)]
@@ -31,6 +34,8 @@ enum Word {
     Answer(String),
     Resolution(bool),
     Resume,
+    /// A resumption that no person asked for.
+    Retry,
     Cancel,
 }
 
@@ -80,6 +85,7 @@ impl Continuation {
             reason: None,
             follower: Follower::default(),
             served: false,
+            slot: None,
         }
     }
 
@@ -103,9 +109,27 @@ impl Continuation {
         Self::new(Word::Resolution(happened))
     }
 
-    /// Goes on with a run that was interrupted.
+    /// Goes on with a run that was interrupted, or that stopped because its model was down.
     pub fn resume() -> Self {
         Self::new(Word::Resume)
+    }
+
+    /// As [`resume`](Self::resume), with no person asking. It leaves a run that has been tried too often,
+    /// or that a restored store may not know all of.
+    pub(crate) fn retry(slot: Option<Slot>) -> Self {
+        Self { slot, ..Self::new(Word::Retry) }
+    }
+
+    pub(crate) fn occasion(&self) -> Occasion {
+        match self.word {
+            Word::Resume => Occasion::Resume,
+            Word::Retry => Occasion::Automatic,
+            _ => Occasion::Decision,
+        }
+    }
+
+    pub(crate) fn approves(&self) -> bool {
+        matches!(self.word, Word::Approval(true))
     }
 
     /// Ends the run for good. One that this host is driving first finishes a write that is under way.
@@ -157,18 +181,21 @@ impl Continuation {
                 "run {id} is going on in another process, so this one did nothing. `bulkhead trace {id}` shows where it stands"
             ));
         };
+        let outage = run.outage();
+        let has_ended = state.is_final() && outage.is_none();
         let (wanted, kind, said) = match &self.word {
-            Word::Cancel if state.is_final() && state != StopReason::Cancelled => {
+            Word::Cancel if has_ended && state != StopReason::Cancelled => {
                 return Err(conflict!("run {id} has ended with {state}, so it can't be cancelled"));
             }
             Word::Cancel => {
-                return Ok(
-                    (!state.is_final()).then(|| (EventType::Stop, to_value(&self.cancellation())))
-                );
+                return Ok((!has_ended).then(|| (EventType::Stop, to_value(&self.cancellation()))));
             }
-            Word::Resume => {
-                return Ok((state == StopReason::Interrupted)
-                    .then(|| (EventType::Resumed, json!({ "by": self.by }))));
+            Word::Resume | Word::Retry => {
+                let record = match outage {
+                    Some(outage) => Some(json!({ "by": self.by, "retryFrom": outage.from })),
+                    None => (state == StopReason::Interrupted).then(|| json!({ "by": self.by })),
+                };
+                return Ok(record.map(|record| (EventType::Resumed, record)));
             }
             Word::Answer(text) if text.trim().is_empty() => {
                 return Err(bad_input!("the answer is blank. Give some text"));

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::condition::Condition;
 use crate::error::Result;
-use crate::manifest::{Either, Manifest};
-use crate::tool::{Kind, MEMORY_TOOLS, Tool, Toolbox};
+use crate::manifest::{Either, Manifest, Unknown};
+use crate::tool::{Kind, MEMORY_TOOLS, MEMORY_WRITE, Tool, Toolbox};
 use crate::vocabulary::{SideEffect, Verdict};
 use crate::{json, names};
 
@@ -18,6 +18,7 @@ pub struct Policy {
     read: Verdict,
     draft: Verdict,
     write: Verdict,
+    pub unknown: Unknown,
     tools: BTreeMap<String, Rule>,
 }
 
@@ -40,16 +41,25 @@ pub struct PolicyChanges {
 impl Policy {
     /// A rule for a tool that does not exist is an error: a misspelt `deny` would deny nothing.
     pub fn new(manifest: &Manifest, toolbox: &Toolbox) -> Result<Self> {
+        let is_a_tool = |name: &str| toolbox.get(name).is_some() || MEMORY_TOOLS.contains(&name);
+        if let Some((name, written)) =
+            manifest.policy.tools.iter().find(|(name, _)| !is_a_tool(name))
+        {
+            let fix = names::suggest(name, toolbox.names());
+            return Err(manifest.error_at(
+                written.span(),
+                format!("the policy names `{name}`, which is not a tool. {fix}"),
+            ));
+        }
+        Self::of_any_tools(manifest, toolbox)
+    }
+
+    /// For a manifest that may have more tools than `toolbox`.
+    pub fn of_any_tools(manifest: &Manifest, toolbox: &Toolbox) -> Result<Self> {
         let (section, mut tools) = (&manifest.policy, BTreeMap::new());
         for (name, written) in &section.tools {
             let (tool, wrong) =
                 (toolbox.get(name), |cause| manifest.error_at(written.span(), cause));
-            if tool.is_none() && !MEMORY_TOOLS.contains(&name.as_str()) {
-                let fix = names::suggest(name, toolbox.names());
-                return Err(wrong(format!(
-                    "the policy names `{name}`, which is not a tool. {fix}"
-                )));
-            }
             let rule = match written.get_ref() {
                 Either::Short(verdict) => Rule::Always(*verdict),
                 Either::Table(rule) => {
@@ -69,7 +79,23 @@ impl Policy {
             };
             tools.insert(name.clone(), rule);
         }
-        Ok(Self { read: section.read, draft: section.draft, write: section.write, tools })
+        Ok(Self {
+            read: section.read,
+            draft: section.draft,
+            write: section.write,
+            unknown: section.unknown,
+            tools,
+        })
+    }
+
+    /// Whether a rule could hold or deny a call of one of the host's memory tools.
+    pub fn restricts_memory(manifest: &Manifest) -> bool {
+        let rules = MEMORY_TOOLS.iter().filter_map(|name| manifest.policy.tools.get(*name));
+        rules.map(toml::Spanned::get_ref).any(|rule| !matches!(rule, Either::Short(Verdict::Allow)))
+    }
+
+    pub fn denies_memory_writes(&self) -> bool {
+        matches!(self.tools.get(MEMORY_WRITE), Some(Rule::Always(Verdict::Deny)))
     }
 
     pub fn changed(&self, changes: &PolicyChanges) -> Self {
@@ -79,6 +105,7 @@ impl Policy {
             read: changes.read.unwrap_or(self.read),
             draft: changes.draft.unwrap_or(self.draft),
             write: changes.write.unwrap_or(self.write),
+            unknown: self.unknown,
             tools: self.tools.clone().into_iter().chain(rules).collect(),
         }
     }
@@ -90,11 +117,14 @@ impl Policy {
                 json!([name, condition.source, then, otherwise])
             }
         };
+        let rules = self.tools.iter().map(describe);
+        // The default leaves the digest as it was before there was a choice.
+        let unknown = (self.unknown != Unknown::Deny).then(|| json!(self.unknown));
         json::digest_of(&(
             self.read,
             self.draft,
             self.write,
-            self.tools.iter().map(describe).collect::<Value>(),
+            rules.chain(unknown).collect::<Value>(),
         ))
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
 
-use super::control::Floor;
-use super::{Control, Recording, Run, Start, Stop, Tools, drive};
-use crate::capability::{Outside, RunContext};
+use super::capacity::Place;
+use super::{Control, Recording, Run, Slot, Start, Stop, Tools, drive};
+use crate::capability::{Outside, OwnWrites, RunContext};
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::memory::{Embedder, Identity};
@@ -16,12 +17,25 @@ use crate::model::Model;
 use crate::progress::{Follower, Observer, Progress};
 use crate::sandbox::LinkedAgent;
 use crate::secret::Redactor;
-use crate::store::{Batch, Claim, NewRun, Spent, Store, StoredRun};
+use crate::store::{Batch, Claim, NewRun, Occasion, Patience, Spent, StopCause, Store, StoredRun};
 use crate::trace::{self, Journal, Line, Recorder, Tape, Writer};
 use crate::vocabulary::{EventType, StopReason};
 
 /// How much of a goal the list of runs has.
 const LISTED_GOAL_BYTES: usize = 200;
+
+/// How long a cancellation waits for the store.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a run that a server resumes by itself waits for its turn. It is tried again later.
+const RESUME_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The record that takes a stopped run up again.
+pub struct Said {
+    pub record: (EventType, Value),
+    pub occasion: Occasion,
+    /// The room that a server has set aside for it.
+    pub slot: Option<Slot>,
+}
 
 /// The project's own store, tools and model, or an eval case's.
 pub struct Stage {
@@ -105,7 +119,10 @@ pub async fn end(
         ended_task,
         ..writer.take_batch()
     };
-    store.take_over(stored, false, last).await.map(drop)
+    store
+        .take_over(stored, false, Occasion::Decision, last, Patience::of(CANCEL_PATIENCE))
+        .await
+        .map(drop)
 }
 
 impl Stage {
@@ -126,7 +143,7 @@ impl Stage {
         } else {
             start
         };
-        let _floor = self.wait_for_turn(start).await?;
+        let (_place, patience) = self.wait_for_turn(start, None).await?;
         let mut writer = Writer::new(&id, &start.identity.tenant, redactor.clone(), None);
         let first = writer.append(0, 0, EventType::RunStarted, None, &clean);
         let listing = NewRun {
@@ -146,7 +163,7 @@ impl Stage {
         let is_named =
             listing.request.is_some() || listing.thread.is_some() || listing.user.is_some();
         let claim = if is_awaited || is_named {
-            self.claim(start, self.store.begin_run(listing, writer.take_batch())).await?
+            self.store.begin_run(listing, writer.take_batch(), patience).await?
         } else {
             self.store.begin_run_later(listing)
         };
@@ -159,7 +176,7 @@ impl Stage {
             Tape::default(),
             Some(recorder),
         );
-        self.drive(start, agent, journal).await
+        self.drive(start, agent, journal, false).await
     }
 
     /// Goes on with `stored`, whose originals are `recording`, after adding what a person said.
@@ -168,21 +185,24 @@ impl Stage {
         stored: &StoredRun,
         recording: Recording,
         agent: Option<&LinkedAgent>,
-        (kind, said): (EventType, Value),
+        Said { record: (kind, said), occasion, slot }: Said,
     ) -> Result<Stopped> {
         self.tools.check_approval(&recording, kind, &said)?;
         let (start, started_at) = (recording.start()?, recording.first()?.at);
+        let lost = recording.outage().map_or(Duration::ZERO, |outage| outage.took);
+        let spent = Spent { active: stored.spent.active.saturating_sub(lost), ..stored.spent };
         let Recording { id, lines, .. } = recording;
-        let _floor = self.wait_for_turn(&start).await?;
+        let (_place, patience) = self.wait_for_turn(&start, slot).await?;
 
         let said = self.redactor.scrubber().clean(&said);
         let mut writer =
             Writer::new(&id, &start.identity.tenant, self.redactor.clone(), Some(stored));
         let shown = writer.append(stored.summary.steps, 0, kind, None, &said);
         let tape = Tape::new(lines.into_iter().chain([shown.with(said.text().clone())]), false)?;
-        let first = Batch { spent: stored.spent, sync: true, ..writer.take_batch() };
-        let claim = self.claim(&start, self.store.take_over(stored, self.served, first)).await?;
-        let recorder = self.recorder(&id, writer, claim, stored.spent);
+        let first = Batch { spent, sync: true, ..writer.take_batch() };
+        let claim = self.store.take_over(stored, self.served, occasion, first, patience).await?;
+        let is_overtaken = claim.is_overtaken;
+        let recorder = self.recorder(&id, writer, claim, spent);
         if let (Some(tell), Some(event)) = (&recorder.observer, Event::of(&id, &shown)) {
             tell(Progress::Event(&event));
         }
@@ -195,32 +215,27 @@ impl Stage {
             tape,
             Some(recorder),
         );
-        self.drive(&start, agent, journal).await
+        self.drive(&start, agent, journal, is_overtaken).await
     }
 
-    async fn wait_for_turn(&self, start: &Start) -> Result<Option<Floor<'_>>> {
-        if start.identity.thread.is_none() || start.eval_case.is_some() {
-            return Ok(None);
-        }
-        let floor = self.control.take_the_floor(start.identity.owner());
-        let forgotten =
-            || Error::Conflict("the user was forgotten while this turn waited".to_owned());
-        self.claim(start, async { floor.await.map(Some).ok_or_else(forgotten) }).await
-    }
-
-    /// A turn may wait long for the one before it, and gives up if the host is told to stop.
-    async fn claim<T>(
+    /// Also gives what is left of the time that it may wait, for the store and other processes' turns.
+    async fn wait_for_turn(
         &self,
         start: &Start,
-        claiming: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+        slot: Option<Slot>,
+    ) -> Result<(Place<'_>, Patience)> {
+        let (Control { capacity, interrupted, .. }, identity) = (&*self.control, &start.identity);
+        let time = if slot.is_some() { RESUME_PATIENCE } else { start.limits.timeout_s.0 };
+        let patience = Patience { stop: Some(interrupted.clone()), ..Patience::of(time) };
+        let takes_turns = identity.thread.is_some() && start.eval_case.is_none();
+        let mut place = capacity.admit(takes_turns.then(|| identity.owner()), slot)?;
         tokio::select! {
             biased;
-            claimed = claiming => claimed,
-            () = self.control.interrupted(), if start.identity.thread.is_some() => {
-                Err(Error::Host("the host was told to stop before this turn began".to_owned()))
-            }
+            reached = place.reach_the_front() => reached?,
+            () = interrupted.cancelled() => return Err(Error::told_to_stop()),
+            () = tokio::time::sleep_until(patience.until.into()) => return Err(Error::thread_is_busy()),
         }
+        Ok((place, patience.at_least(RESUME_PATIENCE)))
     }
 
     fn recorder(&self, run_id: &str, writer: Writer, claim: Claim, spent: Spent) -> Recorder {
@@ -243,13 +258,23 @@ impl Stage {
         start: &Start,
         agent: Option<&LinkedAgent>,
         journal: Journal,
+        is_overtaken: bool,
     ) -> Result<Stopped> {
+        let own_writes = if self.tools.policy.denies_memory_writes() {
+            OwnWrites::Denied
+        } else if is_overtaken {
+            OwnWrites::Quarantined
+        } else {
+            OwnWrites::Allowed
+        };
         let outside = Some(Outside {
+            own_writes,
+            is_overtaken,
             store: self.store.clone(),
             model: self.model.clone(),
             embedder: self.embedder.clone(),
         });
-        let run = Arc::new(RunContext { journal, identity: start.identity.clone(), outside });
+        let run = Arc::new(RunContext::new(journal, start.identity.clone(), outside));
         let journal = &run.journal;
         let driving = Box::pin(drive(start, agent, &run, Some(&self.tools)));
         let mut stop = tokio::select! {
@@ -265,22 +290,35 @@ impl Stage {
             stop = Stop::new(StopReason::Interrupted, format!("while catching up, {why}"));
         }
 
-        let id = journal.run_id.clone();
-        let ended_task = (start.identity.task == id && stop.reason.is_final()).then(|| id.clone());
-        journal.record(0, EventType::Stop, None, &stop);
-        let closed = journal.close(stop.reason, ended_task).await;
-        // What is not stored did not happen, so even an answer does not count.
-        if let Err(error) = closed {
-            if stop.reason != StopReason::Interrupted {
-                stop = error.into();
-                journal.record(0, EventType::Stop, None, &stop);
-            }
-            if !journal.is_stored() {
-                return Err(Error::Host(stop.why.unwrap_or_default()));
-            }
+        let stopped = self.record_stop(journal, &stop)?;
+        let outage = stopped.original.outage().is_some();
+        let has_ended = stop.reason.is_final() && !outage;
+        let describe = |last: &mut Batch| {
+            last.stop = Some(stop.reason);
+            last.cause = outage
+                .then_some(StopCause::ModelIsDown)
+                .or(stop.host_was_told_to.then_some(StopCause::HostWasToldToStop));
+            last.ended_task = Some(start.identity.task.clone())
+                .filter(|task| has_ended && *task == journal.run_id);
+            // Whoever cancelled it is told so, and counts on it.
+            last.sync = stop.reason == StopReason::Cancelled;
+        };
+        match journal.close(self.control.interrupted.clone(), describe).await {
+            Ok(()) => Ok(stopped),
+            Err(error) if !journal.is_stored() => Err(Error::Host(
+                stop.why
+                    .filter(|_| stop.reason == StopReason::Interrupted)
+                    .unwrap_or(error.to_string()),
+            )),
+            Err(_) if stop.reason == StopReason::Interrupted => Ok(stopped),
+            // What is not stored did not happen, so even an answer does not count.
+            Err(error) => self.record_stop(journal, &error.into()),
         }
+    }
 
-        let records = journal.records();
+    fn record_stop(&self, journal: &Journal, stop: &Stop) -> Result<Stopped> {
+        journal.record(0, EventType::Stop, None, stop);
+        let (id, records) = (journal.run_id.clone(), journal.records());
         let lines = trace::originals(&id, &records, &self.redactor)?;
         let original = Recording { id, stop_reason: Some(stop.reason), lines };
         Ok(Stopped { original, masked: trace::masked(&records) })
@@ -296,7 +334,7 @@ mod tests {
     use crate::secret::SealingKey;
 
     #[tokio::test]
-    async fn a_commit_with_nothing_new_waits_for_the_first_one() {
+    async fn a_commit_with_nothing_new_waits_for_those_before_it() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).await.unwrap();
         let redactor =
@@ -318,13 +356,14 @@ mod tests {
         };
         let journal =
             Journal::new(id, now, Limits::default(), redactor, Tape::default(), Some(recorder));
-        journal.record(0, EventType::RunStarted, None, &());
-
-        let release = store.stall();
-        assert!(journal.commit().now_or_never().is_none());
-        assert!(journal.commit().now_or_never().is_none());
-        drop(release);
-        journal.commit().await.unwrap();
+        for kind in [EventType::RunStarted, EventType::HttpSending] {
+            journal.record(0, kind, None, &());
+            let release = store.stall();
+            assert!(journal.commit().now_or_never().is_none());
+            assert!(journal.commit().now_or_never().is_none(), "{kind}");
+            drop(release);
+            journal.commit().await.unwrap();
+        }
         assert!(journal.is_stored());
     }
 }

@@ -21,6 +21,10 @@ pub struct Start {
     pub eval_case: Option<String>,
     /// The manifest's path, as it was given.
     pub manifest: Option<String>,
+    /// Where that is, whatever the working directory: from the store's parent folder if it is inside
+    /// that, so that a project can be moved or copied with its store. Format 1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest_location: Option<String>,
     pub instructions: String,
     #[serde(flatten)]
     pub identity: Identity,
@@ -63,9 +67,13 @@ pub struct LoneCall {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct AgentVersion {
     pub name: String,
     pub grants: Vec<String>,
+    /// Whether it reaches memory through the host's tools, and so under policy.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub memory_tools: bool,
 }
 
 /// What a run ran against. All but `bulkhead` and `model` are BLAKE3 digests.
@@ -91,7 +99,11 @@ pub struct ToolVersions {
 
 impl From<&LinkedAgent> for AgentVersion {
     fn from(agent: &LinkedAgent) -> Self {
-        Self { name: agent.wasm.name.clone(), grants: agent.grants.names() }
+        Self {
+            name: agent.wasm.name.clone(),
+            grants: agent.grants.names(),
+            memory_tools: agent.memory_tools,
+        }
     }
 }
 

@@ -37,6 +37,8 @@ pub struct Stop {
     /// Set where the agent left its tape.
     #[serde(skip)]
     pub divergence: Option<Box<Divergence>>,
+    #[serde(skip)]
+    pub host_was_told_to: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -55,6 +57,14 @@ impl Stop {
             limit: None,
             waiting: Vec::new(),
             divergence: None,
+            host_was_told_to: false,
+        }
+    }
+
+    pub fn told_to() -> Self {
+        Self {
+            host_was_told_to: true,
+            ..Self::new(StopReason::Interrupted, "the host was told to stop")
         }
     }
 
@@ -100,6 +110,7 @@ impl From<Fault> for Stop {
     fn from(fault: Fault) -> Self {
         match fault {
             Fault::Halt(halt) => halt.into(),
+            Fault::NoRoom(_) => Self::new(StopReason::Interrupted, fault.to_string()),
             Fault::Trap(cause) => {
                 Self::new(StopReason::AgentFailure, format!("the agent trapped: {cause}"))
             }

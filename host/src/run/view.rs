@@ -36,6 +36,9 @@ pub struct Run {
     pub why: Option<String>,
     /// The limit that stopped it.
     pub limit: Option<Limit>,
+    /// Whether it stopped only because its model was down, so that it can be resumed.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resumable: bool,
     /// What it needs from a person, if it is blocked.
     pub waiting: Vec<Waiting>,
     pub goal: String,
@@ -138,6 +141,7 @@ impl Recording {
         });
         Ok(Run {
             erased,
+            resumable: self.outage().is_some(),
             run_id: self.id.clone(),
             stop_reason: self.stop_reason,
             answer: text(&decision["answer"]).filter(|_| {

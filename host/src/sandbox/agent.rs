@@ -20,6 +20,10 @@ pub struct LinkedAgent {
     pub grants: Grants,
     pub readable_tiers: Vec<Tier>,
     pub uses_model: bool,
+    /// Whether the host offers it memory as tools, in place of its imports.
+    pub memory_tools: bool,
+    /// The embedder's capabilities that it imports, and whose calls the journal does not see.
+    pub unjournalled: Vec<String>,
     pre: Arc<Prepared<IsAgentPre<GuestState>>>,
 }
 
@@ -40,9 +44,22 @@ impl Sandbox {
     ) -> Result<LinkedAgent> {
         let compiled: Compiled = self.compile(wasm).await?;
         let pre = Arc::new(self.link(&compiled, Role::Agent, IsAgentPre::new, &grants, &remedy)?);
-        let uses_model = self.needed_grants(&compiled).contains(&"model");
+        let needed = self.needed_grants(&compiled);
+        let uses_model = needed.contains(&"model");
+        let unjournalled = grants
+            .capabilities(&self.capabilities)
+            .filter(|it| !it.is_journalled && needed.contains(&it.name.as_str()));
+        let unjournalled = unjournalled.map(|it| it.name.clone()).collect();
         let readable_tiers = grants.readable_tiers(&self.capabilities);
-        Ok(LinkedAgent { wasm: compiled.wasm, grants, readable_tiers, uses_model, pre })
+        Ok(LinkedAgent {
+            wasm: compiled.wasm,
+            grants,
+            readable_tiers,
+            uses_model,
+            memory_tools: false,
+            unjournalled,
+            pre,
+        })
     }
 }
 
@@ -59,8 +76,8 @@ impl LinkedAgent {
             untrusted: false,
             component: self.wasm.digest.clone(),
         };
-        let state =
-            GuestState::new(Reach::Agent { caller, seed }, &journal.limits).map_err(Fault::Trap)?;
+        let state = GuestState::new(Reach::Agent { caller, seed }, &journal.limits)
+            .map_err(|cause| Fault::new(cause, &journal.limits))?;
         let (pre, slot) = self.pre.lease(&journal.limits).await;
         let mut store = new_store(pre.engine(), state, &journal.limits);
         let exports =

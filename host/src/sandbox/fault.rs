@@ -1,6 +1,7 @@
 use wasmtime::component::ResourceTableError;
 use wasmtime_wasi::I32Exit;
 
+use crate::files::is_shortage;
 use crate::manifest::{Breach, Limit, Limits};
 use crate::trace::Halt;
 
@@ -16,6 +17,11 @@ pub enum Fault {
     /// The host ended it.
     #[error(transparent)]
     Halt(#[from] Halt),
+    /// The host ran out of memory, address space or files. That is no fault of the guest's.
+    #[error(
+        "the host had no room for an instance: {0}. Each needs a few open files, and memory and address space up to memory_mb under [limits]"
+    )]
+    NoRoom(String),
     /// The guest ended it.
     #[error("{0}")]
     Trap(String),
@@ -40,6 +46,9 @@ impl Fault {
             return Self::Trap(format!("it exited with code {code}"));
         }
         let cause = error.root_cause().to_string();
+        if error.is::<wasmtime::OutOfMemory>() || is_shortage(error.as_ref()) {
+            return Self::NoRoom(cause);
+        }
         match LIMITS_KNOWN_BY_TEXT.iter().find(|(text, _)| cause.contains(text)) {
             Some((_, limit)) => limits.breach(*limit).into(),
             None => Self::Trap(cause),

@@ -10,7 +10,7 @@ use tokio::sync::{OnceCell, OwnedSemaphorePermit, Semaphore};
 use wasmtime::component::{Component, InstancePre};
 use wasmtime::{Enabled, PoolingAllocationConfig};
 
-use super::runtime::Runtime;
+use super::runtime::{Runtime, address_space_is_limited};
 use crate::capability::{Capabilities, Grants, GuestState};
 use crate::files::{self, MIB};
 use crate::manifest::Limits;
@@ -54,7 +54,7 @@ impl Pool {
     #[allow(unsafe_code)]
     fn link(&self, component: &Component, grants: &Grants) -> Option<InstancePre<GuestState>> {
         let image = component.image_range();
-        if image.end.addr() - image.start.addr() > MAX_CODE_BYTES {
+        if image.end.addr() - image.start.addr() > MAX_CODE_BYTES || address_space_is_limited() {
             return None;
         }
         let runtime = self.runtime.get_or_init(|| Runtime::new(config().into()).ok()).as_ref()?;

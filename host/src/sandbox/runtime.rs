@@ -11,6 +11,17 @@ use crate::capability::{self, Capabilities, Grants, GuestState};
 use crate::error::{Error, Result};
 use crate::manifest::Limits;
 
+/// A memory that outgrows this is moved.
+const SMALL_RESERVATION: u64 = 16 << 20;
+
+/// As under `ulimit -v`.
+pub fn address_space_is_limited() -> bool {
+    #[cfg(unix)]
+    return rustix::process::getrlimit(rustix::process::Resource::As).current.is_some();
+    #[cfg(not(unix))]
+    false
+}
+
 pub struct Runtime {
     pub engine: Engine,
     linkers: Mutex<HashMap<Vec<String>, Arc<Linker<GuestState>>>>,
@@ -28,6 +39,13 @@ impl Runtime {
             .wasm_features(WasmFeatures::THREADS | WasmFeatures::MEMORY64 | WasmFeatures::GC, false)
             // A backtrace has names that the guest chose, and release builds strip them anyway.
             .wasm_backtrace_max_frames(None);
+        if address_space_is_limited() {
+            // By default each memory reserves over 4 GiB, which spares its code the checks of bounds.
+            config
+                .memory_reservation(SMALL_RESERVATION)
+                .memory_reservation_for_growth(SMALL_RESERVATION)
+                .memory_guard_size(64 << 10);
+        }
         let engine =
             Engine::new(&config).map_err(|cause| Error::host("start the Wasm engine", cause))?;
         meter::start_ticking(&engine)?;
@@ -43,7 +61,7 @@ impl Runtime {
         let mut linker = Linker::new(&self.engine);
         capability::link_inert(&mut linker).map_err(|cause| Error::host("link WASI", cause))?;
         for capability in grants.capabilities(table) {
-            (capability.link)(&mut linker)
+            (capability.link)(capability, &mut linker)
                 .map_err(|cause| Error::host(format_args!("link {}", capability.name), cause))?;
         }
         Ok(linkers.entry(grants.names()).or_insert(Arc::new(linker)).clone())

@@ -25,8 +25,9 @@ pub struct LinkedTool {
 /// What came of a call.
 pub struct Called {
     pub returned: Result<Result<String, String>, Fault>,
-    /// Whether a server may have acted on a request whose answer never came.
-    pub unanswered_request: bool,
+    /// Whether the tool's `call` was reached.
+    pub began: bool,
+    pub traffic: Option<Traffic>,
 }
 
 impl Sandbox {
@@ -45,7 +46,8 @@ impl Sandbox {
 
 impl LinkedTool {
     pub async fn describe(&self, limits: &Limits) -> Result<Vec<ToolSpec>, Fault> {
-        let state = GuestState::new(Reach::Nothing, limits).map_err(Fault::Trap)?;
+        let state =
+            GuestState::new(Reach::Nothing, limits).map_err(|cause| Fault::new(cause, limits))?;
         let mut store = new_store(self.pre.on_demand.engine(), state, limits);
         let describing = async {
             let exports = self.pre.on_demand.instantiate_async(&mut store).await?;
@@ -69,7 +71,14 @@ impl LinkedTool {
             &journal.limits,
         ) {
             Ok(state) => state,
-            Err(cause) => return Called { returned: Ok(Err(cause)), unanswered_request: false },
+            Err(cause) => {
+                let why = format!("{cause:#}");
+                let returned = match Fault::new(cause, &journal.limits) {
+                    fault @ Fault::NoRoom(_) => Err(fault),
+                    _ => Ok(Err(why)),
+                };
+                return Called { returned, began: false, traffic: None };
+            }
         };
         let (output, traffic) = (state.output.clone(), state.http.traffic());
         let check_traffic = || traffic.as_ref().map_or(Ok(()), Traffic::check);
@@ -79,17 +88,16 @@ impl LinkedTool {
             Ok(journal.charge(Duration::ZERO)?.min(own_budget(cpu)?))
         };
         // Owns the store, so that the instance and its open requests end when this does.
+        let mut began = false;
         let calling = async {
             let mut store = new_store(pre.engine(), state, &journal.limits);
             let exports = pre.instantiate_async(&mut store).await?;
+            began = true;
             exports.bulkhead_agent_tool().call_call(&mut store, name, &arguments.to_string()).await
         };
         let returned = metered(&journal.limits, budget, calling).await;
         output.record(journal, caller.call);
-        Called {
-            returned: check_traffic().map_err(Fault::from).and(returned),
-            unanswered_request: traffic.as_ref().is_some_and(Traffic::has_unanswered),
-        }
+        Called { returned: check_traffic().map_err(Fault::from).and(returned), began, traffic }
     }
 }
 

@@ -20,6 +20,9 @@ const TOKEN_FORMATS: &[(&[&str], &str)] = &[
     (&["xoxa-", "xoxb-", "xoxe-", "xoxp-", "xoxr-", "xoxs-"], "[A-Za-z0-9-]{10,}"),
     (&["AKIA", "ASIA"], "[A-Z0-9]{16}"),
     (&["AIza"], "[A-Za-z0-9_-]{35}"),
+    (&["ya29."], "[A-Za-z0-9_.-]{19,}[A-Za-z0-9_-]"),
+    (&["GOCSPX-"], "[A-Za-z0-9_-]{20,}"),
+    (&["1//0"], "[A-Za-z0-9_-]{30,}"),
     (&["eyJ"], r"[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]{8,}\.[A-Za-z0-9_-]*"),
     (&["Bearer "], "[A-Za-z0-9._~+/=-]{20,}"),
 ];
@@ -38,8 +41,9 @@ fn built_in(pattern: &str) -> Regex {
 }
 
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
-    let formats =
-        TOKEN_FORMATS.iter().map(|(starts, rest)| format!("(?:{}){rest}", starts.join("|")));
+    let formats = TOKEN_FORMATS
+        .iter()
+        .map(|(starts, rest)| format!("(?:{}){rest}", starts.join("|").replace('.', r"\.")));
     built_in(&format!("{WORD_START}({})|({PRIVATE_KEY})", formats.collect::<Vec<_>>().join("|")))
 });
 /// Absent on a processor that can't search for many words at once.
@@ -89,6 +93,7 @@ impl Masker {
         let tokens = has_a_sign.then(|| TOKEN.captures_iter(text)).into_iter().flatten();
         let tokens = tokens.filter_map(|found| found.get(1).or(found.get(2)));
         let emails = has_a_sign.then(|| EMAIL.find_iter(text)).into_iter().flatten();
+        let emails = emails.filter(|it| !is_a_file_name(it.as_str()));
         let digits = has_many_digits(text).then(|| DIGITS.find_iter(text)).into_iter().flatten();
         let cards = digits.flat_map(|digits| cards_in(text, digits.range()));
         let own = self.own_patterns.iter().flat_map(|(kind, pattern)| {
@@ -140,6 +145,24 @@ fn has_many_digits(text: &str) -> bool {
         at += length + LEAST;
     }
     false
+}
+
+/// Such as `logo@2x.png`. None of these endings is a top-level domain. A file that is named after an
+/// address, as `ana@example.com.png` is, has a word before its ending, and still counts as one.
+fn is_a_file_name(address: &str) -> bool {
+    const ENDINGS: &[&str] = &[
+        "png", "jpg", "jpeg", "gif", "svg", "webp", "avif", "heic", "ico", "pdf", "css", "js",
+        "mjs", "json", "tgz", "wasm",
+    ];
+    let mut labels =
+        address.rsplit_once('@').map_or(address, |(_, domain)| domain).split('.').skip(1);
+    let has_the_ending = address
+        .rsplit('.')
+        .next()
+        .is_some_and(|last| ENDINGS.iter().any(|it| it.eq_ignore_ascii_case(last)));
+    let is_a_word =
+        |label: &&str| label.len() >= 2 && label.chars().take(2).all(char::is_alphabetic);
+    has_the_ending && labels.by_ref().filter(is_a_word).count() == 1 && address.contains('@')
 }
 
 /// In JSON that is held as text, the `n` of a `\n` before an address is no part of it.
@@ -210,6 +233,9 @@ mod tests {
             ("?to=ana%40example.com&x=1", "email=ana%40example.com"),
             (r"To:\nana@example.com", "email=ana@example.com"),
             ("4111111111111111", "card=4111111111111111"),
+            ("Bearer: ya29.a0AfH6SMB-x_1234567890.abcd.", "token=ya29.a0AfH6SMB-x_1234567890.abcd"),
+            ("ana@example.com.png", "email=ana@example.com.png"),
+            ("ana@163.com", "email=ana@163.com"),
             ("card 4111 1111 1111 1111 123 12/29", "card=4111 1111 1111 1111"),
             ("qty 2 3782-822463-10005.", "card=3782-822463-10005"),
             (r"line\n5555555555554444", "card=5555555555554444"),
@@ -241,6 +267,9 @@ mod tests {
             "af4111111111111111c0ffee",
             "0.4111111111111111",
             "1766691759000",
+            "logo@2x.png",
+            "icons/Cart@1.5x.JPG",
+            "react@18.2.0.tgz",
             "550e8400-e29b-41d4-a716-446655440000",
             "bulkhead:agent/write-memory@0.1.0",
             "task-0123456789abcdef0123456789",

@@ -63,6 +63,7 @@ impl SealingKey {
             }
             let key = blake3::Hash::from(rand::random::<[u8; 32]>()).to_hex();
             let made = files::stage(&path, key.as_bytes())
+                .inspect(|file| files::give_to_folders_owner(file.path()))
                 .and_then(|file| Ok(file.persist_noclobber(&path)?));
             // Where another process got there first, its key is the one to use.
             if let Some(cause) = made.err().filter(|cause| cause.kind() != ErrorKind::AlreadyExists)

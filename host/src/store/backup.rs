@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::OpenFlags;
 
 use super::{Store, open};
 use crate::error::{Result, bad_input};
@@ -31,12 +31,12 @@ fn copy(source: &Path, file: &Path) -> anyhow::Result<u64> {
         other => anyhow::anyhow!(other),
     })?;
     let name = staged.path().to_str().ok_or_else(|| anyhow::anyhow!("its path is not UTF-8"))?;
-    let db = Connection::open_with_flags(source, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
-    db.busy_timeout(open::BUSY_TIMEOUT)?;
-    db.execute("VACUUM INTO ?1", [name])?;
-    // A run that was going on has since done more, so after a restore only a person may resume it.
-    let mark = "UPDATE runs SET restored = 1, holder = NULL WHERE coalesce(stop_reason, 'interrupted') = 'interrupted'";
-    Connection::open(name)?.execute(mark, [])?;
+    open::open(source, OpenFlags::empty())?.execute("VACUUM INTO ?1", [name])?;
+    // A run that could go on may since have done more, so after a restore only a person may resume it.
+    let mark = "UPDATE runs SET restored = 1, holder = NULL
+        WHERE coalesce(stop_reason, 'interrupted') IN ('interrupted', 'agent_failure') OR outage_us IS NOT NULL";
+    open::open(staged.path(), OpenFlags::empty())?
+        .execute_batch(&format!("PRAGMA secure_delete = ON; {mark}"))?;
     staged.as_file().sync_all()?;
     Ok(staged.persist_noclobber(file)?.metadata()?.len())
 }

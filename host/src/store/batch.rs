@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, params};
 
 use super::columns::micros;
+use super::jobs::Weight;
 use super::{Counts, Entry, Failure, Owner, Record, Spent, entries, forget};
 use crate::error::{Error, Result};
 use crate::secret::{Payload, Redacted};
@@ -40,6 +41,14 @@ pub struct Request {
     pub asked: [u8; 32],
 }
 
+/// Why a run stops, where that bears on resuming it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum StopCause {
+    ModelIsDown,
+    /// That says nothing against trying the run again.
+    HostWasToldToStop,
+}
+
 /// What one transaction stores.
 #[derive(Default)]
 pub struct Batch {
@@ -56,6 +65,7 @@ pub struct Batch {
     pub counts: Counts,
     /// Set when the run stops, which also gives up the claim.
     pub stop: Option<StopReason>,
+    pub cause: Option<StopCause>,
     /// Whether this must survive a power cut, and not only the death of the process.
     pub sync: bool,
     /// Whether the run has written memory, which may be much to index or to end.
@@ -63,35 +73,23 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Whether to store it takes about a millisecond at most.
-    pub(super) fn is_small(&self) -> bool {
+    pub(super) fn weight(&self) -> Weight {
         let bytes =
             self.records.iter().map(|record| record.data.get().original_bytes() + BYTES_PER_ROW);
-        !self.sync
-            && !self.run_has_written
-            && bytes.sum::<usize>() + self.read_ids.len() * BYTES_PER_READ <= SMALL_BATCH_BYTES
+        let bytes = bytes.sum::<usize>() + self.read_ids.len() * BYTES_PER_READ;
+        if self.sync {
+            Weight::Synced
+        } else if self.run_has_written || bytes > SMALL_BATCH_BYTES {
+            Weight::Large
+        } else {
+            Weight::Small
+        }
     }
-}
 
-pub(super) fn transact<T>(
-    db: &mut Connection,
-    sync: bool,
-    work: impl FnOnce(&Connection) -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    if sync {
-        db.pragma_update(None, "synchronous", "FULL")?;
+    /// Once this is stored: how many records the run has, and whether it has stopped.
+    pub(super) fn progress(&self) -> (u32, bool) {
+        (self.records.last().map_or(self.after, |last| last.seq + 1), self.stop.is_some())
     }
-    // A `Transaction` would compile these words anew each time.
-    let say = |word| Ok(db.prepare_cached(word)?.execute([])?);
-    let done =
-        say("BEGIN IMMEDIATE").and_then(|_| work(db)).and_then(|done| say("COMMIT").map(|_| done));
-    if !db.is_autocommit() {
-        say("ROLLBACK")?;
-    }
-    if sync {
-        db.pragma_update(None, "synchronous", "NORMAL")?;
-    }
-    done
 }
 
 pub(super) fn no_longer_held() -> Error {
@@ -105,7 +103,7 @@ pub(super) fn insert(tx: &Connection, run: &NewRun, holder: Option<&str>) -> Res
     let mut insert = tx.prepare_cached(
         "INSERT INTO runs (id, component, eval_case, agent, goal, tenant, task, user, thread, labels,
              tenant_key, user_key, thread_key, request_key, request, served, started_us, holder)
-         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16, ?17, ?18)
+         VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, keyed(?11), keyed(?12), keyed(?13), keyed(?14), keyed(?15), ?16, ?17, ?18)
          ON CONFLICT DO NOTHING",
     )?;
     let [case, task, user, thread] = [&run.eval_case, &run.task, &run.user, &run.thread]
@@ -172,6 +170,9 @@ pub(super) fn write(
         return Err(no_longer_held().into());
     }
 
+    if let Some(stop) = batch.stop {
+        note_stop(tx, run, stop, batch)?;
+    }
     let mut insert =
         tx.prepare_cached("INSERT INTO records VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)")?;
     for record in &batch.records {
@@ -209,4 +210,16 @@ pub(super) fn write(
         entries::end_task(tx, &batch.tenant, task)?;
     }
     Ok(())
+}
+
+/// Keeps what a server goes by when it resumes runs by itself.
+fn note_stop(tx: &Connection, run: i64, stop: StopReason, batch: &Batch) -> rusqlite::Result<()> {
+    let sql = "UPDATE runs SET tries = iif(?2 AND NOT ?3, tries, 0),
+        outage_us = CASE WHEN ?2 THEN outage_us WHEN ?4 THEN coalesce(outage_us, ?5) END
+        WHERE key = ?1 AND (?4 OR outage_us IS NOT NULL OR tries > 0)";
+    let (is_interrupted, now) =
+        (stop == StopReason::Interrupted, Timestamp::now().as_microsecond());
+    let [was_told, is_outage] =
+        [StopCause::HostWasToldToStop, StopCause::ModelIsDown].map(|it| batch.cause == Some(it));
+    tx.prepare_cached(sql)?.execute((run, is_interrupted, was_told, is_outage, now)).map(drop)
 }

@@ -3,6 +3,7 @@
 use rusqlite::types::Value;
 use rusqlite::{Row, params_from_iter};
 
+use super::jobs::Weight;
 use super::{Batch, NewRun, Store, batch};
 use crate::error::Result;
 
@@ -32,7 +33,7 @@ impl Store {
         if let Some(run) = self.0.whole_run.as_ref().and_then(|it| it.lock().ok()?.take()) {
             return Ok(run);
         }
-        self.submit(|db| {
+        self.write(Weight::Small, |db| {
             let mut records = db.prepare_cached("SELECT * FROM records ORDER BY run, seq")?;
             let records = records.query_map([], after_the_key)?.collect::<Result<_, _>>()?;
             let run = db.prepare_cached("SELECT * FROM runs")?.query_row([], after_the_key)?;
@@ -44,8 +45,7 @@ impl Store {
 
     /// All in one transaction.
     pub async fn add_finished(&self, runs: Vec<Finished>) -> Result<()> {
-        self.submit(move |db| {
-            let tx = db.transaction()?;
+        self.write(Weight::Large, move |tx| {
             let insert = |table: &str, key: Value, rest: Vec<Value>| {
                 let sql = format!("INSERT INTO {table} VALUES (?{})", ", ?".repeat(rest.len()));
                 tx.prepare_cached(&sql)?.insert(params_from_iter([key].into_iter().chain(rest)))
@@ -54,16 +54,18 @@ impl Store {
                 match form {
                     Form::Rows { run, records } => {
                         let key = insert("runs", Value::Null, run)?;
-                        for record in records {
+                        let sql = "UPDATE runs SET tenant_key = keyed(tenant_key), user_key = keyed(user_key), thread_key = keyed(thread_key) WHERE key = ?1";
+tx.prepare_cached(sql)?.execute([key])?;
+for record in records {
                             insert("records", key.into(), record)?;
                         }
                     }
                     Form::Whole(it) => {
-                        batch::write(&tx, batch::insert(&tx, &it.0, None)?, None, &it.1)?;
+                        batch::write(tx, batch::insert(tx, &it.0, None)?, None, &it.1)?;
                     }
                 }
             }
-            Ok(tx.commit()?)
+            Ok(())
         })
         .await
     }

@@ -1,5 +1,6 @@
 //! Writing entries. Each change keeps the shelves and the index in step.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params, Row, params};
 
 use super::columns::{Json, Micros, Named, count};
+use super::selection::SHELF_IS_SEEN;
 use super::{Entry, Store, forget};
 use crate::error::Result;
 use crate::{json, terms};
@@ -82,7 +84,7 @@ pub(super) fn by_id(db: &Connection, tenant: &str, id: &str) -> rusqlite::Result
 }
 
 pub(super) fn insert(db: &Connection, tenant: &str, entry: &Entry) -> rusqlite::Result<()> {
-    let (key, shelf) = put(db, None, tenant, entry)?;
+    let (key, shelf) = put(db, None, None, tenant, entry)?;
     let words = index(db, tenant, shelf, key, &entry.text)?;
     restock(db, shelf, 1, words)
 }
@@ -90,7 +92,7 @@ pub(super) fn insert(db: &Connection, tenant: &str, entry: &Entry) -> rusqlite::
 /// Keeps the row, and with it the record of which runs read it.
 pub(super) fn replace(db: &Connection, old: &Kept, entry: &Entry) -> rusqlite::Result<()> {
     unindex(db, old)?;
-    let (key, shelf) = put(db, Some(old.key), &old.tenant, entry)?;
+    let (key, shelf) = put(db, Some(old), None, &old.tenant, entry)?;
     if old.entry.text != entry.text {
         db.prepare_cached("DELETE FROM vectors WHERE entry = ?1")?.execute([key])?;
     }
@@ -113,20 +115,27 @@ pub(super) fn end_task(db: &Connection, tenant: &str, task: &str) -> rusqlite::R
     working.iter().try_for_each(|it| remove(db, it)).map(|()| working.len())
 }
 
-/// Writes the row alone, and returns its key and its shelf's. The caller indexes it.
+/// Writes the row alone, and returns its key and its shelf's. The caller indexes it. It takes the
+/// place of `old`, or is new. One of a large `import` goes on that import's own shelves.
 pub(super) fn put(
     db: &Connection,
-    key: Option<i64>,
+    old: Option<&Kept>,
+    import: Option<i64>,
     tenant: &str,
     entry: &Entry,
 ) -> rusqlite::Result<(i64, i64)> {
     let (scope, tier, state) = (entry.scope.as_str(), entry.tier.as_str(), entry.state.as_str());
-    let place = (tenant, &entry.owner, scope, tier, state);
-    let mut known = db.prepare_cached("SELECT key FROM shelves WHERE tenant = ?1 AND owner IS ?2 AND scope = ?3 AND tier = ?4 AND state = ?5")?;
-    let shelf = match known.query_row(place, |row| row.get(0)).optional()? {
-        Some(shelf) => shelf,
-        None => db.prepare_cached("INSERT INTO shelves (tenant, owner, scope, tier, state) VALUES (?1, ?2, ?3, ?4, ?5)")?.insert(place)?,
-    };
+    let (key, own_shelf) = old.map(|it| (it.key, it.shelf)).unzip();
+    let mut known = db.prepare_cached(&format!(
+"SELECT key FROM shelves INDEXED BY shelves_by_owner WHERE tenant = ?1 AND owner IS ?2 AND scope = ?3 AND tier = ?4 AND state = ?5
+         AND iif(?6 IS NULL, {SHELF_IS_SEEN}, import IS ?6) ORDER BY key DESC"))?;
+    let place = (tenant, &entry.owner, scope, tier, state, import);
+    let known: Vec<i64> = known.query_map(place, |row| row.get(0))?.collect::<Result<_, _>>()?;
+    // An entry stays beside the others of its thread.
+    let shelf = match own_shelf.filter(|it| known.contains(it)).or(known.first().copied()) {
+Some(shelf) => shelf,
+None => db.prepare_cached("INSERT INTO shelves (tenant, owner, scope, tier, state, import) VALUES (?1, ?2, ?3, ?4, ?5, ?6)")?.insert(place)?,
+};
     let sql = match key {
         None => "INSERT INTO entries VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, NULL)",
         Some(_) => {
@@ -158,14 +167,27 @@ pub(super) fn put(
     Ok((key.unwrap_or(db.last_insert_rowid()), shelf))
 }
 
-/// Returns the text's number of terms.
-pub(super) fn index(
+/// Indexes the entries that meet the condition, in one pass and in rowid order. The index writes out all
+/// that it holds at any other write, and at any rowid that is out of order.
+pub(super) fn index_all(
     db: &Connection,
-    tenant: &str,
-    shelf: i64,
-    key: i64,
-    text: &str,
-) -> rusqlite::Result<i64> {
+    condition: &str,
+    values: impl Params,
+) -> rusqlite::Result<()> {
+    let mut added = BTreeMap::<i64, (i64, i64)>::new();
+    let mut query = db.prepare_cached(&format!("SELECT shelf, key, tenant, text FROM entries NOT INDEXED WHERE {condition} ORDER BY shelf, key"))?;
+    let mut rows = query.query(values)?;
+    while let Some(row) = rows.next()? {
+        let (shelf, tenant, text) =
+            (row.get(0)?, row.get_ref(2)?.as_str()?, row.get_ref(3)?.as_str()?);
+        let totals = added.entry(shelf).or_default();
+        *totals = (totals.0 + 1, totals.1 + index(db, tenant, shelf, row.get(1)?, text)?);
+    }
+    added.into_iter().try_for_each(|(shelf, (count, words))| restock(db, shelf, count, words))
+}
+
+/// Returns the text's number of terms.
+fn index(db: &Connection, tenant: &str, shelf: i64, key: i64, text: &str) -> rusqlite::Result<i64> {
     let (tokens, words) = tokens(tenant, text);
     db.prepare_cached("INSERT INTO entry_words (rowid, terms) VALUES (?1, ?2)")?
         .execute((shelf << KEY_BITS | key, tokens))?;
@@ -173,12 +195,15 @@ pub(super) fn index(
 }
 
 fn unindex(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
-    let (tokens, words) = tokens(&old.tenant, &old.entry.text);
-    db.prepare_cached(
-        "INSERT INTO entry_words (entry_words, rowid, terms) VALUES ('delete', ?1, ?2)",
-    )?
-    .execute((old.shelf << KEY_BITS | old.key, tokens))?;
-    restock(db, old.shelf, -1, -words)?;
+    let not_yet_indexed = "SELECT 1 FROM shelves JOIN imports ON imports.key = import WHERE shelves.key = ?1 AND NOT committed AND indexed < ?2";
+    if !db.prepare_cached(not_yet_indexed)?.exists((old.shelf, old.key))? {
+        let (tokens, words) = tokens(&old.tenant, &old.entry.text);
+        db.prepare_cached(
+            "INSERT INTO entry_words (entry_words, rowid, terms) VALUES ('delete', ?1, ?2)",
+        )?
+        .execute((old.shelf << KEY_BITS | old.key, tokens))?;
+        restock(db, old.shelf, -1, -words)?;
+    }
     // It has its owner's name.
     let still_used = "SELECT 1 FROM entries WHERE shelf = ?1 AND key != ?2";
     db.prepare_cached(&format!("DELETE FROM shelves WHERE key = ?1 AND NOT EXISTS ({still_used})"))?
@@ -186,12 +211,7 @@ fn unindex(db: &Connection, old: &Kept) -> rusqlite::Result<()> {
         .map(drop)
 }
 
-pub(super) fn restock(
-    db: &Connection,
-    shelf: i64,
-    entries: i64,
-    words: i64,
-) -> rusqlite::Result<()> {
+fn restock(db: &Connection, shelf: i64, entries: i64, words: i64) -> rusqlite::Result<()> {
     let sql = "UPDATE shelves SET entries = entries + ?2, words = words + ?3 WHERE key = ?1";
     db.prepare_cached(sql)?.execute((shelf, entries, words)).map(drop)
 }

@@ -6,14 +6,18 @@ use jiff::Timestamp;
 use rusqlite::Connection;
 use serde::Serialize;
 
-use super::open::{BUSY_TIMEOUT, waiting_at_most};
-use super::{Failure, Store, entries, runs};
+use super::jobs::Weight;
+use super::open::LOCK_PATIENCE;
+use super::selection::ENTRY_IS_SEEN;
+use super::{Failure, Store, entries, migrate, runs, wipe};
 use crate::error::{Error, Result, bad_input};
 use crate::json;
 use crate::vocabulary::Tier;
 
 const WAIT_IN_A_TRY: Duration = Duration::from_millis(20);
 const WAIT_BETWEEN_TRIES: Duration = Duration::from_millis(100);
+/// How long another process may go on reading, as a backup does, before an erasure gives up on the WAL.
+const READER_PATIENCE: Duration = Duration::from_mins(10);
 /// Of a run that no process is driving. `?2` lists the dead holders.
 const IS_IDLE: &str = "(holder IS NULL OR holder IN (SELECT value FROM json_each(?2)))";
 
@@ -50,68 +54,104 @@ impl Store {
         tiers_before: Vec<(Tier, Timestamp)>,
         dry_run: bool,
     ) -> Result<Pruned> {
-        let folder = self.0.folder.clone();
-        self.erase(dry_run, move |tx| {
-            let dead = json::to_value(&runs::dead_holders(tx, &folder)?).to_string();
-            let old = (runs_before.map(Timestamp::as_microsecond), dead);
-            let is_old = format!("started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1
-                AND {IS_IDLE}");
-            // An eval's run is blocked for good, and nobody is waited for.
-            let waits = "(stop_reason IS 'blocked' AND eval_case IS NULL)";
-            let count = |condition: &str| {
-                let sql = format!("SELECT count(*) FROM runs WHERE {is_old} AND {condition}");
-                tx.query_row(&sql, old.clone(), |row| row.get::<_, u32>(0)).map(|it| it as usize)
-            };
-            let cut_offs = tiers_before.iter().map(|(tier, at)| (tier.as_str(), at.as_microsecond())).collect::<serde_json::Value>();
-            let aged = "expires_us <= ?1 OR (created_us < ?2 ->> tier AND origin ->> 'kind' != 'seed')";
-            let doomed = entries::find(tx, aged, (Timestamp::now().as_microsecond(), cut_offs.to_string()))?;
+        self.settle_imports(None).await?;
+        let (runs_before, now) =
+            (runs_before.map(Timestamp::as_microsecond), Timestamp::now().as_microsecond());
+        let cut_offs = tiers_before.iter().map(|(tier, at)| (tier.as_str(), at.as_microsecond()));
+        let cut_offs = cut_offs.collect::<serde_json::Value>().to_string();
+        let is_old = format!(
+            "started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1 AND {IS_IDLE}"
+        );
+        // An eval's run is blocked for good, and nobody is waited for.
+        let waits = "(stop_reason IS 'blocked' AND eval_case IS NULL)";
+        let (old_runs, waiting_runs) =
+            (format!("{is_old} AND NOT {waits}"), format!("{is_old} AND {waits}"));
+        let old_entries = format!(
+            "(expires_us <= ?1 OR (created_us < ?2 ->> tier AND origin ->> 'kind' != 'seed')) AND {ENTRY_IS_SEEN}"
+        );
 
-            let report = Pruned { dry_run, runs: count(&format!("NOT {waits}"))?, entries: doomed.len(), kept_waiting: count(waits)? };
-            if !dry_run {
-                tx.execute(&format!("DELETE FROM runs WHERE {is_old} AND NOT {waits}"), old.clone())?;
-                tx.execute("DELETE FROM evals WHERE ended_us < ?1", [old.0])?;
+        let folder = self.0.folder.clone();
+        let dead = self
+            .read(move |db| Ok(json::to_value(&runs::dead_holders(db, &folder)?).to_string()))
+            .await?;
+        let (run_values, entry_values) = ((runs_before, dead), (Some(now), cut_offs));
+        let kept_waiting = self.keys("runs", &waiting_runs, run_values.clone()).await?.len();
+        let run_keys = self.keys("runs", &old_runs, run_values.clone()).await?;
+        let entry_keys = self.keys("entries", &old_entries, entry_values.clone()).await?;
+        if dry_run {
+            return Ok(Pruned {
+                dry_run,
+                runs: run_keys.len(),
+                entries: entry_keys.len(),
+                kept_waiting,
+            });
+        }
+        // Each is looked at again as it is deleted, since runs go on between the transactions.
+        let delete_run = format!("DELETE FROM runs WHERE key = ?3 AND {old_runs}");
+        let runs = self
+            .in_turns(run_keys, move |tx, key| {
+                Ok(tx.prepare_cached(&delete_run)?.execute((run_values.0, &run_values.1, key))?)
+            })
+            .await?;
+        let still_old = format!("key = ?3 AND {old_entries}");
+        let entries = self
+            .in_turns(entry_keys, move |tx, key| {
+                let doomed = entries::find(tx, &still_old, (entry_values.0, &entry_values.1, key))?;
                 doomed.iter().try_for_each(|it| entries::remove(tx, it))?;
-            }
-            Ok(report)
+                Ok(doomed.len())
+            })
+            .await?;
+        self.erase(false, move |tx| {
+            Ok(tx.execute("DELETE FROM evals WHERE ended_us < ?1", [runs_before])?)
         })
-        .await
+        .await?;
+        Ok(Pruned { dry_run, runs, entries, kept_waiting })
     }
 
-    /// Then writes the file anew. Zeroing what is freed is not enough, as a page may keep a stale copy
-    /// of a row that has moved.
+    /// With a dry run, `work` must write nothing.
     pub(super) async fn erase<T: Send + 'static>(
         &self,
         dry_run: bool,
         work: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T> {
-        let with_quotes = move |tx: &Connection| {
-            let done = work(tx)?;
-            let sql = "UPDATE eval_results SET reasons = NULL WHERE reasons IS NOT NULL AND run_id IS NOT NULL
-                AND NOT EXISTS (SELECT 1 FROM runs WHERE id = run_id AND NOT erased)";
-            if !dry_run {
-                tx.execute(sql, [])?;
-            }
-            Ok(done)
-        };
-        let done = self.transact(with_quotes).await?;
-        if !dry_run {
-            self.sweep().await.map_err(|cause| Error::Host(format!("it is deleted, but copies may be left in the store's files: {cause}. Run `bulkhead prune` to clear them")))?;
+        if dry_run {
+            return self.read(|db| super::reads::in_snapshot(db, work)).await;
         }
+        let done = self.write(Weight::Synced, work).await?;
+        self.sweep().await.map_err(|cause| Error::Host(format!("it is deleted, but copies may be left in the store's files: {cause}. Run `bulkhead prune` to clear them")))?;
         Ok(done)
     }
 
-    /// The WAL can't be emptied while another process reads it. Runs go on between the tries.
+    /// Moves the WAL into the file, which [wipes](wipe) each page, and empties it. That can't be done while
+    /// another process reads it, and runs go on between the tries.
     async fn sweep(&self) -> Result<()> {
-        self.submit(|db| Ok(db.execute_batch("VACUUM")?)).await?;
-        let empty_the_wal = |db: &mut Connection| {
-            let is_busy = waiting_at_most(db, WAIT_IN_A_TRY, |db| {
-                db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get::<_, bool>(0))
-            })?;
+        self.submit(|writer| {
+            let bytes: i64 = writer.db.query_row(
+                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
+                [],
+                |row| row.get(0),
+            )?;
+            if bytes >= wipe::MAX_WIPED_BYTES {
+                writer.db.execute_batch("VACUUM")?;
+            }
+            Ok(migrate::wipe_old_pages(&writer.db)?)
+        })
+        .await?;
+        // Not on the connection that writes: another's checkpoint has that drop the pages that it has cached.
+        let empty_the_wal = |db: &Connection| {
+            let is_busy = |mode| {
+                db.query_row(&format!("PRAGMA wal_checkpoint({mode})"), [], |row| {
+                    row.get::<_, bool>(0)
+                })
+            };
+            db.busy_timeout(WAIT_IN_A_TRY)?;
+            let is_busy = is_busy("PASSIVE").and_then(|_| is_busy("TRUNCATE"));
+            db.busy_timeout(LOCK_PATIENCE)?;
             Ok(!is_busy?)
         };
         let started = Instant::now();
-        while !self.submit(empty_the_wal).await? {
-            if started.elapsed() > BUSY_TIMEOUT {
+        while !self.read(empty_the_wal).await? {
+            if started.elapsed() > READER_PATIENCE {
                 return Err(Error::Host("another process is reading the store".to_owned()));
             }
             tokio::time::sleep(WAIT_BETWEEN_TRIES).await;

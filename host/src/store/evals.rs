@@ -5,6 +5,7 @@ use rusqlite::params;
 
 use super::Store;
 use super::columns::{Micros, count};
+use super::jobs::Weight;
 use crate::error::Result;
 use crate::secret::Redacted;
 
@@ -36,8 +37,7 @@ pub struct EvalOutcome<Text = String> {
 
 impl Store {
     pub async fn add_eval(&self, eval: NewEval) -> Result<()> {
-        self.submit(move |db| {
-            let tx = db.transaction()?;
+        self.write(Weight::Large, move |tx| {
             let totals = [eval.passed, eval.failed, eval.blocking].map(count);
             let key = tx.prepare("INSERT INTO evals VALUES (NULL, ?1, ?2, ?3, ?4, ?5)")?.insert(
                 params![
@@ -48,14 +48,14 @@ impl Store {
                     totals[2]
                 ],
             )?;
-            let mut insert =
-                tx.prepare("INSERT INTO eval_results VALUES (?1, ?2, ?3, ?4, ?5, ?6)")?;
+            // The reasons may quote a run that has been erased since it was judged.
+let mut insert = tx.prepare("INSERT INTO eval_results VALUES (?1, ?2, ?3, ?4, ?5,
+                iif(?5 IS NULL OR EXISTS (SELECT 1 FROM runs WHERE id = ?5 AND NOT erased), ?6, NULL))")?;
             for (place, it) in (0_u32..).zip(&eval.outcomes) {
                 let reasons = it.reasons.as_ref().map(Redacted::get);
                 insert.execute((key, place, it.case_id.get(), &it.status, &it.run_id, reasons))?;
             }
-            drop(insert);
-            Ok(tx.commit()?)
+            Ok(())
         })
         .await
     }

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use rusqlite::{Connection, OptionalExtension, Params};
 use serde::Serialize;
 
+use super::digests::Secret;
 use super::entries::{self, Kept};
 use super::listing::WAITS;
 use super::{Entry, Owner, Store, history};
@@ -43,7 +44,7 @@ impl Forget {
     }
 }
 
-fn author_digest(tenant: &str, user_key: Option<[u8; 16]>) -> String {
+fn author_digest(tenant: &str, user_key: Option<&[u8]>) -> String {
     json::digest_of(&(tenant, "author", user_key))
 }
 
@@ -83,6 +84,7 @@ pub struct Receipt {
 impl Store {
     pub async fn forget(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
         let tenant = tenant.to_owned();
+        self.settle_imports(Some(&tenant)).await?;
         self.erase(dry_run, move |tx| {
             let departed = departed(tx, &what.digest(&tenant))?;
             let doomed = match &what {
@@ -100,8 +102,9 @@ impl Store {
     }
 
     pub async fn forget_user(&self, tenant: &str, user: &str, dry_run: bool) -> Result<Receipt> {
-        const THEIRS: &str = "FROM runs WHERE user_key = ?1 AND tenant_key = ?2";
-        let (tenant, user) = (tenant.to_owned(), user.to_owned());
+        const THEIRS: &str = "FROM runs WHERE user_key = keyed(?1) AND tenant_key = keyed(?2)";
+        let (tenant, user, secret) = (tenant.to_owned(), user.to_owned(), self.secret());
+        self.settle_imports(Some(&tenant)).await?;
         self.erase(dry_run, move |tx| {
             let owner = Owner::new(&tenant, Some(&user), None);
             let keys = (owner.user, owner.tenant);
@@ -113,25 +116,22 @@ impl Store {
                 |row| row.get(0),
             )?;
 
-            let doomed = format!(
-                "tenant = ?1 AND ({OWNED} OR owner GLOB ?3 || '*' OR author = ?5
-                    OR origin ->> 'runId' IN (SELECT value FROM json_each(?4)))"
-            );
-            let doomed = entries::find(
-                tx,
-                &doomed,
-                (
-                    &tenant,
-                    &user,
-                    owner.task_prefix(),
-                    json::to_value(&runs).to_string(),
-                    owner.user,
-                ),
-            )?;
-            let as_owner = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
-            let departed = [as_owner, departed(tx, &author_digest(&tenant, owner.user))?].concat();
-            let Forgotten { entries, mut erased_runs, .. } =
-                forget_entries(tx, &doomed, departed, dry_run)?;
+            // Format 1 made a thread's task, and an author's digest, with no secret.
+let secrets = [secret, Secret::default()];
+let mut doomed = entries::find(tx, OWNED, (&tenant, &user))?;
+let mut departed_runs = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
+for secret in secrets {
+let of_tasks = "shelf IN (SELECT key FROM shelves WHERE tenant = ?1 AND owner >= ?2 AND owner < ?2 || 'g')";
+doomed.extend(entries::find(tx, of_tasks, (&tenant, owner.task_prefix(secret)))?);
+let author = owner.user.map(|user| secret.key(&user));
+departed_runs.extend(departed(tx, &author_digest(&tenant, author.as_deref()))?);
+}
+doomed.extend(entries::find(tx, "author = keyed(?2) AND +tenant = ?1", (&tenant, owner.user))?);
+for run in &runs {
+doomed.extend(entries::find(tx, "origin ->> 'runId' = ?2 AND +tenant = ?1", (&tenant, run))?);
+}
+let doomed = history::with_corrections(tx, doomed)?;
+            let Forgotten { entries, mut erased_runs, .. } = forget_entries(tx, &doomed, departed_runs, dry_run)?;
             let own = BTreeSet::from_iter(&runs);
             erased_runs.retain(|id| !own.contains(id));
             if !dry_run {
@@ -171,7 +171,7 @@ fn ids(db: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<Vec<
 }
 
 fn departed(db: &Connection, name: &str) -> rusqlite::Result<Vec<String>> {
-    let sql = "SELECT id FROM runs WHERE key IN (SELECT run FROM departed WHERE name = ?1)";
+    let sql = "SELECT id FROM runs WHERE key IN (SELECT run FROM departed WHERE name = keyed(?1))";
     ids(db, sql, [name])
 }
 
@@ -212,13 +212,20 @@ fn forget_entries(
     for id in &report.erased_runs {
         tx.prepare_cached(OUTLINE)?.execute([id])?;
         tx.prepare_cached(&end)?.execute([id])?;
+        tx.prepare_cached(
+            "UPDATE eval_results SET reasons = NULL WHERE run_id = ?1 AND reasons IS NOT NULL",
+        )?
+        .execute([id])?;
     }
     for kept in doomed {
         entries::remove(tx, kept)?;
         let name = Forget::Entry(kept.entry.id.clone()).digest(&kept.tenant);
         tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([name])?;
     }
-    tx.execute("DELETE FROM departed WHERE (SELECT erased FROM runs WHERE key = run)", [])?;
+    for id in &report.erased_runs {
+        tx.prepare_cached("DELETE FROM departed WHERE run = (SELECT key FROM runs WHERE id = ?1)")?
+            .execute([id])?;
+    }
     Ok(report)
 }
 
@@ -232,14 +239,16 @@ pub(super) fn note_departure(
     db: &Connection,
     Kept { key, tenant, entry, .. }: &Kept,
 ) -> rusqlite::Result<()> {
-    let sql = "INSERT OR IGNORE INTO departed SELECT ?1, run FROM entry_reads WHERE entry = ?2 UNION SELECT ?1, key FROM runs WHERE id = ?3";
+    let sql =
+        "INSERT OR IGNORE INTO departed SELECT keyed(?1), run FROM entry_reads WHERE entry = ?2
+        UNION SELECT keyed(?1), key FROM runs WHERE id = ?3 AND NOT erased";
     let user = entry.owner.clone().filter(|_| entry.scope != Scope::Task).map(Forget::User);
     let author: Option<[u8; 16]> = db
         .prepare_cached("SELECT author FROM entries WHERE key = ?1")?
         .query_row([key], |row| row.get(0))?;
     let names =
         user.into_iter().chain([Forget::Entry(entry.id.clone())]).map(|it| it.digest(tenant));
-    for name in names.chain(author.map(|_| author_digest(tenant, author))) {
+    for name in names.chain(author.map(|key| author_digest(tenant, Some(&key)))) {
         db.prepare_cached(sql)?.execute((name, key, entry.writer()))?;
     }
     Ok(())
@@ -249,8 +258,11 @@ pub(super) fn note_departure(
 fn holding_the_text(db: &Connection, doomed: &[Kept]) -> rusqlite::Result<BTreeSet<String>> {
     let mut runs = BTreeSet::from_iter(history::readers(db, doomed)?);
     runs.extend(doomed.iter().filter_map(|it| it.entry.writer().map(str::to_owned)));
+    if doomed.is_empty() {
+        return Ok(runs);
+    }
     // An eval's run reads its own copy of an entry, from the seed or from its case.
-    let sql = "SELECT runs.id FROM runs JOIN records ON run = runs.key, json_each(data, '$.entries') AS entry
+    let sql = "SELECT runs.id FROM runs INDEXED BY eval_runs CROSS JOIN records ON run = runs.key, json_each(data, '$.entries') AS entry
         WHERE eval_case IS NOT NULL AND records.type IN ('memory_recalled', 'memory_read')
             AND entry.value ->> 'id' IN (SELECT value FROM json_each(?1))
             AND (sealed IS NOT NULL OR entry.value ->> 'text' IN (SELECT value FROM json_each(?2)))";

@@ -1,9 +1,12 @@
 //! Changing what runs see of an entry, and keeping its history.
 
+use std::collections::BTreeMap;
+
 use rusqlite::Connection;
 use serde::Serialize;
 
 use super::entries::{self, Kept};
+use super::selection::ENTRY_IS_SEEN;
 use super::{Entry, EntryOrigin, EntryState, Failure, Store};
 use crate::error::{Result, bad_input};
 
@@ -73,6 +76,9 @@ impl Store {
             }
             let new = correction(&old.entry)?;
             entries::insert(tx, &tenant, &new)?;
+// It is about the same user, and must go when they are forgotten.
+let sign = "UPDATE entries SET author = (SELECT author FROM entries WHERE key = ?3) WHERE tenant = ?1 AND id = ?2";
+tx.execute(sign, (&tenant, &new.id, old.key))?;
             entries::replace(
                 tx,
                 &old,
@@ -133,13 +139,30 @@ pub(super) fn versions(db: &Connection, tenant: &str, id: &str) -> Result<Vec<Ke
     Ok(versions)
 }
 
+/// The entries, and each correction of one of them, in the order they were stored.
+pub(super) fn with_corrections(
+    db: &Connection,
+    mut rest: Vec<Kept>,
+) -> rusqlite::Result<Vec<Kept>> {
+    let mut all = BTreeMap::new();
+    while let Some(kept) = rest.pop() {
+        if let Some(id) = kept.entry.superseded_by.as_ref().filter(|_| !all.contains_key(&kept.key))
+        {
+            rest.extend(entries::by_id(db, &kept.tenant, id)?);
+        }
+        all.insert(kept.key, kept);
+    }
+    Ok(all.into_values().collect())
+}
+
 fn existing(db: &Connection, tenant: &str, id: &str) -> Result<Kept, Failure> {
     let missing = || {
         bad_input!(
             "the tenant `{tenant}` has no entry `{id}`. `bulkhead memory list --all` lists them"
         )
     };
-    Ok(entries::by_id(db, tenant, id)?.ok_or_else(missing)?)
+    let seen = format!("tenant = ?1 AND id = ?2 AND {ENTRY_IS_SEEN}");
+    Ok(entries::find(db, &seen, (tenant, id))?.pop().ok_or_else(missing)?)
 }
 
 fn set_state(db: &Connection, old: &Kept, state: EntryState) -> rusqlite::Result<Entry> {

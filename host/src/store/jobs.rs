@@ -1,18 +1,24 @@
-//! The ways to ask the store for something: reads, writes, and an operator's transactions.
+//! The ways to ask the store for a write. One that is answered with an error was not made, and never will be.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use futures_util::future::{Either, ready};
 use rusqlite::Connection;
 use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
 
-use super::{Store, batch};
+use super::open::LOCK_PATIENCE;
+use super::writer::{Ticket, Writer};
+use super::{Store, worker};
 use crate::error::{Error, Result};
 
-/// SQLite's steps between two looks at whether a read is to be broken off.
-const STEPS_BETWEEN_CHECKS: i32 = 100;
-/// About half a millisecond.
-const CHECKS_IN_A_QUICK_READ: usize = 100;
+/// A health check fails if a write takes longer than this.
+const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
+/// What a health check must get onto a disk that has failed a write. A small one may still fit.
+const HEALTH_BYTES: u32 = 256 << 10;
+/// After the host is told to stop, how long a write that is queued still gets.
+const STOP_GRACE: Duration = Duration::from_secs(1);
 
 /// Lets a job use `?` on both SQLite's errors and its own.
 pub(super) enum Failure {
@@ -20,6 +26,8 @@ pub(super) enum Failure {
     Ours(Error),
     /// Rolls back a claim that must wait for its turn.
     ThreadBusy,
+    Locked,
+    Removed,
 }
 
 impl From<rusqlite::Error> for Failure {
@@ -34,71 +42,139 @@ impl From<Error> for Failure {
     }
 }
 
+/// How long a write may wait for the writes before it, and for other processes.
+#[derive(Clone)]
+pub struct Patience {
+    pub until: Instant,
+    /// Ends the wait sooner.
+    pub stop: Option<CancellationToken>,
+}
+
+impl Patience {
+    pub fn of(time: Duration) -> Self {
+        Self { until: Instant::now() + time, stop: None }
+    }
+
+    pub fn at_least(self, time: Duration) -> Self {
+        Self { until: self.until.max(Instant::now() + time), ..self }
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.stop.as_ref().is_some_and(CancellationToken::is_cancelled)
+    }
+
+    async fn runs_out(&self) {
+        let time = tokio::time::sleep_until(self.until.into());
+        let Some(stop) = &self.stop else { return time.await };
+        if stop.run_until_cancelled(time).await.is_none() {
+            tokio::time::sleep(STOP_GRACE).await;
+        }
+    }
+}
+
+/// What a write must survive, and whether its caller may make it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Weight {
+    /// The death of the process. It takes about a millisecond at most.
+    Small,
+    Large,
+    /// A power cut.
+    Synced,
+}
+
 impl Store {
     /// An operator's change: all or nothing, and on disk before it is acknowledged.
     pub(super) async fn transact<T: Send + 'static>(
         &self,
         work: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T> {
-        self.submit(|db| batch::transact(db, true, work)).await
+        self.write(Weight::Synced, work).await
     }
 
-    /// A job that writes nothing. It is broken off if the future is dropped, as when a run's time is
-    /// up, so that a slow search holds up no other run.
-    pub(super) async fn read<T: Send + 'static>(
+    pub(super) async fn write<T: Send + 'static>(
         &self,
-        job: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
+        weight: Weight,
+        work: impl FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T> {
-        let (_wanted, is_unwanted) = interest();
-        self.submit(move |db| unless(db, is_unwanted, job)).await
+        let written = self.queue(weight, Patience::of(LOCK_PATIENCE), work, |_| ());
+        written.await.map_err(|failure| self.error(failure))
     }
 
-    /// As [`read`](Self::read), for a job that is most often short and may be started twice. Its queries
-    /// see one moment, and take the file's lock once.
-    pub(super) async fn read_quickly<T: Send + 'static>(
+    /// Queues one transaction at once, so they are made in the order of the calls. It is made even if
+    /// the future is dropped, and `committed` is then called before the next one begins.
+    pub(super) fn queue<T, W, C>(
         &self,
-        job: impl Fn(&Connection) -> Result<T, Failure> + Send + 'static,
-    ) -> Result<T> {
-        let mut checks = 0..CHECKS_IN_A_QUICK_READ;
-        let takes_long = move || checks.next().is_none();
-        if let Some(done) =
-            self.0.worker.try_now(|db| in_snapshot(db, |db| unless(db, takes_long, &job)))
+        weight: Weight,
+        patience: Patience,
+        work: W,
+        committed: C,
+    ) -> impl Future<Output = Result<T, Failure>> + use<T, W, C>
+    where
+        T: Send + 'static,
+        W: FnOnce(&Connection) -> Result<T, Failure> + Send + 'static,
+        C: FnOnce(&T) + Send + 'static,
+    {
+        if weight == Weight::Small
+            && let Some(mut writer) = self.0.worker.idle_writer()
+            && writer.try_begin().unwrap_or(false)
         {
-            return done.map_err(|failure| self.error(failure));
+            return Either::Left(ready(writer.finish(work).inspect(committed)));
         }
-        let (_wanted, is_unwanted) = interest();
-        self.submit(move |db| in_snapshot(db, |db| unless(db, is_unwanted, job))).await
+        let ((reply, mut replied), ticket) = (oneshot::channel(), Ticket::default());
+        let (own, until) = (ticket.clone(), patience.until);
+        self.0.worker.give(move |writer| {
+            let done = writer.transact(weight == Weight::Synced, until, &own, work);
+            drop(reply.send(done.inspect(committed)));
+        });
+        Either::Right(async move {
+            let reply = tokio::select! {
+                biased;
+                reply = &mut replied => reply,
+                () = patience.runs_out() => {
+                    if ticket.withdraw() {
+                        return Err(Failure::Locked);
+                    }
+                    replied.await
+                }
+            };
+            reply.unwrap_or_else(|_| Err(thread_has_stopped().into()))
+        })
     }
 
-    /// Queues the job at once. It runs even if the future is dropped, so a write is never half done.
-    pub(super) fn submit<T, F>(&self, job: F) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        T: Send + 'static,
-        F: FnOnce(&mut Connection) -> Result<T, Failure> + Send + 'static,
-    {
-        let (reply, replied) = oneshot::channel();
-        self.0.worker.give(move |db| drop(reply.send(job(db))));
-        let store = self.clone();
-        async move {
-            let stopped = |_| store.unusable(&"its thread has stopped");
-            replied.await.map_err(stopped)?.map_err(|failure| store.error(failure))
-        }
-    }
-
-    /// As [`submit`](Self::submit), for one transaction. If it `is_small`, it may be tried twice.
-    pub(super) fn submit_write<T, F>(
+    /// Makes a change as soon as the store takes writes, however long that is from now.
+    pub(super) fn owe(
         &self,
-        is_small: bool,
-        job: F,
-    ) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        T: Send + 'static,
-        F: Fn(&mut Connection) -> Result<T, Failure> + Send + 'static,
-    {
-        match is_small.then(|| self.0.worker.try_now(&job)).flatten() {
-            Some(done) => Either::Left(ready(done.map_err(|failure| self.error(failure)))),
-            None => Either::Right(self.submit(job)),
-        }
+        change: impl Fn(&Connection) -> rusqlite::Result<()> + Send + 'static,
+    ) {
+        self.0.worker.give(|writer| {
+            writer.owed.push(Box::new(change));
+            worker::pay(writer);
+        });
+    }
+
+    /// For what can't be in a transaction.
+    pub(super) async fn submit<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Writer) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, replied) = oneshot::channel();
+        self.0.worker.give(move |writer| drop(reply.send(job(writer))));
+        replied.await.map_err(|_| thread_has_stopped())?.map_err(|failure| self.error(failure))
+    }
+
+    /// Fails while the store is full, locked or removed.
+    pub async fn check_health(&self) -> Result<()> {
+        let flags = self.0.worker.flags.clone();
+        let has_failed = flags.disk_has_failed.load(Ordering::Relaxed);
+        let write = move |tx: &Connection| {
+            let sql = "UPDATE settings SET value = randomblob(?1) WHERE name = 'health'";
+            Ok(tx.prepare_cached(sql)?.execute([if has_failed { HEALTH_BYTES } else { 8 }])?)
+        };
+        let healed = move |_: &usize| {
+            flags.disk_has_failed.fetch_and(!has_failed, Ordering::Relaxed);
+        };
+        let written = self.queue(Weight::Large, Patience::of(HEALTH_PATIENCE), write, healed);
+        written.await.map(drop).map_err(|failure| self.error(failure))
     }
 
     /// Keeps the store's thread busy until the result is dropped.
@@ -109,104 +185,70 @@ impl Store {
         release
     }
 
-    fn error(&self, failure: Failure) -> Error {
-        match failure {
-            Failure::Sqlite(cause) => self.unusable(&cause),
-            Failure::Ours(error) => error,
-            Failure::ThreadBusy => self.unusable(&"the thread is busy"),
-        }
-    }
-
-    fn unusable(&self, cause: &dyn std::fmt::Display) -> Error {
+    pub(super) fn error(&self, failure: Failure) -> Error {
+        let cause = match failure {
+            Failure::Ours(error) => return error,
+            Failure::Sqlite(cause) => cause.to_string(),
+            Failure::ThreadBusy => "the thread is busy".to_owned(),
+            Failure::Locked => {
+                "it is locked by another process, or too busy. Nothing was changed".to_owned()
+            }
+            Failure::Removed => {
+                "its files were removed, moved or replaced while it was open. Put them back, and start again".to_owned()
+            }
+        };
         Error::host(format_args!("use the store in {}", self.0.folder.display()), cause)
     }
 }
 
-/// Something to hold while a job's result is wanted, and a test of whether it has been let go.
-fn interest() -> (Arc<()>, impl Fn() -> bool + Send + 'static) {
-    let wanted = Arc::new(());
-    let still_wanted = Arc::downgrade(&wanted);
-    (wanted, move || still_wanted.strong_count() == 0)
-}
-
-/// Breaks the job off once `gives_up` says so.
-fn unless<T>(
-    db: &mut Connection,
-    gives_up: impl FnMut() -> bool + Send + 'static,
-    job: impl FnOnce(&Connection) -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    db.progress_handler(STEPS_BETWEEN_CHECKS, Some(gives_up))?;
-    let read = job(db);
-    db.progress_handler(0, None::<fn() -> bool>)?;
-    read
-}
-
-fn in_snapshot<T>(
-    db: &mut Connection,
-    job: impl FnOnce(&mut Connection) -> Result<T, Failure>,
-) -> Result<T, Failure> {
-    db.prepare_cached("BEGIN DEFERRED")?.execute([])?;
-    let read = job(db);
-    if !db.is_autocommit() {
-        db.prepare_cached("ROLLBACK")?.execute([])?;
-    }
-    read
+fn thread_has_stopped() -> Error {
+    Error::Host("the store's thread has stopped".to_owned())
 }
 
 #[cfg(test)]
 mod tests {
-    use super::super::{RunFilter, open};
+    use super::super::open;
     use super::*;
 
     #[tokio::test]
-    async fn a_read_that_nobody_waits_for_is_broken_off() {
+    async fn a_write_that_would_wait_leaves_the_callers_thread() {
         let folder = tempfile::tempdir().unwrap();
         let store = Store::open(folder.path()).await.unwrap();
-        let endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n";
-        let reading =
-            store.read(move |db| Ok(db.query_row(endless, [], |row| row.get::<_, i64>(0))?));
-        tokio::time::timeout(std::time::Duration::from_millis(20), reading).await.unwrap_err();
-        assert_eq!(store.runs(RunFilter::default()).await.unwrap().len(), 0);
-    }
-
-    #[tokio::test]
-    async fn a_job_that_would_wait_or_take_long_leaves_the_callers_thread() {
-        let folder = tempfile::tempdir().unwrap();
-        let store = Store::open(folder.path()).await.unwrap();
-        let count_to = |last: u32| {
-            store.read_quickly(move |db| {
-                let sql = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT ?1) SELECT count(*) FROM n";
-                db.query_row(sql, [last], |_| Ok(()))?;
-                Ok(std::thread::current().id())
-            })
+        let write = || {
+            let thread = |_: &Connection| Ok(std::thread::current().id());
+            store.queue(Weight::Small, Patience::of(LOCK_PATIENCE), thread, |_| ())
         };
-        let caller = std::thread::current().id();
-        assert_eq!(count_to(10).await.unwrap(), caller);
+        let caller = Some(std::thread::current().id());
+        assert_eq!(write().await.ok(), caller);
 
         let other = Connection::open(folder.path().join(open::FILE_NAME)).unwrap();
         other.execute_batch("BEGIN IMMEDIATE").unwrap();
-        let writing = store.submit_write(true, |db| {
-            batch::transact(db, false, |_| Ok(std::thread::current().id()))
-        });
+        let writing = write();
         other.execute_batch("COMMIT").unwrap();
-        assert_ne!(writing.await.unwrap(), caller);
-        assert_ne!(count_to(100_000).await.unwrap(), caller);
+        assert!(writing.await.is_ok_and(|thread| Some(thread) != caller));
+    }
+
+    #[tokio::test]
+    async fn a_write_that_is_answered_with_an_error_is_never_made() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let (stalled, insert) = (store.stall(), "INSERT INTO components VALUES ('', x'00')");
+        let write = move |tx: &Connection| Ok(tx.execute(insert, [])?);
+        let written = store.queue(Weight::Small, Patience::of(Duration::ZERO), write, |_| ());
+        assert!(written.await.is_err());
+        drop(stalled);
+        assert_eq!(store.transact(write).await.unwrap(), 1);
     }
 
     #[tokio::test]
     async fn the_wal_starts_afresh_under_commits_that_never_pause() {
-        let parent = tempfile::tempdir().unwrap();
-        let [first, second] = ["first", "second"].map(|name| parent.path().join(name));
-        // A store that is moved has a path that leads nowhere, as after a change of working directory.
-        for (opened, then) in [(&first, &first), (&first, &second)] {
-            let store = Store::open(opened).await.unwrap();
-            std::fs::rename(opened, then).unwrap();
-            let rewrite = "INSERT OR REPLACE INTO components VALUES ('', randomblob(200000))";
-            for _ in 0..1000 {
-                store.submit_write(true, |db| Ok(db.execute(rewrite, [])?)).await.unwrap();
-            }
-            let wal = then.join(format!("{}-wal", open::FILE_NAME));
-            assert!(wal.metadata().unwrap().len() < 100 << 20);
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let rewrite = "INSERT OR REPLACE INTO components VALUES ('', randomblob(200000))";
+        for _ in 0..1000 {
+            store.write(Weight::Small, |db| Ok(db.execute(rewrite, [])?)).await.unwrap();
         }
+        let wal = folder.path().join(format!("{}-wal", open::FILE_NAME));
+        assert!(wal.metadata().unwrap().len() < 100 << 20);
     }
 }

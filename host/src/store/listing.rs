@@ -7,6 +7,7 @@ use rusqlite::params_from_iter;
 use rusqlite::types::Value;
 
 use super::columns::{Micros, count};
+use super::selection::SHELF_IS_SEEN;
 use super::{RunSummary, Store, runs, threads};
 use crate::error::{Result, bad_input};
 use crate::json;
@@ -15,7 +16,7 @@ use crate::vocabulary::StopReason;
 /// Spelt as its index is, or SQLite would not use that.
 pub(super) const WAITS: &str = "stop_reason = 'blocked' AND eval_case IS NULL";
 /// Of a run that has no stop, and whose process is gone. `?` lists the dead holders.
-const ABANDONED: &str =
+pub(super) const ABANDONED: &str =
     "stop_reason IS NULL AND (holder IS NULL OR holder IN (SELECT value FROM json_each(?)))";
 
 /// Narrows a list of runs. A run must fit all that is set.
@@ -65,9 +66,7 @@ impl RunFilter {
         let is_interrupted = self.stop_reason == Some(StopReason::Interrupted);
         let labels = (!self.labels.is_empty()).then(|| json::to_value(&self.labels).to_string());
         let valued: [(&str, Option<Value>); 12] = [
-            ("tenant_key = ?", key(self.tenant)),
-            ("user_key = ?", key(self.user)),
-            ("thread_key = ?", key(self.thread)),
+            ("tenant_key = keyed(?)", key(self.tenant)), ("user_key = keyed(?)", key(self.user)), ("thread_key = keyed(?)", key(self.thread)),
             (
                 "labels IS NOT NULL AND NOT EXISTS (SELECT 1 FROM json_each(?) AS wanted WHERE NOT EXISTS
                     (SELECT 1 FROM json_each(labels) AS had WHERE had.key = wanted.key AND had.value = wanted.value))",
@@ -134,7 +133,7 @@ impl Store {
         self.read(|db| {
             let sql = format!(
                 "SELECT (SELECT count(*) FROM runs WHERE {WAITS}),
-                    (SELECT coalesce(sum(entries), 0) FROM shelves WHERE state = 'quarantined')"
+                    (SELECT coalesce(sum(entries), 0) FROM shelves WHERE state = 'quarantined' AND {SHELF_IS_SEEN})"
             );
             Ok(db.prepare_cached(&sql)?.query_row([], |row| row.try_into())?)
         })
@@ -145,20 +144,9 @@ impl Store {
     pub async fn tenants_with_quarantine(&self) -> Result<Vec<String>> {
         self.read(|db| {
             let mut query = db.prepare_cached(
-                "SELECT DISTINCT tenant FROM shelves WHERE state = 'quarantined' ORDER BY 1",
+                &format!("SELECT DISTINCT tenant FROM shelves WHERE state = 'quarantined' AND {SHELF_IS_SEEN} ORDER BY 1"),
             )?;
             Ok(query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?)
-        })
-        .await
-    }
-
-    /// The ids of the interrupted runs that a server started, the oldest first.
-    pub async fn served_and_interrupted(&self) -> Result<Vec<String>> {
-        let folder = self.0.folder.clone();
-        self.read(move |db| {
-            let dead = json::to_value(&runs::dead_holders(db, &folder)?).to_string();
-            let sql = format!("SELECT id FROM runs WHERE served AND NOT restored AND (stop_reason = 'interrupted' OR {ABANDONED}) ORDER BY key");
-            Ok(db.prepare(&sql)?.query_map([dead], |row| row.get(0))?.collect::<Result<_, _>>()?)
         })
         .await
     }

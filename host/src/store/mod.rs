@@ -6,6 +6,7 @@ mod claim;
 mod columns;
 mod components;
 mod copy;
+mod digests;
 mod entries;
 mod entry;
 mod erase;
@@ -16,19 +17,25 @@ mod holder;
 mod import;
 mod jobs;
 mod listing;
+mod migrate;
 mod open;
+mod reads;
+mod resuming;
 mod runs;
 mod search;
 mod selection;
+mod staging;
 mod threads;
 mod vectors;
+mod wipe;
 mod worker;
+mod writer;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
-pub use batch::{Batch, NewRun, Request};
-pub use claim::Claim;
+pub use batch::{Batch, NewRun, Request, StopCause};
+pub use claim::{Claim, Occasion};
 pub use copy::Finished;
 pub use entries::Kept;
 pub use entry::{Entry, EntryOrigin, EntryState};
@@ -37,11 +44,14 @@ pub use evals::{EvalOutcome, EvalSummary, NewEval};
 pub use forget::{Forget, Forgotten, Receipt};
 pub use history::{Provenance, Rollback};
 pub use import::{Imported, Incoming, OnConflict};
+pub use jobs::Patience;
 pub use listing::{RunFilter, Sample};
+pub use resuming::MAX_TRIES;
 pub use runs::{Counts, Record, RunSummary, Spent, StoredRun};
 pub use search::Postings;
 pub use selection::{Expiry, Selection, Viewer};
 pub use threads::Owner;
+pub use vectors::EmbeddingModel;
 
 use crate::error::Result;
 use crate::files;
@@ -49,13 +59,15 @@ use crate::files;
 use jobs::Failure;
 use worker::Worker;
 
-/// A store folder. Its jobs are done in the order they were given.
+/// A store folder. Its writes are done in the order they were given.
 #[derive(Clone)]
 pub struct Store(Arc<Shared>);
 
 struct Shared {
     folder: PathBuf,
-    /// Dropped first, so that queued jobs are done before the holder's lock is let go.
+    /// A store in memory has none.
+    readers: Option<Arc<reads::Readers>>,
+    /// Dropped early, so that queued jobs are done before the holder's lock is let go.
     worker: Worker,
     holder: Arc<OnceLock<holder::Holder>>,
     /// Only a private store has this place, for a run that one batch holds whole.
@@ -69,9 +81,17 @@ impl Store {
             let folder = folder.clone();
             move || open::connect(&folder)
         };
-        let worker =
-            Worker::with_thread(files::unblock(connect).await?, folder.join(open::FILE_NAME))?;
-        Ok(Self(Arc::new(Shared { folder, worker, holder: Arc::default(), whole_run: None })))
+        let (connection, files) = files::unblock(connect).await?;
+        let files = Arc::new(files);
+        let (worker, readers) =
+            (Worker::with_thread(connection, files.clone())?, Some(reads::Readers::new(files)));
+        Ok(Self(Arc::new(Shared {
+            folder,
+            readers,
+            worker,
+            holder: Arc::default(),
+            whole_run: None,
+        })))
     }
 
     pub fn exists(folder: &Path) -> bool {
@@ -88,6 +108,7 @@ impl Store {
         let (worker, holder) = (Worker::without_thread(open::in_memory()?), holder::Holder::sole());
         Ok(Self(Arc::new(Shared {
             folder: folder.to_owned(),
+            readers: None,
             worker,
             holder: Arc::new(holder.into()),
             whole_run: Some(Mutex::default()),

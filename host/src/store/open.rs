@@ -1,105 +1,144 @@
-//! Opening a store, and bringing its format up to date.
+//! Opening a store's connections, and noticing when its files have gone.
 
 use std::fs::File;
-use std::path::Path;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
-use rusqlite::{Connection, ErrorCode, OpenFlags, TransactionBehavior};
-use rusqlite_migration::{M, Migrations};
+use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use super::digests::Secret;
+use super::{migrate, wipe};
 use crate::error::{Error, Result, bad_input};
 use crate::files;
 
 pub const FILE_NAME: &str = "bulkhead.db";
-const MIGRATIONS: &[M] = &[M::up(include_str!("schema.sql"))];
-/// Longer than another process takes over the largest import.
-pub const BUSY_TIMEOUT: Duration = Duration::from_mins(10);
+/// How long an operator's change waits for another process to let go of the store.
+pub const LOCK_PATIENCE: Duration = Duration::from_mins(1);
 
-pub fn connect(folder: &Path) -> Result<Connection> {
-    files::create_private_dir(folder).map_err(|cause| {
-        bad_input!(
-            "can't keep a store in {}: {cause}. Name another folder with --store",
-            folder.display()
-        )
-    })?;
-    let path = folder.join(FILE_NAME);
+/// An open store's files.
+pub struct Files {
+    path: PathBuf,
+    /// The database and its WAL, each with its number in the file system.
+    identities: [(PathBuf, Option<(u64, u64)>); 2],
+    pub secret: Secret,
+}
+
+/// The connection that writes. It never waits for a lock by itself.
+pub fn connect(folder: &Path) -> Result<(Connection, Files)> {
+    let path = files::create_private_dir(folder)
+        .and_then(|()| std::path::absolute(folder.join(FILE_NAME)))
+        .map_err(|cause| {
+            bad_input!(
+                "can't keep a store in {}: {cause}. Name another folder with --store",
+                folder.display()
+            )
+        })?;
+    let name = folder.join(FILE_NAME);
     let failed = |cause: rusqlite::Error| match cause.sqlite_error_code() {
         Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt) => bad_input!(
             "{} is damaged, or is not a Bulkhead store. Restore it, or name another folder with --store",
-            path.display()
+            name.display()
         ),
-        _ => Error::host(format_args!("open {}", path.display()), cause),
+        _ => Error::host(format_args!("open {}", name.display()), cause),
     };
-
     // SQLite does not wait for others while it switches to WAL or recovers after a crash, and the
     // migration crate reads the version outside its transaction. So processes open in turn.
-    let _turn = File::create(folder.join("open.lock"))
-        .and_then(|file| file.lock().map(|()| file))
+    let _turn = take_turn(folder)
         .map_err(|cause| Error::host(format_args!("lock {}", folder.display()), cause))?;
-
-    let mut connection = Connection::open(&path).map_err(failed)?;
-    connection.busy_timeout(BUSY_TIMEOUT).map_err(failed)?;
-    // A transaction that starts as a reader can't wait to become a writer.
-    connection.set_transaction_behavior(TransactionBehavior::Immediate);
-    keep_statements(&connection).map_err(failed)?;
-
-    let version: u32 =
+    let mut connection = open(&path, OpenFlags::SQLITE_OPEN_CREATE).map_err(failed)?;
+    files::give_to_folders_owner(&path);
+    let format: u32 =
         connection.pragma_query_value(None, "user_version", |row| row.get(0)).map_err(failed)?;
-    if version as usize > MIGRATIONS.len() {
+    if format > migrate::FORMAT {
         return Err(bad_input!(
-            "the store in {} is from a newer version of Bulkhead: its format is {version}, and this \
+            "the store in {} is from a newer version of Bulkhead: its format is {format}, and this \
              version reads up to {}. Upgrade Bulkhead, or name another folder with --store",
             folder.display(),
-            MIGRATIONS.len()
+            migrate::FORMAT
         ));
     }
     connection
-        .execute_batch("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON")
+        .execute_batch(
+            "PRAGMA journal_mode = WAL; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON",
+        )
         .map_err(failed)?;
-    Migrations::from_slice(MIGRATIONS)
-        .to_latest(&mut connection)
-        .map_err(|cause| Error::host(format_args!("set up {}", path.display()), cause))?;
+    if format < migrate::FORMAT {
+        migrate::to_latest(&mut connection)
+            .map_err(|cause| Error::host(format_args!("set up {}", name.display()), cause))?;
+        // With no room for that now, the first erasure does it.
+        let _ = migrate::wipe_old_pages(&connection);
+    }
+    let secret = Secret::read(&connection).map_err(failed)?;
+    secret.serve_on(&connection).map_err(failed)?;
+    connection.busy_timeout(Duration::ZERO).map_err(failed)?;
+    let identities = [path.clone(), path.with_extension("db-wal")].map(|file| {
+        let identity = identity(&file);
+        (file, identity)
+    });
+    Ok((connection, Files { path, identities, secret }))
+}
+
+fn take_turn(folder: &Path) -> io::Result<File> {
+    let path = folder.join("open.lock");
+    // To lock a file takes no right to write to it, which another user's would not give.
+    let file = File::open(&path)
+        .or_else(|_| File::create(&path).inspect(|_| files::give_to_folders_owner(&path)))?;
+    file.lock().map(|()| file)
+}
+
+pub fn open(path: &Path, more: OpenFlags) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX | more;
+    let connection = Connection::open_with_flags_and_vfs(path, flags, wipe::file_system())?;
+    connection.busy_timeout(LOCK_PATIENCE)?;
+    keep_statements(&connection)?;
+    connection.execute_batch("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")?;
     Ok(connection)
+}
+
+impl Files {
+    /// One more connection, for reads and checkpoints.
+    pub fn connect(&self) -> rusqlite::Result<Connection> {
+        let connection = open(&self.path, OpenFlags::empty())?;
+        self.secret.serve_on(&connection).map(|()| connection)
+    }
+
+    /// SQLite goes on writing to a file that has been removed, and all of that would be lost.
+    pub fn are_in_place(&self) -> bool {
+        self.identities.iter().all(|(file, then)| identity(file) == *then)
+    }
+}
+
+#[cfg(unix)]
+fn identity(file: &Path) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    file.metadata().ok().map(|it| (it.dev(), it.ino()))
+}
+
+/// An open file can't be removed there.
+#[cfg(not(unix))]
+fn identity(_: &Path) -> Option<(u64, u64)> {
+    None
 }
 
 /// The first write to a WAL syncs its header. This is a dummy one, which spares a run that wait: it
 /// skips a key, and nothing counts on keys being consecutive.
-pub fn start_wal(db: &mut Connection) -> rusqlite::Result<()> {
-    let sql = "UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'";
+pub fn start_wal(db: &Connection) {
     // If another process is writing, it has done the same.
-    waiting_at_most(db, Duration::ZERO, |db| drop(db.execute(sql, [])))
-}
-
-/// Does a job with less patience for other processes' locks. An error means that it was not started.
-pub fn waiting_at_most<T>(
-    db: &mut Connection,
-    wait: Duration,
-    job: impl FnOnce(&mut Connection) -> T,
-) -> rusqlite::Result<T> {
-    db.busy_timeout(wait)?;
-    let done = job(db);
-    let _ = db.busy_timeout(BUSY_TIMEOUT);
-    Ok(done)
-}
-
-pub fn for_checkpoints(file: &Path) -> rusqlite::Result<Connection> {
-    let connection = Connection::open_with_flags(file, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-    connection
-        .execute_batch("PRAGMA synchronous = NORMAL; PRAGMA fullfsync = ON")
-        .map(|()| connection)
+    drop(db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'", []));
 }
 
 pub fn in_memory() -> Result<Connection> {
-    let doing = "make a store in memory";
-    let mut connection = Connection::open_in_memory().map_err(|cause| Error::host(doing, cause))?;
-    keep_statements(&connection)
-        .and_then(|()| connection.execute_batch("PRAGMA foreign_keys = ON"))
-        .map_err(|cause| Error::host(doing, cause))?;
-    Migrations::from_slice(MIGRATIONS)
-        .to_latest(&mut connection)
-        .map_err(|cause| Error::host(doing, cause))?;
-    Ok(connection)
+    let make = || -> anyhow::Result<Connection> {
+        let mut connection = Connection::open_in_memory()?;
+        keep_statements(&connection)?;
+        connection.execute_batch("PRAGMA foreign_keys = ON")?;
+        migrate::to_latest(&mut connection)?;
+        Secret::default().serve_on(&connection)?;
+        Ok(connection)
+    };
+    make().map_err(|cause| Error::host("make a store in memory", cause))
 }
 
 fn keep_statements(connection: &Connection) -> rusqlite::Result<()> {

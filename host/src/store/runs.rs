@@ -5,11 +5,12 @@ use std::path::Path;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use rusqlite::{Connection, Row, TransactionBehavior};
+use rusqlite::{Connection, Row};
 use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::columns::{Json, Micros, Named};
+use super::reads::in_snapshot;
 use super::{Failure, Store, holder};
 use crate::error::{Error, Result, bad_input};
 use crate::secret::Payload;
@@ -85,6 +86,12 @@ pub struct RunSummary {
     /// Grows with each thing that is stored of it.
     #[serde(skip)]
     pub(crate) records: u32,
+    /// How often in a row it was resumed with nobody asking.
+    #[serde(skip)]
+    pub(crate) tries: u32,
+    /// Whether it is as a backup left it, and so may have done more than is stored.
+    #[serde(skip)]
+    pub(crate) restored: bool,
 }
 
 pub struct StoredRun {
@@ -100,7 +107,7 @@ impl Store {
     /// The run as lists show it, without reading its records.
     pub async fn summary(&self, name: &str) -> Result<RunSummary> {
         let (name, folder) = (name.to_owned(), self.0.folder.clone());
-        self.submit(move |db| {
+        self.read(move |db| {
             let (dead, key) = (dead_holders(db, &folder)?, find(db, &name, &folder)?);
             let mut query = db.prepare_cached("SELECT * FROM runs WHERE key = ?1")?;
             Ok(query.query_row([key], |row| summary(row, &dead))?)
@@ -115,38 +122,49 @@ impl Store {
         .await
     }
 
+    /// What the run was started with, without reading the rest. Also gives its whole id.
+    pub async fn first_record(&self, name: &str) -> Result<(String, Record<Payload>)> {
+        let (name, folder) = (name.to_owned(), self.0.folder.clone());
+        self.read(move |db| {
+let sql = "SELECT id, records.* FROM runs JOIN records ON run = key WHERE key = ?1 AND seq = 0";
+let key = find(db, &name, &folder)?;
+Ok(db.prepare_cached(sql)?.query_row([key], |row| Ok((row.get("id")?, record(row)?)))?)
+}).await
+    }
+
     /// `name` is a run's id, the start of just one, or `last`.
     pub async fn run(&self, name: &str) -> Result<StoredRun> {
         let (name, folder) = (name.to_owned(), self.0.folder.clone());
-        self.submit(move |db| {
+        self.read(move |db| {
             let dead = dead_holders(db, &folder)?;
-            let snapshot = db.transaction_with_behavior(TransactionBehavior::Deferred)?;
-            let key = find(&snapshot, &name, &folder)?;
-            let mut query =
-                snapshot.prepare_cached("SELECT * FROM records WHERE run = ?1 ORDER BY seq")?;
-            let records = query.query_map([key], record)?.collect::<Result<_, _>>()?;
-            Ok(snapshot.query_row("SELECT * FROM runs WHERE key = ?1", [key], |row| {
-                let spent = Spent {
-                    active: row.get::<_, Micros<_>>("active_us")?.0,
-                    cpu: row.get::<_, Micros<_>>("cpu_us")?.0,
-                };
-                let counts = Counts {
-                    tools: tools(row)?,
-                    tool_errors: row.get("tool_errors")?,
-                    denials: row.get("denials")?,
-                    input_tokens: row.get("input_tokens")?,
-                    output_tokens: row.get("output_tokens")?,
-                    untrusted: row.get("untrusted")?,
-                };
-                Ok(StoredRun {
-                    counts,
-                    key,
-                    summary: summary(row, &dead)?,
-                    agent_digest: row.get("component")?,
-                    spent,
-                    records,
-                })
-            })?)
+            in_snapshot(db, |snapshot| {
+                let key = find(snapshot, &name, &folder)?;
+                let mut query =
+                    snapshot.prepare_cached("SELECT * FROM records WHERE run = ?1 ORDER BY seq")?;
+                let records = query.query_map([key], record)?.collect::<Result<_, _>>()?;
+                Ok(snapshot.query_row("SELECT * FROM runs WHERE key = ?1", [key], |row| {
+                    let spent = Spent {
+                        active: row.get::<_, Micros<_>>("active_us")?.0,
+                        cpu: row.get::<_, Micros<_>>("cpu_us")?.0,
+                    };
+                    let counts = Counts {
+                        tools: tools(row)?,
+                        tool_errors: row.get("tool_errors")?,
+                        denials: row.get("denials")?,
+                        input_tokens: row.get("input_tokens")?,
+                        output_tokens: row.get("output_tokens")?,
+                        untrusted: row.get("untrusted")?,
+                    };
+                    Ok(StoredRun {
+                        counts,
+                        key,
+                        summary: summary(row, &dead)?,
+                        agent_digest: row.get("component")?,
+                        spent,
+                        records,
+                    })
+                })?)
+            })
         })
         .await
     }
@@ -214,6 +232,8 @@ pub(super) fn summary(row: &Row, dead_holders: &[String]) -> rusqlite::Result<Ru
         started_at: row.get::<_, Micros<_>>("started_us")?.0,
         erased: row.get("erased")?,
         records: row.get("records")?,
+        tries: row.get("tries")?,
+        restored: row.get("restored")?,
         steps: row.get("steps")?,
     })
 }

@@ -43,6 +43,13 @@ const VISIBLE: &str = "tenant = :tenant
     AND instr(:scopes, scope) AND instr(:tiers, tier) AND instr(:states, state)
     AND (:task IS NULL OR owner IS NULL OR (scope != 'user' AND owner = :task) OR (scope != 'task' AND owner = :user))";
 
+/// False of the shelves of an import that is not committed, and of the entries on them.
+pub(super) const SHELF_IS_SEEN: &str =
+    "(import IS NULL OR import NOT IN (SELECT key FROM imports WHERE NOT committed))";
+pub(super) const ENTRY_IS_SEEN: &str =
+    "NOT EXISTS (SELECT 1 FROM shelves JOIN imports ON imports.key = import
+    WHERE shelves.key = shelf AND NOT committed)";
+
 #[derive(Clone, Copy)]
 pub(super) struct Shelf {
     pub key: i64,
@@ -103,7 +110,9 @@ impl Selection {
                  CROSS JOIN shelves ON owner IS name"
             }
         };
-        let sql = format!("SELECT key, entries, words, scope, state FROM {source} WHERE {VISIBLE}");
+        let sql = format!(
+            "SELECT key, entries, words, scope, state FROM {source} WHERE {VISIBLE} AND {SHELF_IS_SEEN}"
+        );
         self.query(db, &sql, &[], |row| {
             let (scope, state) = (row.get::<_, Named<_>>(3)?.0, row.get::<_, Named<_>>(4)?.0);
             Ok(Shelf { key: row.get(0)?, entries: row.get(1)?, words: row.get(2)?, scope, state })
@@ -187,9 +196,10 @@ impl Store {
 
     pub async fn entry(&self, selection: &Selection, id: &str) -> Result<Option<Entry>> {
         let (selection, id) = (selection.clone(), id.to_owned());
-        let sql = "SELECT * FROM entries WHERE id = :id AND {selected}";
+        let sql =
+            format!("SELECT * FROM entries WHERE id = :id AND {{selected}} AND {ENTRY_IS_SEEN}");
         self.read_quickly(move |db| {
-            Ok(selection.query(db, sql, &[(":id", &id)], kept)?.pop().map(|it| it.entry))
+            Ok(selection.query(db, &sql, &[(":id", &id)], kept)?.pop().map(|it| it.entry))
         })
         .await
     }
@@ -206,7 +216,7 @@ impl Store {
             let mut visited = Ok(());
             selection.query(
                 db,
-                "SELECT * FROM entries NOT INDEXED WHERE {selected} ORDER BY key",
+                &format!("SELECT * FROM entries NOT INDEXED WHERE {{selected}} AND {ENTRY_IS_SEEN} ORDER BY key"),
                 &[],
                 |row| {
                     if visited.is_ok() {

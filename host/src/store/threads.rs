@@ -1,11 +1,11 @@
 //! Whose a run is, and the turns of a thread.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use rusqlite::Connection;
 
 use super::columns::count;
+use super::digests::{Secret, hex};
 use super::{Record, RunSummary, Store, holder, runs};
 use crate::error::Result;
 use crate::secret::Payload;
@@ -17,6 +17,7 @@ const SAME_THREAD: &str = "other.thread_key = it.thread_key AND other.user_key I
 type Key = [u8; 16];
 
 /// Digests of a run's names. All three make a thread, so two users who give one id get a thread each.
+/// They are [keyed](super::digests) on their way into the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Owner {
     pub(super) tenant: Key,
@@ -29,13 +30,6 @@ pub(super) fn key(name: &str) -> Key {
     std::array::from_fn(|index| hash.as_bytes()[index])
 }
 
-fn hex(key: &[u8]) -> String {
-    key.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
-}
-
 impl Owner {
     pub fn new(tenant: &str, user: Option<&str>, thread: Option<&str>) -> Self {
         Self { tenant: key(tenant), user: user.map(key), thread: thread.map(key) }
@@ -45,27 +39,51 @@ impl Owner {
         (self.tenant, self.user) == (other.tenant, other.user)
     }
 
-    /// The task of a thread's turns that name none.
-    pub fn task(&self) -> Option<String> {
-        Some(self.task_prefix() + &hex(&self.thread?))
+    fn task(&self, secret: Secret) -> Option<String> {
+        Some(self.task_prefix(secret) + &hex(&secret.key(&self.thread?)))
     }
 
-    /// How the tasks of all this user's threads start.
-    pub(super) fn task_prefix(&self) -> String {
-        format!("thread-{}-", hex(self.user.as_ref().map_or(&[], |key| key)))
+    /// How the tasks of all this user's threads start. Those of format 1 were made with no secret.
+    pub(super) fn task_prefix(&self, secret: Secret) -> String {
+        format!("thread-{}-", self.user.map(|user| hex(&secret.key(&user))).unwrap_or_default())
     }
 }
 
 impl Store {
+    pub(super) fn secret(&self) -> Secret {
+        self.0.readers.as_ref().map(|it| it.files.secret).unwrap_or_default()
+    }
+
+    /// Whether the host made this name, for the turns of a thread that name no task.
+    pub fn is_task_of_thread(&self, owner: Owner, task: &str) -> bool {
+        [self.secret(), Secret::default()]
+            .into_iter()
+            .any(|secret| owner.task(secret).is_some_and(|it| it == task))
+    }
+
+    /// The task of a thread's turns that name none. A thread from format 1 keeps the one that it had, and
+    /// with it its working memory.
+    pub async fn task_of_thread(&self, tenant: &str, owner: Owner) -> Result<Option<String>> {
+        let Some(old) = owner.task(Secret::default()) else { return Ok(None) };
+        let (tenant, secret) = (tenant.to_owned(), self.secret());
+        self.read_quickly(move |db| {
+let mut is_old = db.prepare_cached(
+"SELECT 1 FROM settings WHERE name = 'was_format_1' AND (EXISTS (SELECT 1 FROM shelves WHERE tenant = ?1 AND owner = ?2)
+                 OR EXISTS (SELECT 1 FROM runs WHERE thread_key = keyed(?3) AND user_key IS keyed(?4) AND tenant_key = keyed(?5) AND task = ?2))")?;
+let is_old = is_old.exists((&tenant, &old, owner.thread, owner.user, owner.tenant))?;
+Ok(if is_old { Some(old.clone()) } else { owner.task(secret) })
+}).await
+    }
+
     /// How many turns came before this one, and whether any other has read untrusted content.
     pub async fn thread_so_far(&self, run_id: &str) -> Result<(u32, bool)> {
         let run_id = run_id.to_owned();
-        self.read(move |db| {
+        self.read_quickly(move |db| {
             let sql = format!(
                 "SELECT count(*) FILTER (WHERE other.key < it.key), total(other.untrusted) > 0
                  FROM runs AS it JOIN runs AS other ON {SAME_THREAD} WHERE it.id = ?1"
             );
-            Ok(db.prepare_cached(&sql)?.query_row([run_id], |row| row.try_into())?)
+            Ok(db.prepare_cached(&sql)?.query_row([&run_id], |row| row.try_into())?)
         })
         .await
     }
@@ -84,7 +102,8 @@ impl Store {
             ))?;
             let mut records = db.prepare_cached(
                 "SELECT * FROM records WHERE run = ?1
-                 AND type IN ('run_started', 'decision', 'tool_result', 'question_answered') ORDER BY seq",
+                 AND (type IN ('run_started', 'decision', 'tool_result', 'question_answered')
+                    OR (type = 'model_call' AND call = 0 AND instr(data, 'reasoning_content'))) ORDER BY seq",
             )?;
             let turns = turns.query_map((run_id, count(limit)), |row| {
                 let records = records.query_map([row.get::<_, i64>("key")?], runs::record)?;
@@ -105,4 +124,12 @@ pub(super) fn is_busy(db: &Connection, folder: &Path, run: i64) -> rusqlite::Res
     let holders: Vec<String> =
         query.query_map([run], |row| row.get(0))?.collect::<Result<_, _>>()?;
     Ok(holders.iter().any(|name| holder::is_alive(folder, name)))
+}
+
+/// Whether this run's thread has a later turn.
+pub(super) fn has_gone_on(db: &Connection, run: i64) -> rusqlite::Result<bool> {
+    let sql = format!(
+        "SELECT 1 FROM runs AS it JOIN runs AS other ON {SAME_THREAD} WHERE it.key = ?1 AND other.key > it.key"
+    );
+    db.prepare_cached(&sql)?.exists([run])
 }

@@ -1,42 +1,76 @@
 //! Embeddings. Vectors have length 1, so their dot product is their cosine.
+//!
+//! Each model's vectors are kept apart. So an endpoint that serves the wrong model for a while, or two
+//! projects with different ones, cost some embedding and lose nothing.
 
-use rusqlite::OptionalExtension;
-
+use super::jobs::Weight;
 use super::{Selection, Store};
 use crate::error::Result;
 
 /// Below this, two vectors of one sentence are from two models.
 const SAME_MODEL: f32 = 0.99;
 
+/// A model that the store knows, and the length of its vectors.
+#[derive(Clone, Copy)]
+pub struct EmbeddingModel {
+    key: i64,
+    pub dimensions: usize,
+}
+
+impl EmbeddingModel {
+    pub fn are_one(probe: &[f32], other: &[f32]) -> bool {
+        dot(probe, &to_bytes(other)) > SAME_MODEL
+    }
+}
+
+fn model_of(
+    db: &rusqlite::Connection,
+    probe: &[f32],
+) -> rusqlite::Result<(Option<EmbeddingModel>, bool)> {
+    let mut query = db.prepare_cached("SELECT key, probe FROM embedding_models ORDER BY key")?;
+    let known: Vec<(i64, Vec<u8>)> =
+        query.query_map([], |row| row.try_into())?.collect::<Result<_, _>>()?;
+    let same = known.iter().find(|(_, known)| dot(probe, known) > SAME_MODEL);
+    Ok((
+        same.map(|(key, _)| EmbeddingModel { key: *key, dimensions: probe.len() }),
+        !known.is_empty(),
+    ))
+}
+
 impl Store {
-    /// Makes this the store's model, by its vector for the probe. Returns whether that dropped the
-    /// vectors of another.
-    pub async fn use_embedding_model(&self, probe: &[f32]) -> Result<bool> {
-        let probe = probe.to_vec();
-        self.submit(move |db| {
-            let known: Option<Vec<u8>> = db
-                .query_row("SELECT probe FROM embedding_model", [], |row| row.get(0))
-                .optional()?;
-            if known.as_ref().is_some_and(|known| dot(&probe, known) > SAME_MODEL) {
-                return Ok(false);
+    /// The model that gives this vector for the probe, and whether the store knows any at all.
+    pub async fn embedding_model(&self, probe: Vec<f32>) -> Result<(Option<EmbeddingModel>, bool)> {
+        self.read_quickly(move |db| Ok(model_of(db, &probe)?)).await
+    }
+
+    pub async fn add_embedding_model(&self, probe: Vec<f32>) -> Result<EmbeddingModel> {
+        self.write(Weight::Large, move |tx| {
+            if let (Some(known), _) = model_of(tx, &probe)? {
+                return Ok(known);
             }
-            let tx = db.transaction()?;
-            tx.execute_batch("DELETE FROM vectors; DELETE FROM embedding_model")?;
-            tx.execute("INSERT INTO embedding_model VALUES (?1)", [to_bytes(&probe)])?;
-            tx.commit()?;
-            Ok(known.is_some())
+            let key = tx
+                .prepare("INSERT INTO embedding_models VALUES (NULL, ?1)")?
+                .insert([to_bytes(&probe)])?;
+            Ok(EmbeddingModel { key, dimensions: probe.len() })
         })
         .await
     }
 
     /// The keys of the selected entries that have no vector, the newest first.
-    pub async fn unembedded(&self, selection: &Selection) -> Result<Vec<i64>> {
+    pub async fn unembedded(
+        &self,
+        selection: &Selection,
+        model: EmbeddingModel,
+        with_refused: bool,
+    ) -> Result<Vec<i64>> {
         let selection = selection.clone();
         self.read(move |db| {
-            let sql = "SELECT key FROM entries WHERE shelf = :shelf AND NOT EXISTS (SELECT 1 FROM vectors WHERE entry = key)";
+            let sql = "SELECT key FROM entries WHERE shelf = :shelf AND NOT EXISTS
+                (SELECT 1 FROM vectors WHERE entry = key AND model = :model AND (NOT :refused OR length(vector) > 0))";
             let mut keys = Vec::new();
             for shelf in selection.shelves(db)? {
-                keys.extend(selection.query(db, sql, &[(":shelf", &shelf.key)], |row| row.get::<_, i64>(0))?);
+                let values: [(_, &dyn rusqlite::ToSql); 3] = [(":shelf", &shelf.key), (":model", &model.key), (":refused", &with_refused)];
+                keys.extend(selection.query(db, sql, &values, |row| row.get::<_, i64>(0))?);
             }
             keys.sort_unstable_by(|a, b| b.cmp(a));
             Ok(keys)
@@ -44,28 +78,49 @@ impl Store {
         .await
     }
 
-    /// Each with the text that it is of, in case the entry has changed or gone since.
-    pub async fn keep_vectors(&self, vectors: Vec<(i64, String, Vec<f32>)>) -> Result<()> {
-        self.transact(move |tx| {
-            let mut insert = tx.prepare_cached("INSERT OR REPLACE INTO vectors SELECT key, ?3 FROM entries WHERE key = ?1 AND text = ?2")?;
-            Ok(vectors.iter().try_for_each(|(key, text, vector)| insert.execute((key, text, to_bytes(vector))).map(drop))?)
+    /// Each with the text that it is of, in case the entry has changed or gone since. An empty one says
+    /// that the endpoint refused the text.
+    pub async fn keep_vectors(
+        &self,
+        model: EmbeddingModel,
+        vectors: Vec<(i64, String, Vec<f32>)>,
+    ) -> Result<()> {
+        self.write(Weight::Large, move |tx| {
+            let mut insert = tx.prepare_cached("INSERT OR REPLACE INTO vectors SELECT key, ?3, ?4 FROM entries WHERE key = ?1 AND text = ?2")?;
+            for (key, text, vector) in vectors {
+                insert.execute((key, text, model.key, to_bytes(&vector)))?;
+            }
+            Ok(())
         })
         .await
+    }
+
+    /// Deletes other models' vectors of the tenant's entries that have one of this model's.
+    pub async fn drop_other_vectors(&self, tenant: &str, model: EmbeddingModel) -> Result<()> {
+        let outdated = "model != ?1 AND (SELECT tenant FROM entries WHERE key = entry) = ?2 AND EXISTS
+            (SELECT 1 FROM vectors AS new WHERE new.entry = vectors.entry AND new.model = ?1 AND length(new.vector) > 0)";
+        let rows = self.keys("vectors", outdated, (model.key, tenant.to_owned())).await?;
+        let sql = "DELETE FROM vectors WHERE rowid = ?1 AND model != ?2";
+        self.in_turns(rows, move |tx, row| Ok(tx.prepare_cached(sql)?.execute((row, model.key))?))
+            .await
+            .map(drop)
     }
 
     /// The cosine of the query with every entry on the selected shelves that has a vector.
     pub async fn similarities(
         &self,
         selection: &Selection,
+        model: EmbeddingModel,
         query: Vec<f32>,
     ) -> Result<Vec<(i64, f32)>> {
         let selection = selection.clone();
         self.read(move |db| {
-            let sql = "SELECT key, vector FROM entries CROSS JOIN vectors ON entry = key WHERE shelf = :shelf";
+            let sql = "SELECT key, vector FROM entries CROSS JOIN vectors ON entry = key AND model = :model
+                WHERE shelf = :shelf AND length(vector) > 0";
             let mut found = Vec::new();
             for shelf in selection.shelves(db)? {
                 let cosine = |row: &rusqlite::Row| Ok((row.get(0)?, dot(&query, row.get_ref(1)?.as_blob()?)));
-                found.extend(selection.query(db, sql, &[(":shelf", &shelf.key)], cosine)?);
+                found.extend(selection.query(db, sql, &[(":shelf", &shelf.key), (":model", &model.key)], cosine)?);
             }
             Ok(found)
         })

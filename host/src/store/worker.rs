@@ -1,24 +1,27 @@
-//! Who does a store's jobs: its own thread, in the order they were given, or at times their caller.
+//! Who does a store's writes: its own thread, in the order they were given, or at times their caller.
 //!
 //! To wake a thread and be woken by it takes longer than a small query or commit. So a caller does such
 //! a job itself if the connection is idle, and hands it over as soon as it would wait or take long.
 
 use std::cell::LazyCell;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use rusqlite::Connection;
 use rusqlite::hooks::Wal;
-use rusqlite::{Connection, ErrorCode};
 
-use super::{Failure, open};
+use super::open::{self, Files};
+use super::writer::{Flags, Writer};
 use crate::error::{Error, Result};
 
 const WAL_PAGES_BEFORE_CHECKPOINT: i32 = 4000;
+/// How often to try again to store what is owed, when no other write takes it along.
+const OWED_RETRY: Duration = Duration::from_millis(250);
 
-type Job = Box<dyn FnOnce(&mut Connection) + Send>;
+type Job = Box<dyn FnOnce(&mut Writer) + Send>;
 
 enum Task {
     Job(Job),
@@ -28,17 +31,18 @@ enum Task {
 
 pub struct Worker {
     desk: Arc<Desk>,
+    pub flags: Arc<Flags>,
     /// A store in memory has none. It waits for no disk and no lock, so its caller does each job.
     thread: Option<(mpsc::Sender<Task>, JoinHandle<()>)>,
 }
 
 struct Desk {
-    connection: Mutex<Connection>,
+    writer: Mutex<Writer>,
     queued_jobs: AtomicUsize,
 }
 
 impl Worker {
-    pub fn with_thread(mut connection: Connection, file: PathBuf) -> Result<Self> {
+    pub fn with_thread(mut connection: Connection, files: Arc<Files>) -> Result<Self> {
         let doing = "start the store's thread";
         let ((tasks, queue), is_due) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
         let (ask, was_asked) = (tasks.clone(), is_due.clone());
@@ -50,65 +54,67 @@ impl Worker {
             Ok(())
         };
         connection.wal_hook(Some(after_commit)).map_err(|cause| Error::host(doing, cause))?;
-
-        let desk = Desk::new(connection);
-        let own = desk.clone();
+        let mut worker = Self::new(Writer::new(connection, Some(files.clone())));
+        let desk = worker.desk.clone();
         let work = move || {
-            let beside = LazyCell::new(|| open::for_checkpoints(&file).ok());
-            for task in queue {
-                match task {
-                    Task::Job(job) => {
-                        job(&mut own.connection());
-                        own.queued_jobs.fetch_sub(1, Ordering::SeqCst);
+            let (beside, mut owes) = (LazyCell::new(|| files.connect().ok()), false);
+            loop {
+                match queue.recv_timeout(if owes { OWED_RETRY } else { Duration::MAX }) {
+                    Ok(Task::Job(job)) => {
+                        let mut writer = desk.writer();
+                        job(&mut writer);
+                        desk.queued_jobs.fetch_sub(1, Ordering::SeqCst);
+                        owes = !writer.owed.is_empty();
                     }
-                    Task::Checkpoint => {
+                    Ok(Task::Checkpoint) => {
                         // One that fails loses nothing, and the next commit asks again.
-                        let _ = own.checkpoint(beside.as_ref());
+                        let _ = desk.checkpoint(beside.as_ref());
                         is_due.store(false, Ordering::SeqCst);
                     }
-                    Task::End => break,
+                    Err(RecvTimeoutError::Timeout) => owes = !pay(&mut desk.writer()),
+                    Ok(Task::End) | Err(RecvTimeoutError::Disconnected) => break,
                 }
             }
         };
         let thread = std::thread::Builder::new().name("bulkhead-store".to_owned()).spawn(work);
-        Ok(Self { desk, thread: Some((tasks, thread.map_err(|cause| Error::host(doing, cause))?)) })
+        worker.thread = Some((tasks, thread.map_err(|cause| Error::host(doing, cause))?));
+        Ok(worker)
     }
 
     pub fn without_thread(connection: Connection) -> Self {
-        Self { desk: Desk::new(connection), thread: None }
+        Self::new(Writer::new(connection, None))
     }
 
-    pub fn give(&self, job: impl FnOnce(&mut Connection) + Send + 'static) {
-        let Some((tasks, _)) = &self.thread else { return job(&mut self.desk.connection()) };
+    fn new(writer: Writer) -> Self {
+        let flags = writer.flags.clone();
+        let desk = Arc::new(Desk { writer: writer.into(), queued_jobs: 0.into() });
+        Self { desk, flags, thread: None }
+    }
+
+    pub fn give(&self, job: impl FnOnce(&mut Writer) + Send + 'static) {
+        let Some((tasks, _)) = &self.thread else { return job(&mut self.desk.writer()) };
         self.desk.queued_jobs.fetch_add(1, Ordering::SeqCst);
         drop(tasks.send(Task::Job(Box::new(job))));
     }
 
-    /// None if the job must be given instead, in which case it has changed nothing.
-    pub fn try_now<T>(
-        &self,
-        job: impl FnOnce(&mut Connection) -> Result<T, Failure>,
-    ) -> Option<Result<T, Failure>> {
-        if self.desk.queued_jobs.load(Ordering::SeqCst) > 0 {
-            return None;
-        }
-        let mut db = self.desk.connection.try_lock().ok()?;
-        let done = open::waiting_at_most(&mut db, Duration::ZERO, job).ok()?;
-        let gave_up = matches!(&done, Err(Failure::Sqlite(cause)) if matches!(
-            cause.sqlite_error_code(),
-            Some(ErrorCode::DatabaseBusy | ErrorCode::OperationInterrupted)
-        ));
-        (!gave_up).then_some(done)
+    /// The writer, if no job has it or waits for it.
+    pub fn idle_writer(&self) -> Option<MutexGuard<'_, Writer>> {
+        let is_idle = self.desk.queued_jobs.load(Ordering::SeqCst) == 0;
+        is_idle.then(|| self.desk.writer.try_lock().ok())?
     }
 }
 
-impl Desk {
-    fn new(connection: Connection) -> Arc<Self> {
-        Arc::new(Self { connection: connection.into(), queued_jobs: 0.into() })
+/// Stores what is owed, if that can be done at once. Returns whether nothing is left.
+pub fn pay(writer: &mut Writer) -> bool {
+    if !writer.owed.is_empty() && writer.try_begin().unwrap_or(false) {
+        drop(writer.finish(|_| Ok(())));
     }
+    writer.owed.is_empty()
+}
 
-    fn connection(&self) -> MutexGuard<'_, Connection> {
-        self.connection.lock().unwrap_or_else(PoisonError::into_inner)
+impl Desk {
+    fn writer(&self) -> MutexGuard<'_, Writer> {
+        self.writer.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Callers go on committing during two passes through the connection `beside`, which only save time.
@@ -122,15 +128,19 @@ impl Desk {
         if let Some(beside) = beside {
             let _ = is_emptied_by(beside).and_then(|_| is_emptied_by(beside));
         }
-        let mut db = self.connection();
-        if is_emptied_by(&db)? { open::start_wal(&mut db) } else { Ok(()) }
+        let writer = self.writer();
+        if is_emptied_by(&writer.db)? {
+            open::start_wal(&writer.db);
+        }
+        Ok(())
     }
 }
 
 impl Drop for Worker {
-    /// Waits for queued jobs.
+    /// Waits for queued jobs, which no longer wait for a lock.
     fn drop(&mut self) {
         if let Some((tasks, thread)) = self.thread.take() {
+            self.flags.is_closing.store(true, Ordering::Relaxed);
             drop(tasks.send(Task::End));
             let _ = thread.join();
         }

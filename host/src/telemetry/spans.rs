@@ -31,8 +31,11 @@ const PLAIN_FIELDS: &[&str] = &[
     "scope",
     "quarantined",
 ];
+/// The conventions name the API that is spoken, whoever serves it.
+const PROVIDER: &str = "openai";
 /// Collectors refuse large requests, and with them the whole batch.
 const MAX_CONTENT_BYTES: usize = 8 << 10;
+const MAX_CALLS_SHOWN: usize = 16;
 
 /// What a run did between two stops. A later stretch goes under the first one's span, so that a run
 /// which waited for days is still one tree.
@@ -107,6 +110,7 @@ impl<'a> Stretch<'a> {
         let mut span = self.span("invoke_agent", &masked(&run.agent), events);
         span.attributes.extend([
             KeyValue::new("gen_ai.agent.name", masked(&run.agent)),
+            KeyValue::new("gen_ai.provider.name", PROVIDER),
             KeyValue::new("bulkhead.tenant", masked(&run.tenant)),
         ]);
         span.attributes.extend(
@@ -117,10 +121,10 @@ impl<'a> Stretch<'a> {
                 KeyValue::new(format!("bulkhead.label.{name}"), masked(value))
             }),
         );
-        span.attributes.extend(self.messages("gen_ai.input.messages", "user", &masked(&run.goal)));
-        span.attributes.extend(run.answer.iter().filter_map(|text| {
-            self.messages("gen_ai.output.messages", "assistant", &masked(text))
-        }));
+        span.attributes.extend(self.input(&masked(&run.goal)));
+        span.attributes.extend(
+            run.answer.iter().filter_map(|text| self.output(&[text_part(&masked(text))], "stop")),
+        );
         if let Some(reason) = run.stop_reason {
             span.attributes.push(KeyValue::new("bulkhead.stop_reason", reason.as_str()));
             if !matches!(reason, StopReason::Success | StopReason::Blocked) {
@@ -150,19 +154,39 @@ impl<'a> Stretch<'a> {
             data["usage"][key].as_i64().map(|count| KeyValue::new(name, count))
         };
         span.attributes.push(KeyValue::new("gen_ai.request.model", model.to_owned()));
-        // The conventions name the API that is spoken, whoever serves it.
-        span.attributes.push(KeyValue::new("gen_ai.provider.name", "openai"));
+        span.attributes.push(KeyValue::new("gen_ai.provider.name", PROVIDER));
+        if let Some(Ok(server)) = data["server"].as_str().map(url::Url::parse) {
+            let address = server.host_str().map(|it| it.trim_matches(['[', ']']).to_owned());
+            span.attributes.extend(address.map(|it| KeyValue::new("server.address", it)));
+            span.attributes.extend(
+                server
+                    .port_or_known_default()
+                    .map(|it| KeyValue::new("server.port", i64::from(it))),
+            );
+        }
         span.attributes.extend(count("gen_ai.usage.input_tokens", "inputTokens"));
         span.attributes.extend(count("gen_ai.usage.output_tokens", "outputTokens"));
         if let Some(finish) = data["reply"]["finish"].as_str() {
-            let reasons = Array::String(vec![finish.to_owned().into()]);
-            span.attributes.push(KeyValue::new(
-                "gen_ai.response.finish_reasons",
-                opentelemetry::Value::Array(reasons),
-            ));
-        }
-        if let Some(text) = data["reply"]["message"]["content"].as_str() {
-            span.attributes.extend(self.messages("gen_ai.output.messages", "assistant", text));
+            let message = &data["reply"]["message"];
+            let calls = message["calls"].as_array().map_or(&[][..], Vec::as_slice);
+            // The first is the provider's word, and the second the conventions' own.
+            let (of_response, of_message) = match finish {
+                "length" => ("length", "length"),
+                "filtered" => ("content_filter", "content_filter"),
+                _ if calls.is_empty() => ("stop", "stop"),
+                _ => ("tool_calls", "tool_call"),
+            };
+            let reasons = opentelemetry::Value::Array(Array::String(vec![of_response.into()]));
+            span.attributes.push(KeyValue::new("gen_ai.response.finish_reasons", reasons));
+            let call_part = |call: &Value| {
+                let text = as_text(&call["arguments"]);
+                let arguments = text.parse().unwrap_or(Value::String(text));
+                json!({ "type": "tool_call", "id": call["id"], "name": call["name"], "arguments": arguments })
+            };
+            let text = message["content"].as_str().filter(|it| !it.is_empty()).map(text_part);
+            let parts: Vec<Value> =
+                text.into_iter().chain(calls.iter().take(MAX_CALLS_SHOWN).map(call_part)).collect();
+            span.attributes.extend(self.output(&parts, of_message));
         }
         if let Some(kind) = data["error"]["kind"].as_str() {
             fail(&mut span, kind);
@@ -181,7 +205,10 @@ impl<'a> Stretch<'a> {
             .filter(|_| self.tools.contains(&last["tool"]))
             .unwrap_or("unknown");
         let mut span = self.span("execute_tool", name, events);
-        span.attributes.push(KeyValue::new("gen_ai.tool.name", name.to_owned()));
+        span.attributes.extend([
+            KeyValue::new("gen_ai.tool.name", name.to_owned()),
+            KeyValue::new("gen_ai.tool.type", "function"),
+        ]);
         span.attributes.extend(
             last["callId"].as_str().map(|id| KeyValue::new("gen_ai.tool.call.id", id.to_owned())),
         );
@@ -278,11 +305,22 @@ impl<'a> Stretch<'a> {
         SpanId::from(id ^ (self.number as u64) << 40)
     }
 
-    fn messages(&self, name: &'static str, role: &str, text: &str) -> Option<KeyValue> {
-        let messages =
-            || json!([{ "role": role, "parts": [{ "type": "text", "content": cut(text) }] }]);
-        self.with_content.then(|| KeyValue::new(name, messages().to_string()))
+    fn input(&self, text: &str) -> Option<KeyValue> {
+        let messages = || json!([{ "role": "user", "parts": [text_part(text)] }]).to_string();
+        self.with_content.then(|| KeyValue::new("gen_ai.input.messages", messages()))
     }
+
+    fn output(&self, parts: &[Value], finish_reason: &str) -> Option<KeyValue> {
+        let messages = || {
+            json!([{ "role": "assistant", "parts": parts, "finish_reason": finish_reason }])
+                .to_string()
+        };
+        self.with_content.then(|| KeyValue::new("gen_ai.output.messages", messages()))
+    }
+}
+
+fn text_part(text: &str) -> Value {
+    json!({ "type": "text", "content": cut(text) })
 }
 
 fn system_time(time: Timestamp) -> SystemTime {

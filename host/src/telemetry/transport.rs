@@ -5,6 +5,8 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use opentelemetry_http::{Bytes, HttpClient, HttpError};
+use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceResponse;
+use prost::Message;
 use tokio::runtime::Handle;
 
 use crate::net::{self, Network, Request};
@@ -32,7 +34,8 @@ impl Transport {
             network,
             observer,
             runtime: Handle::current(),
-            timeout: Duration::from_millis(millis),
+            // The standard has 0 mean no limit.
+            timeout: if millis == 0 { Duration::MAX } else { Duration::from_millis(millis) },
             warned: Once::new(),
         }
     }
@@ -71,7 +74,18 @@ impl HttpClient for Transport {
     ) -> Result<http::Response<Bytes>, HttpError> {
         let sent = self.send(request).await;
         let trouble = match &sent {
-            Ok(response) if response.status().is_success() => return sent,
+            Ok(response) if response.status().is_success() => {
+                let taken = ExportTraceServiceResponse::decode(response.body().clone()).ok();
+                match taken.and_then(|it| it.partial_success) {
+                    Some(part) if part.rejected_spans > 0 || !part.error_message.is_empty() => {
+                        format!(
+                            "it rejected {} of them, and said: {}",
+                            part.rejected_spans, part.error_message
+                        )
+                    }
+                    _ => return sent,
+                }
+            }
             Ok(response) => format!("it answered {}", response.status()),
             // The process is ending, and the flush has said so.
             Err(cause) if cause.is::<tokio::task::JoinError>() => return sent,

@@ -141,10 +141,22 @@ impl Runner for ComponentRunner {
         let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
         match ended.returned {
             Ok(result) => {
-                let uncertain = ended
-                    .unanswered_request
-                    .then(|| "one of its requests was sent, and no answer came".to_owned());
+                let uncertain = ended.traffic.and_then(|traffic| match traffic.doubtful_status() {
+                    _ if traffic.has_unanswered() => {
+                        Some("one of its requests was sent, and no answer came".to_owned())
+                    }
+                    // A tool that goes on to succeed has dealt with it.
+                    status => status.filter(|_| result.is_err()).map(|status| {
+                        format!("it failed after one of its requests was answered {status}")
+                    }),
+                });
                 Ok(Outcome { uncertain, ..result.into() }.within_size(&run.journal))
+            }
+            // A component's start can reach all that its call can, but room runs out before any of it runs.
+            Err(fault @ Fault::NoRoom(_)) => {
+                let why = fault.to_string();
+                let outcome = if ended.began { Outcome::cut_short(why) } else { Err(why).into() };
+                Ok(Outcome { host_had_no_room: true, ..outcome })
             }
             Err(Fault::Trap(cause)) => Ok(Outcome::cut_short(format!("the tool trapped: {cause}"))),
             Err(Fault::Halt(Halt::Limit(breach))) => Ok(breach.into()),

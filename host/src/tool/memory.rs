@@ -15,7 +15,7 @@ use crate::vocabulary::{Scope, SideEffect, Tier, ToolSpec};
 
 const SEARCH: &str = "memory_search";
 const GET: &str = "memory_get";
-const WRITE: &str = "memory_write";
+pub const WRITE: &str = "memory_write";
 pub const MEMORY_TOOLS: [&str; 3] = [SEARCH, GET, WRITE];
 const DEFAULT_RESULTS: u32 = 10;
 
@@ -23,9 +23,12 @@ struct MemoryRunner {
     readable: Vec<Tier>,
     /// The most lasting comes last, and is the default.
     writable: Vec<Tier>,
+    /// Whether a write that names no scope is the user's even where `user` is not among the run's scopes,
+    /// and so is refused. Otherwise it is then the project's.
+    keeps_users_apart: bool,
 }
 
-pub fn source(grants: &Grants, table: &Capabilities) -> Source {
+pub fn source(grants: &Grants, table: &Capabilities, keeps_users_apart: bool) -> Source {
     let (readable, writable) = (grants.readable_tiers(table), grants.writable_tiers());
     let spec = |name: &str, description: &str, side_effect, required: &str, properties: Value| {
         let parameters = json!({ "type": "object", "properties": properties, "required": [required], "additionalProperties": false });
@@ -72,7 +75,7 @@ pub fn source(grants: &Grants, table: &Capabilities) -> Source {
             "memory".to_owned(),
             Kind::Memory,
             specs,
-            Arc::new(MemoryRunner { readable, writable }),
+            Arc::new(MemoryRunner { readable, writable, keeps_users_apart }),
         )
     }
 }
@@ -105,8 +108,8 @@ impl Runner for MemoryRunner {
             _ => {
                 let tier =
                     text("tier").parse().ok().or(self.writable.last().copied()).unwrap_or_default();
-                let has_a_user =
-                    run.identity.user.is_some() && run.identity.scopes.contains(&Scope::User);
+                let has_a_user = run.identity.user.is_some()
+                    && (self.keeps_users_apart || run.identity.scopes.contains(&Scope::User));
                 let scope = text("scope").parse().unwrap_or(match tier {
                     Tier::Working => Scope::Task,
                     _ if has_a_user => Scope::User,

@@ -5,6 +5,7 @@ mod component;
 mod mcp;
 mod memory;
 mod native;
+mod numbers;
 mod rest;
 mod schema;
 mod source;
@@ -16,7 +17,7 @@ use std::time::{Duration, Instant};
 use serde_json::Value;
 
 pub use bind::Bound;
-pub use memory::MEMORY_TOOLS;
+pub use memory::{MEMORY_TOOLS, WRITE as MEMORY_WRITE};
 pub use native::NativeTool;
 pub use rest::Template;
 pub use schema::Schema;
@@ -27,7 +28,7 @@ use crate::manifest::{Breach, Limit, Manifest, ToolKind, ToolSection};
 use crate::net::Network;
 use crate::progress::Observer;
 use crate::sandbox::Sandbox;
-use crate::secret::Credentials;
+use crate::secret::{Credentials, Scrubber};
 use crate::trace::{Halt, Journal};
 use crate::vocabulary::ToolSpec;
 
@@ -58,11 +59,13 @@ pub struct Outcome {
     pub limit: Option<Limit>,
     /// Whether the result was given in place of running the tool.
     pub stand_in: bool,
+    /// Whether it failed for the host's own lack of memory or files.
+    pub host_had_no_room: bool,
 }
 
 impl From<Result<String, String>> for Outcome {
     fn from(result: Result<String, String>) -> Self {
-        Self { result, uncertain: None, limit: None, stand_in: false }
+        Self { result, uncertain: None, limit: None, stand_in: false, host_had_no_room: false }
     }
 }
 
@@ -137,6 +140,7 @@ pub struct Loader<'a> {
     pub manifest: &'a Manifest,
     pub sandbox: &'a Sandbox,
     pub credentials: &'a Credentials,
+    pub scrubber: &'a Scrubber,
     pub network: &'a Arc<Network>,
     pub observer: &'a Observer,
     pub protected: Protected<'a>,
@@ -178,10 +182,21 @@ impl Toolbox {
 
     /// For an MCP client: the tools that the host confines, and the memory that these grants reach.
     pub fn for_client(&self, grants: &Grants, sandbox: &Sandbox) -> Result<Self> {
-        let confined = self.tools.iter().filter(|(_, tool)| tool.kind != Kind::Mcp);
-        let tools = confined.map(|(name, tool)| (name.clone(), tool.clone())).collect();
+        self.with_memory(
+            |tool| tool.kind != Kind::Mcp,
+            memory::source(grants, &sandbox.capabilities, false),
+        )
+    }
+
+    /// For an agent that reaches memory through the host's tools.
+    pub fn for_agent(&self, grants: &Grants, sandbox: &Sandbox) -> Result<Self> {
+        self.with_memory(|_| true, memory::source(grants, &sandbox.capabilities, true))
+    }
+
+    fn with_memory(&self, keeps: fn(&Tool) -> bool, mut memory: Source) -> Result<Self> {
+        let kept = self.tools.iter().filter(|(_, tool)| keeps(tool));
+        let tools = kept.map(|(name, tool)| (name.clone(), tool.clone())).collect();
         let mut toolbox = Self { tools, uses_model: self.uses_model };
-        let mut memory = memory::source(grants, &sandbox.capabilities);
         memory.specs.retain(|(spec, _)| self.get(&spec.name).is_none());
         toolbox.add(memory, &ToolSection::default()).map_err(Error::Input)?;
         Ok(toolbox)

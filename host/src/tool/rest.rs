@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use http::header::{ACCEPT, CONTENT_TYPE};
+use http::header::{ACCEPT, CONTENT_TYPE, LOCATION};
 use http::{Method, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 use url::Url;
 
 use super::{Kind, Loader, Outcome, Runner, Schema, Source};
-use crate::capability::{Caller, HttpGate, Routes, RunContext};
+use crate::capability::{Caller, HttpGate, Routes, RunContext, Traffic};
 use crate::json::digest_of;
 use crate::manifest::{HttpGrant, RestRequest, ToolSection};
 use crate::names;
-use crate::net::Origin;
+use crate::net::{self, Origin};
 use crate::trace::Halt;
 use crate::vocabulary::{SideEffect, ToolSpec};
 
@@ -31,6 +31,7 @@ struct RestRunner {
     method: Method,
     template: Template,
     routes: Arc<Routes>,
+    in_doubt_on: Option<Vec<u16>>,
 }
 
 impl Template {
@@ -117,6 +118,10 @@ impl Template {
 fn as_text(value: &Value) -> Option<String> {
     match value {
         Value::String(text) => Some(text.clone()),
+        // Few servers read an exponent in a URL.
+        Value::Number(number) if number.to_string().contains('e') => {
+            number.as_f64().map(|it| it.to_string())
+        }
         Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
         _ => None,
     }
@@ -166,7 +171,14 @@ impl Loader<'_> {
             format!("the request to {}", template.origin),
             digest_of(&(request, &spec.parameters)),
         );
-        let runner = Arc::new(RestRunner { method, template, routes });
+        let in_doubt_on = request.in_doubt_on.clone();
+        if let Some(odd) = in_doubt_on.iter().flatten().find(|status| !(200..600).contains(*status))
+        {
+            return Err(format!(
+                "`in_doubt_on` takes HTTP statuses from 200 to 599, and has {odd}"
+            ));
+        }
+        let runner = Arc::new(RestRunner { method, template, routes, in_doubt_on });
         Ok(Source {
             reach: digest_of(&grant),
             ..Source::new(label, Kind::Rest, vec![(spec, version.into())], runner)
@@ -220,28 +232,48 @@ impl Runner for RestRunner {
         let calling = async {
             let response = gate.fetch(request).await;
             let traffic = gate.traffic();
-            match (traffic.as_ref().map(|it| (it.check(), it.has_unanswered())), response) {
-                (Some((Err(breach), _)), _) => breach.into(),
-                (Some((_, true)), Err(why)) => Outcome::cut_short(why),
-                (_, Err(why)) => Err(why).into(),
-                (_, Ok(response)) => {
-                    outcome(response.status(), &String::from_utf8_lossy(response.body()))
-                }
+            let was_sent = traffic.as_ref().is_some_and(Traffic::has_unanswered);
+            match (traffic.as_ref().map_or(Ok(()), Traffic::check), response) {
+                (Err(breach), Err(_)) if !was_sent => Outcome { uncertain: None, ..breach.into() },
+                (Err(breach), _) => breach.into(),
+                (Ok(()), Err(why)) if was_sent => Outcome::cut_short(why),
+                (Ok(()), Err(why)) => Outcome {
+                    host_had_no_room: traffic.is_some_and(|it| it.had_no_room()),
+                    ..Err(why).into()
+                },
+                (Ok(()), Ok(response)) => self.outcome(&response),
             }
         };
         Outcome::within_limits(&run.journal, calling).await
     }
 }
 
-fn outcome(status: StatusCode, body: &str) -> Outcome {
-    let with_status =
-        || format!("the API answered {status}{}{body}", if body.is_empty() { "" } else { ": " });
-    match status {
-        // A gateway gave up on the API, which may still have acted.
-        StatusCode::BAD_GATEWAY | StatusCode::GATEWAY_TIMEOUT => Outcome::cut_short(with_status()),
-        _ if !status.is_success() => Err(with_status()).into(),
-        _ if body.trim().is_empty() => Ok(with_status()).into(),
-        _ => Ok(body.to_owned()).into(),
+impl RestRunner {
+    fn outcome(&self, response: &http::Response<Vec<u8>>) -> Outcome {
+        let (status, body) = (response.status(), net::as_text(response.headers(), response.body()));
+        let with_status = || {
+            format!("the API answered {status}{}{body}", if body.is_empty() { "" } else { ": " })
+        };
+        let is_in_doubt = self
+            .in_doubt_on
+            .as_ref()
+            .map_or(net::leaves_in_doubt(status), |list| list.contains(&status.as_u16()));
+        match status {
+            _ if is_in_doubt && status.is_success() => {
+                Outcome { uncertain: Some(with_status()), ..Ok(body).into() }
+            }
+            _ if is_in_doubt => Outcome::cut_short(with_status()),
+            // The API has acted, and says where the result is.
+            StatusCode::SEE_OTHER if self.routes.can_write() => {
+                let place = response.headers().get(LOCATION).and_then(|it| it.to_str().ok());
+                let place =
+                    place.map(|it| format!(", and its result is at {it}")).unwrap_or_default();
+                Ok(format!("it is done{place}: {}", with_status())).into()
+            }
+            _ if !status.is_success() => Err(with_status()).into(),
+            _ if body.trim().is_empty() => Ok(with_status()).into(),
+            _ => Ok(body).into(),
+        }
     }
 }
 

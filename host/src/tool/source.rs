@@ -7,9 +7,6 @@ use crate::manifest::{Either, ToolSection};
 use crate::vocabulary::{SideEffect, ToolSpec};
 use crate::{json, names};
 
-/// The longest that OpenAI's API takes.
-pub const MAX_NAME_BYTES: usize = 64;
-
 /// The tools that one runner offers, in its own words.
 #[allow(clippy::struct_excessive_bools, reason = "facts that don't depend on each other")]
 pub struct Source {
@@ -27,10 +24,6 @@ pub struct Source {
     pub can_write_memory: bool,
     pub reaches_outside: bool,
     pub uses_model: bool,
-}
-
-pub fn is_name_character(character: char) -> bool {
-    character.is_ascii_alphanumeric() || matches!(character, '_' | '-')
 }
 
 impl Source {
@@ -65,12 +58,10 @@ impl Source {
 
     fn check(&self, section: &ToolSection) -> Result<(), String> {
         let names = || self.specs.iter().map(|(spec, _)| spec.name.as_str());
-        let is_valid = |name: &&str| {
-            (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_character)
-        };
-        if let Some(name) = names().find(|name| !is_valid(name)) {
+        if let Some(name) = names().find(|name| ToolSpec::valid_name(name) != *name) {
             return Err(format!(
-                "a tool's name must be 1 to {MAX_NAME_BYTES} letters, digits, `_` or `-`, and one is {name:?}"
+                "a tool's name must be 1 to {} letters, digits, `_` or `-`, and one is {name:?}",
+                ToolSpec::MAX_NAME_BYTES
             ));
         }
         if let Some(Either::Table(by_tool)) = &section.side_effect
@@ -125,10 +116,8 @@ impl Source {
         if let (Kind::Rest, Some(schema)) = (self.kind, checked.as_object_mut()) {
             schema.entry("additionalProperties").or_insert(false.into());
         }
-        let schema = Schema::new(&checked).map_err(|cause| {
-            let fix = if self.kind == Kind::Mcp { ". Leave the tool out with `only`" } else { "" };
-            format!("the schema of `{}` is not valid: {cause}{fix}", spec.name)
-        })?;
+        let schema = Schema::new(&checked)
+            .map_err(|cause| format!("the schema of `{}` is not valid: {cause}", spec.name))?;
         let bindings = Bindings::new(&section.bind, &spec.parameters);
         Ok(Tool {
             spec: ToolSpec {

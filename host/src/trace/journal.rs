@@ -13,6 +13,8 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use tokio_util::sync::CancellationToken;
+
 use super::stopwatch::Stopwatch;
 use super::tape::{self, Tape};
 use super::{Facts, Halt, Line, Tally, Writer, as_recorded, parse, read};
@@ -21,10 +23,12 @@ use crate::event::Event;
 use crate::manifest::{Breach, Limit, Limits};
 use crate::progress::{Observer, Progress};
 use crate::secret::{Payload, Redactor, Scrubbed};
-use crate::store::{Batch, Claim, Entry, Record, Spent};
-use crate::vocabulary::{EventType, Source, StopReason};
+use crate::store::{Batch, Claim, Entry, Patience, Record, Spent};
+use crate::vocabulary::{EventType, Source};
 
 const LONGEST_UNSTORED: Duration = Duration::from_millis(10);
+/// How long a commit may wait for the store once the run's time is up.
+const LAST_COMMIT: Duration = Duration::from_secs(2);
 
 pub struct Journal {
     pub run_id: String,
@@ -146,6 +150,20 @@ impl Journal {
     /// Adds the agent's CPU time, and returns the moment when the run's time will be up.
     pub fn charge(&self, cpu: Duration) -> Result<Instant, Breach> {
         self.state().stopwatch.charge(cpu, &self.limits)
+    }
+
+    /// When the run's time will be up.
+    pub fn deadline(&self) -> Instant {
+        self.state().stopwatch.deadline(&self.limits)
+    }
+
+    /// For what the host waits on while no guest is running.
+    pub async fn before_deadline<T>(
+        &self,
+        work: impl Future<Output = Result<T, Halt>>,
+    ) -> Result<T, Halt> {
+        let in_time = tokio::time::timeout_at(self.deadline().into(), work).await;
+        in_time.map_err(|_| self.limits.breach(Limit::Timeout))?
     }
 
     /// Whether the trace has room for more.
@@ -317,7 +335,7 @@ impl Journal {
 
     /// Stores what has been recorded, so that it survives the death of the process.
     pub async fn commit(&self) -> Result<()> {
-        self.commit_with(|_| ()).await
+        self.commit_with(None, |_| ()).await
     }
 
     /// Stores a run that goes on for long without a commit, so that others can see it.
@@ -332,15 +350,23 @@ impl Journal {
 
     /// Stores what has been recorded, so that it survives a power cut.
     pub async fn sync(&self) -> Result<()> {
-        self.commit_with(|batch| batch.sync = true).await
+        self.commit_with(None, |batch| batch.sync = true).await
     }
 
-    /// Stores the rest, and gives up the claim.
-    pub async fn close(&self, reason: StopReason, ended_task: Option<String>) -> Result<()> {
-        self.commit_with(|batch| (batch.stop, batch.ended_task) = (Some(reason), ended_task)).await
+    /// Stores the rest with the stop that `describe` gives it, and gives up the claim.
+    pub async fn close(
+        &self,
+        interrupted: CancellationToken,
+        describe: impl FnOnce(&mut Batch),
+    ) -> Result<()> {
+        self.commit_with(Some(interrupted), describe).await
     }
 
-    async fn commit_with(&self, finish: impl FnOnce(&mut Batch)) -> Result<()> {
+    async fn commit_with(
+        &self,
+        stop: Option<CancellationToken>,
+        finish: impl FnOnce(&mut Batch),
+    ) -> Result<()> {
         let stored = {
             let state = &mut *self.state();
             let Some((writer, claim)) = &mut state.sink else { return Ok(()) };
@@ -350,13 +376,9 @@ impl Journal {
                 ..writer.take_batch()
             };
             finish(&mut batch);
-            // The first batch may be under way for `commit_if_unstored`, and an empty one waits behind it.
-            if batch.records.is_empty() && !batch.sync && batch.stop.is_none() && claim.is_stored()
-            {
-                return Ok(());
-            }
+            let until = state.stopwatch.deadline(&self.limits).max(Instant::now() + LAST_COMMIT);
             // Queued under the lock, so that batches reach the store in order.
-            claim.commit(batch)
+            claim.commit(batch, Patience { until, stop })
         };
         stored.await
     }

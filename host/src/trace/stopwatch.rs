@@ -33,14 +33,19 @@ impl Stopwatch {
         Spent { active: self.before.active + self.since.elapsed(), cpu: self.before.cpu + self.cpu }
     }
 
+    fn left(&self, limit: Duration, used: Duration) -> Duration {
+        if self.catching_up { limit * CATCH_UP_ALLOWANCE } else { limit.saturating_sub(used) }
+    }
+
+    pub fn deadline(&self, limits: &Limits) -> Instant {
+        self.since + self.left(limits.timeout_s.0, self.before.active)
+    }
+
     /// Adds the agent's CPU time, and returns the moment when the run's time will be up.
     pub fn charge(&mut self, cpu: Duration, limits: &Limits) -> Result<Instant, Breach> {
         self.cpu += cpu;
-        let left = |limit: Duration, used: Duration| {
-            if self.catching_up { limit * CATCH_UP_ALLOWANCE } else { limit.saturating_sub(used) }
-        };
-        let deadline = self.since + left(limits.timeout_s.0, self.before.active);
-        if self.cpu > left(limits.cpu_s.0, self.before.cpu) {
+        let deadline = self.deadline(limits);
+        if self.cpu > self.left(limits.cpu_s.0, self.before.cpu) {
             Err(limits.breach(Limit::Cpu))
         } else if Instant::now() >= deadline {
             Err(limits.breach(Limit::Timeout))

@@ -59,8 +59,8 @@ fn part<T: DeserializeOwned + Default>(part: Option<&RawValue>) -> T {
 
 impl<'a> Facts<'a> {
     pub fn of(kind: EventType, data: &'a RawValue) -> Self {
-        use EventType::{ModelCall, PolicyDecision, ToolResult};
-        let has_any = matches!(kind, ModelCall | PolicyDecision | ToolResult)
+        use EventType::{ArgumentsRejected, ModelCall, PolicyDecision, ToolResult};
+        let has_any = matches!(kind, ArgumentsRejected | ModelCall | PolicyDecision | ToolResult)
             || (kind.source() == Source::Host && data.get().contains("untrusted"));
         has_any.then(|| serde_json::from_str(data.get()).ok()).flatten().unwrap_or_default()
     }
@@ -85,10 +85,10 @@ pub struct Tally {
 impl Tally {
     /// `bytes` is the size of the data as text.
     pub fn count(&mut self, kind: EventType, facts: &Facts, bytes: usize) {
-        use EventType::{HttpRequest, MemoryRead, MemoryWrite, ModelCall};
+        use EventType::{CapabilityCall, HttpRequest, MemoryRead, MemoryWrite, ModelCall};
         self.bytes += bytes;
         if kind.source() == Source::Guest
-            || matches!(kind, MemoryRead | MemoryWrite | HttpRequest | ModelCall)
+            || matches!(kind, CapabilityCall | MemoryRead | MemoryWrite | HttpRequest | ModelCall)
         {
             self.events += 1;
         }
@@ -105,7 +105,7 @@ impl Tally {
 pub fn recount(counts: &mut Counts, kind: EventType, facts: &Facts) {
     counts.untrusted |= part::<bool>(facts.untrusted);
     match kind {
-        EventType::PolicyDecision => {
+        EventType::PolicyDecision | EventType::ArgumentsRejected => {
             counts.denials += u32::from(part::<String>(facts.verdict) == "deny");
             // With no component, the name is the agent's own invention.
             let tool: Option<String> = facts.component.and(part(facts.tool));

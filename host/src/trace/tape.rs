@@ -47,9 +47,18 @@ impl Tape {
             call_id: String,
         }
 
+        #[derive(Deserialize)]
+        #[serde(rename_all = "camelCase")]
+        struct Resumed {
+            retry_from: Option<u32>,
+        }
         let mut tape = Self { deeds_only, ..Self::default() };
         for line in lines {
-            if is_from_a_person(line.kind) {
+            if line.kind == EventType::Resumed {
+                if let Some(from) = parse::<Resumed>(&line)?.retry_from {
+                    while tape.lines.pop_back_if(|it| it.seq >= from).is_some() {}
+                }
+            } else if is_from_a_person(line.kind) {
                 tape.said.insert((line.kind, parse::<About>(&line)?.call_id), line);
             } else if is_sequenced(line.kind, line.call) && !tape.ignores(line.kind, line.call) {
                 tape.lines.push_back(line);

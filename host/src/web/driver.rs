@@ -1,21 +1,26 @@
 //! Driving runs apart from the requests that began them, so that a client who hangs up loses none.
 
-use std::sync::Arc;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::sync::mpsc::{self, UnboundedReceiver};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError};
+use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
-use super::Refusal;
+use super::{Refusal, Room};
 use crate::progress::Follower;
 use crate::{Event, Host, Progress, Result, Run};
+
+/// How far a stream's reader may be behind its run, before it is left to catch up from the store.
+pub const MAX_UNREAD_BYTES: usize = 1 << 20;
+/// What an update costs besides its text.
+const BYTES_PER_UPDATE: usize = 256;
 
 pub struct Driver {
     host: Host,
     tasks: TaskTracker,
-    slots: Arc<Semaphore>,
+    pub room: Room,
 }
 
 pub enum Update {
@@ -29,58 +34,100 @@ pub enum Update {
     Stopped(Box<Run>),
 }
 
-/// What a run reports, up to its stop. A run's limits bound how much that is.
-pub struct Updates(UnboundedReceiver<Result<Update, Refusal>>);
+/// What a run reports, up to its stop.
+pub struct Updates(Arc<Inbox>);
+
+#[derive(Default)]
+struct Inbox {
+    unread: Mutex<Unread>,
+    has_more: Notify,
+}
+
+#[derive(Default)]
+struct Unread {
+    updates: VecDeque<Result<Update, Refusal>>,
+    bytes: usize,
+    /// No more is coming: the run has stopped, or its reader is too far behind.
+    is_closed: bool,
+}
+
+/// The run's end of an inbox.
+struct Outbox(Weak<Inbox>);
+
+impl Update {
+    pub fn bytes(&self) -> usize {
+        BYTES_PER_UPDATE
+            + match self {
+                Self::Event(event) => event.data_bytes(),
+                Self::Text { text, .. } => text.len(),
+                Self::Accepted(_) | Self::Stopped(_) => 0,
+            }
+    }
+}
+
+impl Inbox {
+    fn unread(&self) -> MutexGuard<'_, Unread> {
+        self.unread.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Outbox {
+    fn send(&self, update: Result<Update, Refusal>) {
+        let Some(inbox) = self.0.upgrade() else { return };
+        let mut unread = inbox.unread();
+        if unread.bytes > MAX_UNREAD_BYTES {
+            unread.updates.retain(|it| matches!(it, Ok(Update::Accepted(_))));
+            (unread.bytes, unread.is_closed) = (BYTES_PER_UPDATE * unread.updates.len(), true);
+        }
+        if !unread.is_closed {
+            unread.bytes += update.as_ref().map_or(0, Update::bytes);
+            unread.updates.push_back(update);
+        }
+        inbox.has_more.notify_one();
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        if let Some(inbox) = self.0.upgrade() {
+            inbox.unread().is_closed = true;
+            inbox.has_more.notify_one();
+        }
+    }
+}
 
 impl Driver {
-    pub fn new(host: Host, max_runs: usize) -> Self {
-        Self { host, tasks: TaskTracker::new(), slots: Arc::new(Semaphore::new(max_runs)) }
-    }
-
-    pub fn slot(&self) -> Result<OwnedSemaphorePermit, Refusal> {
-        self.slots.clone().try_acquire_owned().map_err(|cause| match cause {
-            TryAcquireError::Closed => stopping(),
-            TryAcquireError::NoPermits => Refusal::new(
-                StatusCode::TOO_MANY_REQUESTS,
-                "as many runs are going on as --max-runs allows. Try again shortly",
-            ),
-        })
+    pub fn new(host: Host, room: Room) -> Self {
+        host.capacity().limit_to(room.runs);
+        Self { host, tasks: TaskTracker::new(), room }
     }
 
     /// Events and text are reported only if `streams`.
-    pub fn drive<F>(
-        &self,
-        slot: Option<OwnedSemaphorePermit>,
-        streams: bool,
-        work: impl FnOnce(Follower) -> F,
-    ) -> Updates
+    pub fn drive<F>(&self, streams: bool, work: impl FnOnce(Follower) -> F) -> Updates
     where
         F: Future<Output = Result<Run>> + Send + 'static,
     {
-        let (done, updates) = mpsc::unbounded_channel();
+        let inbox = Arc::default();
+        let done = Arc::new(Outbox(Arc::downgrade(&inbox)));
         let (report, host) = (done.clone(), self.host.clone());
         let follower = Follower::new(move |progress| {
-            drop(report.send(Ok(match progress {
+            report.send(Ok(match progress {
                 Progress::Run { run_id } => Update::Accepted(run_id.to_owned()),
                 Progress::Event(event) if streams => Update::Event(Box::new(event.clone())),
                 Progress::Text { reply, text, .. } => Update::Text { reply, text: text.to_owned() },
                 _ => return,
-            })));
+            }));
         });
         let working = Box::pin(work(Follower { wants_text: streams, ..follower }));
         self.tasks.spawn(async move {
             let outcome = working.await.map_err(|error| error.map(|message| host.scrub(message)));
-            drop(slot);
-            drop(
-                done.send(outcome.map(|run| Update::Stopped(Box::new(run))).map_err(Refusal::from)),
-            );
+            done.send(outcome.map(|run| Update::Stopped(Box::new(run))).map_err(Refusal::from));
         });
-        Updates(updates)
+        Updates(inbox)
     }
 
     /// Takes no more runs, and interrupts those that have not stopped within `patience`.
     pub async fn drain(&self, patience: Duration) {
-        self.slots.close();
         self.tasks.close();
         if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
             self.host.interrupt();
@@ -88,19 +135,35 @@ impl Driver {
         }
     }
 
-    pub fn is_draining(&self) -> bool {
-        self.slots.is_closed()
+    pub fn check_is_open(&self) -> Result<(), Refusal> {
+        let stopping = || {
+            Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the server is stopping. Try again once it is back",
+            )
+        };
+        if self.tasks.is_closed() { Err(stopping()) } else { Ok(()) }
     }
 }
 
-pub fn stopping() -> Refusal {
-    Refusal::new(
-        StatusCode::SERVICE_UNAVAILABLE,
-        "the server is stopping. Try again once it is back",
-    )
-}
-
 impl Updates {
+    /// None if the reader fell too far behind, and has to get the rest from the store.
+    pub async fn next_if_kept(&mut self) -> Option<Result<Update, Refusal>> {
+        loop {
+            {
+                let mut unread = self.0.unread();
+                if let Some(update) = unread.updates.pop_front() {
+                    unread.bytes -= update.as_ref().map_or(0, Update::bytes);
+                    return Some(update);
+                } else if unread.is_closed {
+                    return None;
+                }
+            }
+            self.0.has_more.notified().await;
+        }
+    }
+
+    /// For the first update, and for a run that reports no events.
     pub async fn next(&mut self) -> Result<Update, Refusal> {
         let broke = || {
             Err(Refusal::new(
@@ -108,7 +171,7 @@ impl Updates {
                 "the run's task ended with no result",
             ))
         };
-        self.0.recv().await.unwrap_or_else(broke)
+        self.next_if_kept().await.unwrap_or_else(broke)
     }
 
     pub async fn stopped(mut self) -> Result<Box<Run>, Refusal> {

@@ -1,6 +1,7 @@
 //! The HTTP API and the dashboard. They only translate between HTTP and the library.
 
 mod api;
+mod connections;
 mod dashboard;
 mod driver;
 mod filter;
@@ -9,12 +10,13 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use axum::Router;
-use axum::serve::ListenerExt;
+
 use http::StatusCode;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
 pub use api::{Api, Tokens};
+pub use connections::Room;
 pub use dashboard::Dashboard;
 
 use crate::error::{Error, Result, bad_input};
@@ -26,13 +28,6 @@ const BACKLOG: u32 = 4096;
 const GOODBYE: Duration = Duration::from_secs(1);
 
 pub async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
-    // Each run that waits on a model holds two sockets, and the usual soft limit is 1,024.
-    #[cfg(unix)]
-    {
-        use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-        let limit = getrlimit(Resource::Nofile);
-        let _ = setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit });
-    }
     let listening = async {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(cfg!(unix))?;
@@ -53,13 +48,8 @@ async fn serve(
     stop: CancellationToken,
     drain: Duration,
 ) -> Result<()> {
-    // An event is a small write, and must not wait for the next.
-    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-    let serving = tokio::spawn(
-        axum::serve(listener, routes)
-            .with_graceful_shutdown(stop.clone().cancelled_owned())
-            .into_future(),
-    );
+    let serving =
+        tokio::spawn(connections::accept(listener, routes, driver.room.connections, stop.clone()));
     stop.cancelled().await;
     driver.drain(drain).await;
     drop(tokio::time::timeout(GOODBYE, serving).await);
@@ -85,6 +75,7 @@ impl From<Error> for Refusal {
             Error::Input(_) => StatusCode::BAD_REQUEST,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
             Error::Conflict(_) | Error::NotGranted(_) => StatusCode::CONFLICT,
+            Error::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
             Error::Host(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error.to_string())

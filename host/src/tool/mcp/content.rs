@@ -2,27 +2,125 @@
 
 use serde_json::Value;
 
+/// Base64 shorter than this, outside a block, may as well be an id.
+const SHORTEST_BLOB: usize = 1024;
+
 /// What is not text is described, so that the agent knows that it is there.
 pub fn as_text(result: &Value) -> Result<String, String> {
-    let blocks = result["content"].as_array().map_or(&[][..], Vec::as_slice);
-    let mut parts: Vec<String> = blocks.iter().map(block).collect();
-    // Where there is text, the protocol has it repeat the structured content.
-    if blocks.iter().all(|block| block["type"] != "text") {
-        parts.extend(result.get("structuredContent").map(Value::to_string));
+    let content = &result["content"];
+    let blocks = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
+    let mut parts: Vec<String> = blocks.iter().filter(|it| !it.is_null()).map(block).collect();
+    // The protocol has a text repeat the structured content, but many servers only sum it up there.
+    let structured = &result["structuredContent"];
+    if !structured.is_null() && !is_repeated(structured, content, &parts) {
+        let blobs: Vec<&str> = blocks.iter().filter_map(base64).collect();
+        parts.push(without_blobs(structured.clone(), &blobs).to_string());
     }
     let text = parts.join("\n");
     if result["isError"] == true { Err(text) } else { Ok(text) }
 }
 
+/// Also where an SDK has wrapped what a function returned, as in `{"result": 5}`.
+fn is_repeated(structured: &Value, content: &Value, parts: &[String]) -> bool {
+    let says = |part: &String, value: &Value| {
+        value == part.as_str() || part.parse().is_ok_and(|it: Value| it == *value)
+    };
+    let is_said = |value: &Value| {
+        let is_said_in_turn = |items: &Vec<Value>| {
+            items.len() == parts.len()
+                && parts.iter().zip(items).all(|(part, item)| says(part, item))
+        };
+        value == content
+            || parts.iter().any(|part| says(part, value))
+            || value.as_array().is_some_and(|it| !it.is_empty() && is_said_in_turn(it))
+    };
+    let wrapped =
+        structured.as_object().filter(|it| it.len() == 1).and_then(|it| it.values().next());
+    is_said(structured) || wrapped.is_some_and(|it| !parts.is_empty() && is_said(it))
+}
+
+fn base64(block: &Value) -> Option<&str> {
+    let inner = block.get("resource").unwrap_or(block);
+    inner["data"].as_str().or(inner["blob"].as_str())
+}
+
+fn size(base64: &str) -> String {
+    format!("{} bytes, not shown", base64.trim_end_matches('=').len() * 3 / 4)
+}
+
+fn without_blobs(value: Value, known: &[&str]) -> Value {
+    match value {
+        Value::String(text) => {
+            let data = text
+                .strip_prefix("data:")
+                .and_then(|it| it.split_once(";base64,"))
+                .map_or(&*text, |it| it.1);
+            let is_base64 =
+                || data.bytes().all(|it| it.is_ascii_alphanumeric() || b"+/=".contains(&it));
+            let is_blob = known.contains(&data) || (data.len() >= SHORTEST_BLOB && is_base64());
+            if is_blob && !data.is_empty() {
+                format!("[{}]", size(data)).into()
+            } else {
+                text.into()
+            }
+        }
+        Value::Array(items) => items.into_iter().map(|it| without_blobs(it, known)).collect(),
+        Value::Object(fields) => {
+            fields.into_iter().map(|(key, it)| (key, without_blobs(it, known))).collect()
+        }
+        other => other,
+    }
+}
+
 fn block(block: &Value) -> String {
     let inner = block.get("resource").unwrap_or(block);
-    if let Some(text) = inner["text"].as_str() {
+    if let Some(text) = inner["text"].as_str().or(block.as_str()) {
         return text.to_owned();
     }
-    let base64 = inner["data"].as_str().or(inner["blob"].as_str());
-    let size =
-        base64.map(|data| format!("{} bytes, not shown", data.trim_end_matches('=').len() * 3 / 4));
-    let facts = [inner["uri"].as_str(), inner["mimeType"].as_str(), size.as_deref()];
-    let facts: Vec<&str> = facts.into_iter().flatten().collect();
+    let size = base64(block).map(size);
+    let facts = ["uri", "title", "name", "description", "mimeType"].map(|key| inner[key].as_str());
+    let facts: Vec<&str> = facts.into_iter().chain([size.as_deref()]).flatten().collect();
     format!("[{}: {}]", block["type"].as_str().unwrap_or("content"), facts.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn structured_content_arrives_once_and_without_blobs() {
+        let text = |text: &str| json!({ "type": "text", "text": text });
+        let image = json!({ "type": "image", "mimeType": "image/png", "data": "QUJD" });
+        let link = json!({ "type": "resource_link", "uri": "doc://7", "name": "Refunds" });
+        for (content, structured, expected) in [
+            (json!([text("Found 1.")]), json!({ "id": "A-7" }), "Found 1.\n{\"id\":\"A-7\"}"),
+            (json!([text("{ \"id\": 7 }")]), json!({ "id": 7 }), "{ \"id\": 7 }"),
+            (json!([text("5")]), json!({ "result": 5 }), "5"),
+            (json!([text("a"), text("b")]), json!({ "result": ["a", "b"] }), "a\nb"),
+            (json!([]), json!({ "result": [] }), "{\"result\":[]}"),
+            (
+                json!([image]),
+                json!({ "content": [image] }),
+                "[image: image/png, 3 bytes, not shown]",
+            ),
+            (
+                json!([image]),
+                json!({ "shot": "QUJD", "width": 1 }),
+                "[image: image/png, 3 bytes, not shown]\n{\"shot\":\"[3 bytes, not shown]\",\"width\":1}",
+            ),
+            (
+                json!(null),
+                json!({ "url": format!("data:image/png;base64,{}", "QUJD".repeat(500)) }),
+                "{\"url\":\"[1500 bytes, not shown]\"}",
+            ),
+            (json!([link]), json!(null), "[resource_link: doc://7, Refunds]"),
+        ] {
+            assert_eq!(
+                as_text(&json!({ "content": content, "structuredContent": structured })).unwrap(),
+                expected
+            );
+        }
+    }
 }

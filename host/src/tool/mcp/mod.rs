@@ -2,43 +2,29 @@
 
 mod connection;
 mod content;
+mod http;
 mod process;
+mod reply;
+mod runner;
+mod stdio;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
-use rmcp::ServiceError;
-use rmcp::model::CallToolRequestParams;
-use serde_json::Value;
-use tokio::sync::Mutex;
 use url::Url;
 
-use super::source::{MAX_NAME_BYTES, is_name_character};
-use super::{Kind, Loader, Outcome, Runner, Source};
-use crate::capability::RunContext;
+use super::{Kind, Loader, Schema, Source};
 use crate::error::{Error, Result, bad_input};
 use crate::manifest::{McpEndpoint, ToolSection};
 use crate::net::{self, Origin};
 use crate::progress::Progress;
-use crate::trace::Halt;
 use crate::vocabulary::{SideEffect, ToolSpec};
 use crate::{json, names};
-
 use connection::{Address, Connection};
 use process::Launch;
+use runner::McpRunner;
 
 const MAX_PAGES: usize = 1000;
-
-struct McpRunner {
-    label: String,
-    address: Address,
-    start_timeout: Duration,
-    /// Each tool's name on the server, by its name here.
-    names: HashMap<String, String>,
-    /// Empty after the server has hung. The next call then starts it again.
-    connection: Mutex<Option<Arc<Connection>>>,
-}
 
 impl Loader<'_> {
     pub(super) async fn mcp_process(
@@ -77,7 +63,10 @@ impl Loader<'_> {
             .client(&url)
             .map_err(|cause| Error::host("reach the network", cause))?
             .clone();
-        let address = Address::Http { url, headers: headers.map_err(Error::Input)?, client };
+        let address = Address::Http(
+            http::Http { url, network: self.network.clone(), client },
+            headers.map_err(Error::Input)?,
+        );
         self.mcp(section, label, address, json::digest_of(endpoint)).await
     }
 
@@ -91,7 +80,7 @@ impl Loader<'_> {
         (self.observer)(Progress::Waiting(&format!("waiting for {label}")));
         let start_timeout = self.manifest.limits.tool_timeout_s.0;
         let failed = |cause: String| bad_input!("{label} {cause}");
-        let connection = Connection::open(&address, start_timeout).await.map_err(failed)?;
+        let connection = Connection::open(&address, false, start_timeout).await.map_err(failed)?;
         let listed = tokio::time::timeout(
             start_timeout,
             connection.peer().list_all_tools_with_max_pages(MAX_PAGES),
@@ -100,9 +89,8 @@ impl Loader<'_> {
         let mut listed = match listed {
             Ok(Ok(listed)) => listed.items,
             Ok(Err(cause)) => {
-                return Err(failed(
-                    connection.explain(&format!("did not list its tools: {cause}")).await,
-                ));
+                let (cause, _) = connection.explain_failure(cause).await;
+                return Err(failed(format!("did not list its tools. It {cause}")));
             }
             Err(_) => return Err(failed(connection::too_slow("list its tools", start_timeout))),
         };
@@ -117,95 +105,56 @@ impl Loader<'_> {
             }
             listed.retain(|tool| only.iter().any(|name| *name == tool.name));
         }
+        // Of two tools that come to one name, the one that has it on the server keeps it.
+        listed.sort_by_key(|tool| ToolSpec::valid_name(&tool.name) != tool.name);
         let (mut specs, mut names) = (Vec::new(), HashMap::new());
         for tool in listed {
-            // MCP allows dots and longer names, and models' APIs don't.
-            let name =
-                section.prefix.iter().flat_map(|prefix| prefix.chars()).chain(tool.name.chars());
-            let name: String = name
-                .map(|it| if is_name_character(it) { it } else { '_' })
-                .take(MAX_NAME_BYTES)
-                .collect();
-            let parameters = json::parse_untrusted(&json::to_value(&tool.input_schema).to_string())
-                .map_err(|cause| {
-                    failed(format!("has a schema for `{name}` that is too large: {cause}"))
-                })?;
-            let description = tool.description.unwrap_or_default().into_owned();
-            let spec = ToolSpec {
-                name: name.clone(),
-                description,
-                parameters,
-                side_effect: SideEffect::Read,
-            };
-            let version = json::digest_of(&(&tool.name, &spec));
-            specs.push((spec, version.into()));
-            names.insert(name, tool.name.into_owned());
+            match describe(&tool, section, &names) {
+                Ok(spec) => {
+                    let version = json::digest_of(&(&tool.name, &spec));
+                    names.insert(spec.name.clone(), tool.name.into_owned());
+                    specs.push((spec, version.into()));
+                }
+                Err(why) if section.only.is_some() => {
+                    return Err(failed(format!(
+                        "has the tool `{}`, but {why}. Take it out of `only`",
+                        tool.name
+                    )));
+                }
+                Err(why) => {
+                    let warning = format!("the tool `{}` of {label} is left out: {why}", tool.name);
+                    (self.observer)(Progress::Warning(&self.scrubber.text(&warning)));
+                }
+            }
         }
-
-        let connection = Mutex::new(Some(Arc::new(connection)));
         let runner =
-            Arc::new(McpRunner { label: label.clone(), address, start_timeout, names, connection });
+            Arc::new(McpRunner::new(label.clone(), address, start_timeout, names, connection));
         let writes_because = Some("it is an MCP server's".to_owned());
         Ok(Source { reach, writes_because, ..Source::new(label, Kind::Mcp, specs, runner) })
     }
 }
 
-impl McpRunner {
-    async fn connected(&self) -> Result<Arc<Connection>, String> {
-        let mut slot = self.connection.lock().await;
-        if let Some(open) = slot.as_ref().filter(|it| !it.peer().is_transport_closed()) {
-            return Ok(open.clone());
-        }
-        Ok(slot
-            .insert(Arc::new(Connection::open(&self.address, self.start_timeout).await?))
-            .clone())
+/// An error says why this one tool can't be offered. `taken` has the server's name for each name so far.
+fn describe(
+    tool: &rmcp::model::Tool,
+    section: &ToolSection,
+    taken: &HashMap<String, String>,
+) -> Result<ToolSpec, String> {
+    if tool.name.is_empty() {
+        return Err("it has no name".to_owned());
     }
-
-    async fn ask(&self, connection: &Connection, name: &str, arguments: &Value) -> Outcome {
-        let mut request =
-            CallToolRequestParams::new(self.names.get(name).cloned().unwrap_or_default());
-        request.arguments = arguments.as_object().cloned();
-        match connection.peer().call_tool(request).await {
-            Ok(result) => content::as_text(&json::to_value(&result)).into(),
-            Err(ServiceError::McpError(error)) => {
-                Err(format!("{} answered: {}", self.label, error.message)).into()
-            }
-            Err(ServiceError::TransportClosed) => Outcome::cut_short(format!(
-                "{} {}",
-                self.label,
-                connection.explain("went away during the call").await
-            )),
-            Err(cause) => Outcome::cut_short(format!("{} gave no result: {cause}", self.label)),
-        }
+    // MCP allows dots and longer names, and models' APIs don't.
+    let name = ToolSpec::valid_name(&format!(
+        "{}{}",
+        section.prefix.as_deref().unwrap_or_default(),
+        tool.name
+    ));
+    if let Some(first) = taken.get(&name) {
+        return Err(format!("`{first}` has the name `{name}` already"));
     }
-}
-
-#[async_trait::async_trait]
-impl Runner for McpRunner {
-    async fn call(
-        &self,
-        name: &str,
-        arguments: &Value,
-        run: &Arc<RunContext>,
-        _: u32,
-    ) -> Result<Outcome, Halt> {
-        let connection = match self.connected().await {
-            Ok(connection) => connection,
-            Err(cause) => return Ok(Err(format!("{} {cause}", self.label)).into()),
-        };
-        let outcome =
-            Outcome::within_limits(&run.journal, self.ask(&connection, name, arguments)).await?;
-        if outcome.uncertain.is_some() {
-            // Calls that are under way keep it until they end.
-            self.connection.lock().await.take_if(|it| Arc::ptr_eq(it, &connection));
-        }
-        Ok(outcome)
-    }
-
-    async fn close(&self) {
-        let connection = self.connection.lock().await.take();
-        if let Some(connection) = connection.and_then(Arc::into_inner) {
-            connection.close().await;
-        }
-    }
+    let parameters = json::parse_untrusted(&json::to_value(&tool.input_schema).to_string())
+        .and_then(|parameters| Schema::new(&parameters).map(|_| parameters))
+        .map_err(|cause| format!("its schema is not valid: {cause}"))?;
+    let description = tool.description.as_deref().unwrap_or_default().to_owned();
+    Ok(ToolSpec { name, description, parameters, side_effect: SideEffect::Read })
 }

@@ -1,16 +1,18 @@
 //! `bulkhead serve`: the JSON API. `openapi.json` describes it.
 
+mod follow;
 mod reply;
+mod resuming;
 mod routes;
 mod tokens;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use axum::routing::{delete, get, post};
-use futures_util::future::join_all;
+
 use http::StatusCode;
 use http::header::CONTENT_TYPE;
 use tokio::net::TcpListener;
@@ -18,9 +20,10 @@ use tokio_util::sync::CancellationToken;
 
 pub use tokens::Tokens;
 
-use super::{Driver, Refusal};
+use super::{Driver, Refusal, Room};
 use crate::files::MIB;
-use crate::{Agent, Continuation, Host, Progress, Result};
+use crate::{Agent, Host, Result};
+use resuming::Resumer;
 
 /// Room for the longest goal, with its escapes.
 const MAX_BODY_MIB: usize = 2;
@@ -32,47 +35,37 @@ pub struct Api {
     agent: Agent,
     tokens: Tokens,
     driver: Driver,
+    /// The last check of the store, and when it ended.
+    health: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
 }
 
 impl Api {
     /// Sets up the tools and the model now, so that a fault in them stops the start and not a request.
-    pub async fn open(host: Host, agent: Agent, tokens: Tokens, max_runs: usize) -> Result<Self> {
+    pub async fn open(host: Host, agent: Agent, tokens: Tokens, room: Room) -> Result<Self> {
         host.stage(Some(&agent.linked), None).await?;
-        Ok(Self { driver: Driver::new(host.clone(), max_runs), host, agent, tokens })
+        Ok(Self {
+            driver: Driver::new(host.clone(), room),
+            host,
+            agent,
+            tokens,
+            health: None.into(),
+        })
     }
 
-    /// Takes up what a server had been driving, before any new turn can come between.
-    pub async fn resume_interrupted(&self) -> Result<()> {
-        let resume = |id: String| {
-            let (host, name) = (self.host.clone(), id.clone());
-            let mut updates =
-                self.driver.drive(self.driver.slot().ok(), false, |follower| async move {
-                    host.proceed(&id, Continuation::resume().by("a restart").followed_by(follower))
-                        .await
-                });
-            async move {
-                if let Err(Refusal { message, .. }) = updates.next().await {
-                    self.host.observer()(Progress::Warning(&format!(
-                        "run {name} was not resumed: {message}"
-                    )));
-                }
-            }
-        };
-        let interrupted = self.host.store().await?.served_and_interrupted().await?;
-        drop(
-            tokio::time::timeout(RESUME_PATIENCE, join_all(interrupted.into_iter().map(resume)))
-                .await,
-        );
-        Ok(())
-    }
-
+    /// First takes up what a server had been driving, before any new turn can come between, and then calls `ready`.
     pub async fn serve(
         self,
         listener: TcpListener,
         stop: CancellationToken,
         drain: Duration,
+        ready: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
-        let api = Arc::new(self);
+        let (api, mut resumer) = (Arc::new(self), Resumer::default());
+        tokio::time::timeout(RESUME_PATIENCE, resumer.resume_due(&api, false))
+            .await
+            .unwrap_or(Ok(()))?;
+        tokio::spawn(stop.clone().run_until_cancelled_owned(resumer.keep_at_it(api.clone())));
+        ready()?;
         let routes = Router::new()
             .route("/v1/runs", post(routes::start).get(routes::list))
             .route("/v1/runs/{id}", get(routes::one))

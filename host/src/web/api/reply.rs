@@ -10,6 +10,8 @@ use http::header::{ACCEPT, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
+use super::follow::Following;
+use crate::Host;
 use crate::json::to_raw;
 use crate::web::Refusal;
 use crate::web::driver::{Update, Updates};
@@ -41,14 +43,15 @@ impl Manner {
     }
 
     /// A request that is turned down gets its status, even if it asked for a stream.
-    pub async fn answer(self, mut updates: Updates) -> Result<Response, Refusal> {
+    pub async fn answer(self, host: &Host, mut updates: Updates) -> Result<Response, Refusal> {
         Ok(match (self, updates.next().await?) {
-            (Self::Stream, first) => {
-                let rest = stream::unfold(updates, async |mut updates| {
-                    Some((updates.next().await, updates))
-                });
-                event_stream(stream::iter([Ok(first)]).chain(rest))
+            (Self::Stream, Update::Accepted(run_id)) => {
+                let first = Ok(Update::Accepted(run_id.clone()));
+                let rest =
+                    Following { host: host.clone(), run_id, seen: None, live: Some(updates) };
+                event_stream(stream::iter([first]).chain(rest.into_stream()))
             }
+            (Self::Stream, only) => event_stream(stream::iter([Ok(only)])),
             (_, Update::Stopped(run)) => Json(run).into_response(),
             (Self::AtOnce, Update::Accepted(id)) => (
                 StatusCode::ACCEPTED,

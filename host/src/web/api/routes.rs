@@ -2,33 +2,34 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::Json;
-use axum::extract::rejection::{BytesRejection, PathRejection};
-use axum::extract::{Path, RawQuery, State};
+use axum::extract::rejection::PathRejection;
+use axum::extract::{FromRequest, Path, RawQuery, Request, State};
 use axum::response::Response;
 use bytes::Bytes;
-use futures_util::{StreamExt, stream};
+
 use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::follow::Following;
 use super::reply::{Manner, event_stream};
 use super::tokens::Caller;
 use super::{Api, MAX_BODY_MIB};
 use crate::error::bad_input;
-use crate::web::driver::{Update, stopping};
+use crate::web::connections::CLIENT_PATIENCE;
 use crate::web::{Refusal, filter, whole_run_id};
 use crate::{Continuation, DEFAULT_TENANT, Receipt, Run, RunOptions, names};
 
 type Answer<T> = Result<T, Refusal>;
-type Body = Result<Bytes, BytesRejection>;
+
 type Segments<T> = Result<Path<T>, PathRejection>;
 
-/// How often a follower looks for a run's new events. The run may be another process's.
-const POLL: Duration = Duration::from_millis(100);
+/// A check of health writes to the store, and needs no token. So those that come close together share one.
+const HEALTH_HOLDS: Duration = Duration::from_millis(200);
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object")]
@@ -52,7 +53,16 @@ struct Word {
 }
 
 /// No body at all counts as `{}`.
-fn parse<T: DeserializeOwned>(body: Body) -> Answer<T> {
+async fn parse<T: DeserializeOwned>(request: Request) -> Answer<T> {
+    let too_slow = |_| {
+        Refusal::new(
+            StatusCode::REQUEST_TIMEOUT,
+            format!("the body took longer than {} s", CLIENT_PATIENCE.as_secs()),
+        )
+    };
+    let body = tokio::time::timeout(CLIENT_PATIENCE, Bytes::from_request(request, &()))
+        .await
+        .map_err(too_slow)?;
     let body = body.map_err(|cause| match cause.status() {
         status @ StatusCode::PAYLOAD_TOO_LARGE => {
             Refusal::new(status, format!("the body is larger than the limit of {MAX_BODY_MIB} MiB"))
@@ -85,10 +95,10 @@ pub async fn start(
     State(api): State<Arc<Api>>,
     caller: Caller,
     headers: HeaderMap,
-    body: Body,
+    request: Request,
 ) -> Answer<Response> {
     caller.check_is_backend()?;
-    let NewRun { goal, tenant, user, thread, task, labels } = parse(body)?;
+    let NewRun { goal, tenant, user, thread, task, labels } = parse(request).await?;
     let options = RunOptions {
         goal: Some(goal),
         tenant,
@@ -101,14 +111,12 @@ pub async fn start(
         served: true,
         ..RunOptions::default()
     };
-    // A retry waits for a run that has its slot already.
-    let is_retry = !api.driver.is_draining() && api.host.is_retry(&options).await?;
-    let slot = (!is_retry).then(|| api.driver.slot()).transpose()?;
+    api.driver.check_is_open()?;
     let (manner, own) = (Manner::of(&headers), api.clone());
     let work = |follower| async move {
         own.host.run(&own.agent, RunOptions { follower, ..options }).await
     };
-    manner.answer(api.driver.drive(slot, manner == Manner::Stream, work)).await
+    manner.answer(&api.host, api.driver.drive(manner == Manner::Stream, work)).await
 }
 
 pub async fn proceed(
@@ -116,7 +124,7 @@ pub async fn proceed(
     caller: Caller,
     path: Segments<(String, String)>,
     headers: HeaderMap,
-    body: Body,
+    request: Request,
 ) -> Answer<Response> {
     let (id, action) = segments(path)?;
     match action.as_str() {
@@ -130,7 +138,7 @@ pub async fn proceed(
         }
     }
     whole_run_id(&id)?;
-    let Word { call_id, by, reason, text, happened } = parse(body)?;
+    let Word { call_id, by, reason, text, happened } = parse(request).await?;
     let said = match (action.as_str(), text, happened) {
         ("approve", None, None) => Continuation::approve(),
         ("deny", None, None) => Continuation::deny(),
@@ -148,12 +156,15 @@ pub async fn proceed(
     let said = call_id.into_iter().fold(said, Continuation::call);
     let said =
         reason.into_iter().fold(by.into_iter().fold(said, Continuation::by), Continuation::reason);
-    // A full server must still be able to end a run.
-    let slot = (action != "cancel").then(|| api.driver.slot()).transpose()?;
+    // To end a run takes nothing of its project's, and must work on a server that is stopping.
+    if action != "cancel" {
+        api.driver.check_is_open()?;
+        api.host.check_is_own(&id).await?;
+    }
     let (manner, host) = (Manner::of(&headers), api.host.clone());
     let work =
         |follower| async move { host.proceed(&id, said.served().followed_by(follower)).await };
-    manner.answer(api.driver.drive(slot, manner == Manner::Stream, work)).await
+    manner.answer(&api.host, api.driver.drive(manner == Manner::Stream, work)).await
 }
 
 pub async fn list(
@@ -182,35 +193,10 @@ pub async fn events(
 ) -> Answer<Response> {
     let id = segments(id)?;
     api.host.store().await?.summary(whole_run_id(&id)?).await?;
-    let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok()).unwrap_or(0);
-    let batches = stream::unfold((api, id, seen), async |(api, id, mut seen)| {
-        let batch = news(&api, &id, &mut seen).await;
-        let batch =
-            batch.map_or_else(|refusal| vec![Err(refusal)], |it| it.into_iter().map(Ok).collect());
-        Some((stream::iter(batch), (api, id, seen)))
-    });
-    Ok(event_stream(batches.flatten()))
-}
-
-/// Waits for the run's events after the one numbered `seen`, or for its stop.
-async fn news(api: &Api, id: &str, seen: &mut u32) -> Answer<Vec<Update>> {
-    loop {
-        let summary = api.host.store().await?.summary(id).await?;
-        if summary.stop_reason.is_some() || summary.records > seen.saturating_add(1) {
-            let run = api.host.outcome(id).await?;
-            let new = run.events.iter().filter(|event| event.seq > *seen);
-            let mut updates: Vec<Update> =
-                new.map(|event| Update::Event(Box::new(event.clone()))).collect();
-            *seen = run
-                .events
-                .last()
-                .map_or(0, |event| event.seq)
-                .max(summary.records.saturating_sub(1));
-            updates.extend(run.stop_reason.map(|_| Update::Stopped(Box::new(run))));
-            return Ok(updates);
-        }
-        tokio::time::sleep(POLL).await;
-    }
+    let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok());
+    Ok(event_stream(
+        Following { host: api.host.clone(), run_id: id, seen, live: None }.into_stream(),
+    ))
 }
 
 pub async fn forget(
@@ -237,5 +223,12 @@ pub async fn forget(
 }
 
 pub async fn health(State(api): State<Arc<Api>>) -> Answer<Json<Value>> {
-    if api.driver.is_draining() { Err(stopping()) } else { Ok(Json(json!({ "status": "ok" }))) }
+    api.driver.check_is_open()?;
+    let mut last = api.health.lock().await;
+    if last.as_ref().is_none_or(|(at, _)| at.elapsed() >= HEALTH_HOLDS) {
+        let health = api.host.store().await?.check_health().await;
+        *last = Some((Instant::now(), health));
+    }
+    last.iter().try_for_each(|(_, health)| health.clone())?;
+    Ok(Json(json!({ "status": "ok" })))
 }

@@ -227,6 +227,7 @@ pub async fn decide(
         }
         run
     };
-    dashboard.driver.drive(Some(dashboard.driver.slot()?), false, going_on).next().await?;
+    dashboard.driver.check_is_open()?;
+    dashboard.driver.drive(false, going_on).next().await?;
     Ok(Redirect::to(&page))
 }

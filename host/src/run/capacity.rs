@@ -1,0 +1,144 @@
+//! Room for runs: how many go on at once, and the line of turns that wait for their thread.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::error::{Error, Result};
+use crate::store::Owner;
+
+/// So many requests may wait on even the smallest server.
+const LEAST_WAITING: usize = 16;
+
+/// It has no bounds until a server [sets them](Self::limit_to).
+#[derive(Default)]
+pub struct Capacity {
+    bounds: OnceLock<Bounds>,
+    /// The store keeps processes apart. This also keeps the order of arrival, and spares polling.
+    lines: Mutex<HashMap<Owner, Line>>,
+}
+
+struct Bounds {
+    running: Arc<Semaphore>,
+    waiting: Arc<Semaphore>,
+    waiting_in_one_line: usize,
+}
+
+/// Room for one run, or for one request that waits.
+#[derive(Debug, Clone, Default)]
+pub struct Slot {
+    _permit: Option<Arc<OwnedSemaphorePermit>>,
+}
+
+/// Only one turn of a thread goes on at a time, so all of its turns share one slot.
+struct Line {
+    front: Arc<Semaphore>,
+    turns: usize,
+    _slot: Slot,
+}
+
+/// A run's slot, or a turn's place in its line, until it is dropped.
+pub struct Place<'a> {
+    capacity: &'a Capacity,
+    line: Option<(Owner, Arc<Semaphore>)>,
+    slot: Slot,
+    at_the_front: Option<OwnedSemaphorePermit>,
+}
+
+impl Capacity {
+    pub fn limit_to(&self, runs: usize) {
+        self.bounds.get_or_init(|| Bounds {
+            running: Semaphore::new(runs).into(),
+            waiting: Semaphore::new(runs.max(LEAST_WAITING)).into(),
+            waiting_in_one_line: (runs / 4).max(1),
+        });
+    }
+
+    fn lines(&self) -> MutexGuard<'_, HashMap<Owner, Line>> {
+        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn take(&self, from: fn(&Bounds) -> &Arc<Semaphore>, if_none: &str) -> Result<Slot> {
+        let permit = self.bounds.get().map(|bounds| from(bounds).clone().try_acquire_owned());
+        let permit =
+            permit.transpose().map_err(|_| Error::Busy(format!("{if_none}. Try again shortly")))?;
+        Ok(Slot { _permit: permit.map(Arc::new) })
+    }
+
+    pub fn slot(&self) -> Result<Slot> {
+        self.take(|it| &it.running, "as many runs are going on as --max-runs allows")
+    }
+
+    /// It comes before any request that asks later.
+    pub async fn next_free_slot(&self) -> Slot {
+        match self.bounds.get() {
+            Some(bounds) => {
+                Slot { _permit: bounds.running.clone().acquire_owned().await.ok().map(Arc::new) }
+            }
+            None => Slot::default(),
+        }
+    }
+
+    /// For a request that waits for a run which has its slot already.
+    pub fn room_to_wait(&self) -> Result<Slot> {
+        self.take(|it| &it.waiting, "too many requests wait for other runs")
+    }
+
+    /// A run that brings its own slot joins no line that has others in it.
+    pub fn admit(&self, thread: Option<Owner>, own: Option<Slot>) -> Result<Place<'_>> {
+        let place = |line, slot| Place { capacity: self, line, slot, at_the_front: None };
+        let Some(thread) = thread else {
+            return Ok(place(None, own.map_or_else(|| self.slot(), Ok)?));
+        };
+        let mut lines = self.lines();
+        let Some(line) = lines.get_mut(&thread) else {
+            let front = Arc::new(Semaphore::new(1));
+            let slot = own.map_or_else(|| self.slot(), Ok)?;
+            lines.insert(thread, Line { front: front.clone(), turns: 1, _slot: slot });
+            return Ok(place(Some((thread, front)), Slot::default()));
+        };
+        if own.is_some() || self.bounds.get().is_some_and(|it| line.turns > it.waiting_in_one_line)
+        {
+            return Err(Error::Busy(
+                "too many turns wait for this thread. Try again once it has caught up".to_owned(),
+            ));
+        }
+        let slot = self.room_to_wait()?;
+        line.turns += 1;
+        Ok(place(Some((thread, line.front.clone())), slot))
+    }
+
+    /// Ends the wait of each turn of this user's, which would be stored after they were forgotten.
+    pub fn turn_away(&self, user: Owner) {
+        for (_, line) in self.lines().extract_if(|thread, _| thread.is_same_user(&user)) {
+            line.front.close();
+        }
+    }
+}
+
+impl Place<'_> {
+    /// Waits for the turns before this one.
+    pub async fn reach_the_front(&mut self) -> Result<()> {
+        if let Some((_, front)) = &self.line {
+            let forgotten =
+                |_| Error::Conflict("the user was forgotten while this turn waited".to_owned());
+            self.at_the_front = Some(front.clone().acquire_owned().await.map_err(forgotten)?);
+            self.slot = Slot::default();
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        let Some((thread, front)) = &self.line else { return };
+        let mut lines = self.capacity.lines();
+        if let Some(line) = lines.get_mut(thread).filter(|line| Arc::ptr_eq(&line.front, front)) {
+            line.turns -= 1;
+            if line.turns == 0 {
+                lines.remove(thread);
+            }
+        }
+    }
+}
