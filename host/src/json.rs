@@ -44,6 +44,8 @@ pub fn parse_untrusted(text: &str) -> Result<Value, String> {
 
 /// The first number in this JSON that would have another value once it is parsed and written again.
 pub fn first_inexact_number(text: &str) -> Option<&str> {
+    /// Many programs print a double with this many digits, of which the last means nothing.
+    const PRINTED_DOUBLE: usize = 17;
     /// A double keeps any number that is written this short and has no exponent.
     const ALWAYS_EXACT: usize = 15;
     let digits = |number: &str| {
@@ -54,6 +56,12 @@ pub fn first_inexact_number(text: &str) -> Option<&str> {
     tokens
         .filter(|token| {
             !token.starts_with('"') && (token.len() > ALWAYS_EXACT || token.contains(['e', 'E']))
+        })
+        .filter(|token| {
+            let has_a_fraction = token
+                .parse::<f64>()
+                .is_ok_and(|it| it.is_normal() && it.abs() < 1e12 && it.fract() != 0.0);
+            !(has_a_fraction && digits(token).len() <= PRINTED_DOUBLE)
         })
         .find(|token| {
             token.parse::<Number>().is_ok_and(|parsed| digits(&parsed.to_string()) != digits(token))

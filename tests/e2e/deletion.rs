@@ -206,3 +206,72 @@ fn forgetting_reaches_the_traces_of_entries_that_have_ended_and_earlier_versions
         .exits(0);
     assert_gone(&project);
 }
+
+#[test]
+fn a_correction_goes_with_the_user_whose_run_wrote_what_it_corrects() {
+    for is_first_gone in [false, true] {
+        let project = Project::puppet("");
+        let written = project
+            .order_as(&["--user", "ana"], &json!([["write", "semantic", "project", "x"]]))
+            .seen();
+        let first = written[0]["id"].as_str().unwrap();
+        let second = project.json(&["memory", "correct", first, "y"]).text("id");
+        project.json(&["memory", "correct", &second, WORD]).exits(0);
+        if is_first_gone {
+            project.cli(&["memory", "forget", first]).exits(0);
+        } else {
+            // As after an export and an import, which keep no author.
+            project.database().execute("UPDATE entries SET author = NULL", []).unwrap();
+        }
+        project.cli(&["forget", "--user", "ana"]).exits(0);
+        assert_gone(&project);
+    }
+}
+
+#[test]
+fn no_plain_hash_of_a_users_name_is_stored_and_their_runs_are_found_all_the_same() {
+    let project = Project::puppet("");
+    project
+        .order_as(&["--user", "ana", "--thread", "t"], &json!([["write", "working", "task", "x"]]))
+        .stops("success");
+    project.judge(
+        &[json!({ "input": "[]", "user": "ana", "expected": { "answerContains": "[" } })],
+        &[],
+    );
+    let (hash, stored) =
+        (blake3::hash(b"ana"), std::fs::read(project.path(".bulkhead/bulkhead.db")).unwrap());
+    for plain in [&hash.as_bytes()[..16], &hash.to_hex().as_bytes()[..32]] {
+        assert!(!stored.windows(plain.len()).any(|it| it == plain));
+    }
+    assert_eq!(project.json(&["runs", "--user", "ana"]).list().len(), 2);
+}
+
+#[test]
+fn a_user_with_too_much_for_one_transaction_is_forgotten_whole() {
+    let project = Project::puppet("");
+    let entry = |n| json!({ "id": format!("e{n}"), "scope": "user", "owner": "ana", "text": WORD });
+    project.import(&[], &(0..500).map(entry).collect::<Vec<_>>()).exits(0);
+    let own = project.order_as(&["--user", "ana"], &json!([["get", "all", "e1"]])).text("runId");
+    let receipt = project.json(&["forget", "--user", "ana"]).exits(0).value();
+    assert_eq!(
+        (receipt["entries"].as_array().unwrap().len(), &receipt["runs"]),
+        (500, &json!([own]))
+    );
+    assert_gone(&project);
+}
+
+#[test]
+fn erasing_does_no_harm_to_a_store_that_an_operator_has_tuned() {
+    for tuning in ["auto_vacuum = FULL", "page_size = 8192"] {
+        let project = Project::puppet("");
+        let entry = |n| json!({ "id": format!("e{n}"), "scope": "user", "owner": (["ana", "bo"][n % 2]), "text": ([WORD, "kept"][n % 2].repeat(n % 300 + 1)) });
+        project.import(&[], &[entry(1)]).exits(0);
+        let tune = format!("PRAGMA journal_mode = DELETE; PRAGMA {tuning}; VACUUM");
+        project.database().execute_batch(&tune).unwrap();
+        project.import(&[], &(2..3000).map(entry).collect::<Vec<_>>()).exits(0);
+        project.cli(&["forget", "--user", "ana"]).exits(0);
+        assert_gone(&project);
+        let check = project.database().query_row("PRAGMA integrity_check", [], |row| row.get(0));
+        assert_eq!(check, Ok("ok".to_owned()), "{tuning}");
+    }
+}

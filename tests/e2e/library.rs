@@ -2,9 +2,10 @@
 
 use std::sync::{Arc, Mutex};
 
+use bulkhead::wasmtime::{self, component::ComponentType, component::Lower};
 use bulkhead::{
-    AgentOptions, Binding, Capability, Continuation, Error, NativeTool, Progress, RunOptions,
-    RunRef, StopReason,
+    Agent, AgentOptions, Binding, Capability, Continuation, Error, Host, NativeTool, Progress,
+    RunOptions, RunRef, StopReason,
 };
 
 use crate::support::*;
@@ -44,9 +45,8 @@ async fn many_runs_share_one_host_and_stream_their_events() {
     assert_eq!(host.runs(bulkhead::RunFilter::default()).await.unwrap().len(), 20);
 }
 
-#[tokio::test]
-async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
-    // The same guest, with its import of `write-working` renamed to one of the embedder's.
+/// The same guest, with its import of `write-working` renamed to one of the embedder's.
+fn with_notes_guest() -> Project {
     let project = Project::example();
     let mut bytes = std::fs::read(project.path("guests/tiers.wasm")).unwrap();
     let (theirs, ours) = (b"bulkhead:agent/write-working", b"examples:notes/scratch-notes");
@@ -54,6 +54,87 @@ async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
         bytes[at..at + ours.len()].copy_from_slice(ours);
     }
     project.write("notes.wasm", bytes);
+    project
+}
+
+#[derive(ComponentType, Lower, serde::Serialize, serde::Deserialize)]
+#[component(variant)]
+enum WriteError {
+    #[component(name = "blank")]
+    Blank,
+    #[component(name = "no-user")]
+    NoUser,
+    #[component(name = "out-of-scope")]
+    OutOfScope(String),
+}
+
+/// A host whose journalled capability counts its calls, and never returns if it `hangs`.
+async fn with_journalled_notes(project: &Project, hangs: bool) -> (Host, Agent, Arc<Mutex<u32>>) {
+    let calls = Arc::new(Mutex::new(0));
+    let counted = calls.clone();
+    let capability = Capability::journalled(
+        "examples:notes/scratch-notes@0.1.0",
+        "keep notes",
+        move |interface| {
+            let counted = counted.clone();
+            interface.function("write", move |_, (_,): (String,)| {
+                *counted.lock().unwrap() += 1;
+                async move {
+                    if hangs {
+                        std::future::pending::<()>().await;
+                    }
+                    (Ok::<_, WriteError>("note of plum-orchard-4711".to_owned()),)
+                }
+            })
+        },
+    );
+    let host = project
+        .builder()
+        .capability(capability)
+        .secret("KEY", "plum-orchard-4711")
+        .build()
+        .unwrap();
+    let agent = host
+        .agent(AgentOptions::default().component(project.path("notes.wasm")).grant("scratch-notes"))
+        .await
+        .unwrap();
+    (host, agent, calls)
+}
+
+#[tokio::test]
+async fn a_journalled_capability_is_scrubbed_and_is_not_called_in_a_replay() {
+    let project = with_notes_guest();
+    let (host, agent, calls) = with_journalled_notes(&project, false).await;
+    let run = host.run(&agent, RunOptions::default()).await.unwrap();
+    assert_eq!(
+        project.json(&["trace", "last"]).data("capability_call")[0]["result"],
+        json!([{ "Ok": "note of [redacted]" }])
+    );
+    assert!(host.replay(&RunRef::Stored(run.run_id)).await.unwrap().identical);
+    assert_eq!(*calls.lock().unwrap(), 1);
+}
+
+#[tokio::test]
+async fn a_journalled_capability_that_writes_starts_at_most_once() {
+    let project = with_notes_guest();
+    let (host, agent, calls) = with_journalled_notes(&project, true).await;
+    let interrupt = async {
+        while *calls.lock().unwrap() == 0 {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+        host.interrupt();
+    };
+    let (run, ()) = tokio::join!(host.run(&agent, RunOptions::default()), interrupt);
+
+    let (host, _, calls) = with_journalled_notes(&project, false).await;
+    let run = host.proceed(&run.unwrap().run_id, Continuation::resume()).await.unwrap();
+    assert_contains(&run.why.unwrap(), "is not called twice");
+    assert_eq!(*calls.lock().unwrap(), 0);
+}
+
+#[tokio::test]
+async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
+    let project = with_notes_guest();
 
     let notes = Arc::new(Mutex::new(Vec::new()));
     let kept = notes.clone();
@@ -79,6 +160,8 @@ async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
 
     let agent = host.agent(options.grant("scratch-notes")).await.unwrap();
     let run = host.run(&agent, RunOptions::default()).await.unwrap();
+    let replayed = host.replay(&RunRef::Stored(run.run_id.clone())).await;
+    assert_contains(&replayed.unwrap_err(), "imports the capability `scratch-notes`");
     assert_eq!(notes.lock().unwrap().iter().map(|(id, _)| id).collect::<Vec<_>>(), [&run.run_id]);
     assert_contains(
         &project.cli(&["notes.wasm", "--grant", "scratch-notes"]).error(2),

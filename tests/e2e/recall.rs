@@ -172,7 +172,9 @@ async fn embeddings_are_batched_fused_and_made_again_for_another_model() {
         )
         .exits(0);
     let sent = bodies(&first).await;
-    assert!(sent.len() < 20 && !Value::from(sent).to_string().contains("embed-key-1"));
+    let most = sent.iter().map(|it| it["input"].as_array().unwrap().len()).max().unwrap();
+    assert!(most >= 32 && sent.len() < 35, "{most} in one of {}", sent.len());
+    assert!(!Value::from(sent).to_string().contains("embed-key-1"));
     assert_eq!(project.search(&["a dog", "--user", "ana"]), "long pet");
     assert_eq!(project.search(&["we got a dog", "--user", "ana"]), "pet long");
 

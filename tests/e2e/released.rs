@@ -65,6 +65,17 @@ fn a_run_that_was_held_then_is_approved_now() {
 }
 
 #[test]
+fn a_store_is_not_migrated_under_a_process_of_the_earlier_release() {
+    let project = each_format().remove(0);
+    project.write(".bulkhead/holders/earlier", "");
+    let lock = std::fs::File::open(project.path(".bulkhead/holders/earlier")).unwrap();
+    lock.lock().unwrap();
+    assert_contains(&project.cli(&["runs"]).error(2), "an earlier version of Bulkhead is using");
+    lock.unlock().unwrap();
+    assert!(!project.runs().is_empty());
+}
+
+#[test]
 fn a_bundle_replays_with_no_store() {
     for project in each_format() {
         project.cli(&["replay", "run.bundle", "--store", "empty"]).exits(0);
@@ -80,4 +91,37 @@ fn the_built_guests_take_a_new_turn_in_a_stored_thread() {
         assert_eq!(packet["memoryRefs"], json!(["policy"]));
         project.json(&["approve", "last"]).stops("success");
     }
+}
+
+#[test]
+fn a_thread_keeps_its_task_and_a_user_is_forgotten_whole() {
+    for project in each_format() {
+        project.json(&["--user", "ana", "--thread", "order-7"]).stops("blocked");
+        let runs = project.runs();
+        assert!(runs.iter().all(|run| run["task"] == runs[0]["task"]));
+        assert_eq!(
+            project.json(&["forget", "--user", "ana"]).value()["runs"].as_array().unwrap().len(),
+            3
+        );
+        assert!(!project.stored_bytes().contains(&blake3::hash(b"ana").to_hex()[..32]));
+    }
+}
+
+#[test]
+fn what_format_1_indexed_or_counted_otherwise_is_put_right() {
+    let project = each_format().remove(0);
+    let token = &blake3::hash("default\0straße".as_bytes()).to_hex()[..10];
+    project.database().execute_batch(&format!(
+        "INSERT INTO entries SELECT 50, tenant, 'street', scope, tier, owner, thread, state, shelf, created_us, NULL, 'fixed', origin, 'Straße',
+            (SELECT user_key FROM runs) FROM entries;
+         INSERT INTO entries SELECT 51, tenant, 'fixed', scope, tier, owner, thread, state, shelf, created_us, NULL, NULL, origin, 'Weg', NULL
+            FROM entries WHERE key = 50;
+         INSERT INTO entry_words (rowid, terms) SELECT shelf << 32 | key, '{token}' FROM entries WHERE key = 50;
+         INSERT INTO records SELECT key, 99, 1, 0, 'arguments_rejected', 0, NULL, '{{\"tool\": \"look\"}}', NULL FROM runs WHERE stop_reason = 'blocked'"
+    )).unwrap();
+    assert_eq!(project.search(&["STRASSE"]), "street");
+    assert_eq!(project.search(&["refund"]), "policy");
+    assert_eq!(project.json(&["runs", "--tool", "look"]).list().len(), 1);
+    project.cli(&["memory", "forget", "street"]).exits(0);
+    assert_eq!(project.json(&["forget", "--user", "ana"]).value()["entries"], json!(["fixed"]));
 }

@@ -99,3 +99,41 @@ async fn a_long_run_keeps_its_native_events_and_a_cancellation_is_exported() {
     let count = |name| spans.iter().flat_map(|it| &it.events).filter(|it| it.name == name).count();
     assert_eq!((count("custom"), count("stop")), (300, 2));
 }
+
+#[tokio::test]
+async fn a_chat_span_keeps_to_the_conventions_and_a_timeout_of_zero_is_none() {
+    let slow = ResponseTemplate::new(200).set_delay(std::time::Duration::from_millis(20));
+    let collector = server::responding(slow).await;
+    let lookup = calling(&[("lookup_policy", json!({ "topic": "x" }))]);
+    let model = server::in_turn(vec![
+        completion(&lookup, "tool_calls"),
+        completion(&saying("Hi."), "stop"),
+    ])
+    .await;
+    let project = Project::new(&format!("goal = 'x'\n{}{SUPPORT}", model_table(&model.uri())))
+        .with_variable(ENDPOINT, &collector.uri())
+        .with_variable("OTEL_EXPORTER_OTLP_TIMEOUT", "0")
+        .with_variable("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true");
+    assert!(!project.json(&[]).stops("success").stderr.contains("can't send"));
+
+    let chats: Vec<_> =
+        spans(&collector).await.into_iter().filter(|it| it.name == "chat mock").collect();
+    let attribute = |chat: usize, key: &str| {
+        format!("{:?}", chats[chat].attributes.iter().find(|it| it.key == key).unwrap())
+    };
+    assert_contains(&attribute(0, "gen_ai.response.finish_reasons"), "\"tool_calls\"");
+    assert_contains(&attribute(0, "gen_ai.output.messages"), r#"\"name\":\"lookup_policy\""#);
+    assert_contains(&attribute(1, "gen_ai.response.finish_reasons"), "\"stop\"");
+    assert_contains(&attribute(1, "gen_ai.output.messages"), r#"\"finish_reason\":\"stop\""#);
+    assert_contains(&attribute(1, "server.address"), "127.0.0.1");
+    assert_contains(&attribute(1, "server.port"), &model.address().port().to_string());
+}
+
+#[tokio::test]
+async fn a_collector_that_takes_only_some_spans_gives_a_warning() {
+    let partly = ResponseTemplate::new(200)
+        .set_body_raw(&b"\x0a\x09\x08\x02\x12\x05quota"[..], "application/x-protobuf");
+    let collector = server::responding(partly).await;
+    let run = Project::puppet("").with_variable(ENDPOINT, &collector.uri()).order(&json!([]));
+    assert_contains(&run.stops("success").stderr, "it rejected 2 of them, and said: quota");
+}

@@ -27,7 +27,8 @@ impl Guest for Courier {
         let requests = arguments["requests"].as_array().expect("a list of requests");
         let seen =
             requests.iter().map(|it| send(it).unwrap_or_else(|error| json!({ "error": error })));
-        Ok(seen.collect::<Value>().to_string())
+        let seen = seen.collect::<Value>().to_string();
+        if arguments["fail"] == true { Err(seen) } else { Ok(seen) }
     }
 }
 

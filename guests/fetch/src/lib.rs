@@ -52,7 +52,7 @@ async fn get(url: String) -> Result<String, Error> {
             continue;
         }
         let kind =
-            response.headers().get("content-type").and_then(|it| it.to_str().ok()?.parse().ok());
+            response.headers().get("content-type").and_then(|it| it.to_str().ok()?.replace(' ', "").parse().ok());
         let body = as_text(kind.as_ref(), response.body_mut().contents().await?);
         return if status.is_success() {
             Ok(body)
@@ -68,7 +68,11 @@ fn as_text(kind: Option<&Mime>, body: &[u8]) -> String {
     let charset =
         kind.and_then(|it| Encoding::for_label(it.get_param(mime::CHARSET)?.as_str().as_bytes()));
     let (text, _, is_broken) = charset.unwrap_or(UTF_8).decode(body);
-    if kind.is_some_and(|it| it.type_() == mime::TEXT) || !(is_broken || text.contains('\0')) {
+    let says_text = |kind: &Mime| {
+        let name = kind.suffix().unwrap_or(kind.subtype()).as_str();
+        kind.type_() == mime::TEXT || matches!(name, "json" | "xml" | "csv" | "x-ndjson")
+    };
+    if kind.is_some_and(says_text) || !(is_broken || text.contains('\0')) {
         return text.into_owned();
     }
     format!("[{}: {} bytes, not shown]", kind.map_or("binary data", Mime::essence_str), body.len())

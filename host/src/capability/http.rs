@@ -271,7 +271,11 @@ impl Traffic {
     fn note(&self, method: &Method, outcome: &Result<Response, NetError>) {
         let mut ledger = self.ledger();
         match outcome {
-            Ok(Response { status, .. }) if !method.is_safe() && net::leaves_in_doubt(*status) => {
+            // A tool may take a 303, which says that it is done, for a failure.
+            Ok(Response { status, .. })
+                if !method.is_safe()
+                    && (net::leaves_in_doubt(*status) || *status == StatusCode::SEE_OTHER) =>
+            {
                 ledger.doubtful = Some(*status);
             }
             Ok(_) | Err(NetError::Connect(_)) => {}

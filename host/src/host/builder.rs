@@ -59,6 +59,7 @@ impl HostBuilder {
             cache: first.cache_folder.clone(),
             observer: first.observer.clone(),
             exports_spans: first.telemetry.is_some(),
+            secrets: first.given_secrets.clone(),
             control: first.control.clone(),
             open_store: first.store.get().cloned(),
             ..Self::new(manifest)
@@ -117,7 +118,7 @@ impl HostBuilder {
             Grants::from_manifest(&capabilities, &manifest, names)?;
         }
 
-        let credentials = Credentials::gather(&manifest, self.secrets);
+        let credentials = Credentials::gather(&manifest, self.secrets.clone());
         for variable in credentials.too_short_to_scrub() {
             observer(Progress::Warning(&format!(
                 "the value of {variable} is too short to tell from ordinary text, so it is not scrubbed"
@@ -139,11 +140,15 @@ impl HostBuilder {
             native_tools: self.tools,
             telemetry: self
                 .exports_spans
-                .then(|| Telemetry::from_env(&network, &observer))
+                .then(|| Telemetry::from_env(&network, &observer, &scrubber))
                 .flatten(),
             scrubber,
             masker: Arc::new(Masker::new(&manifest)?),
             manifest_location: super::project::location(&manifest, &store),
+            manifest_digest: manifest.digest(),
+            other_manifests: std::sync::Mutex::default(),
+            given_secrets: self.secrets,
+            finished_imports: OnceCell::new(),
             manifest,
             store_folder: store,
             cache_folder: cache,

@@ -12,11 +12,12 @@ mod run;
 mod session;
 mod stats;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::{OptionFuture, join_all};
+use secrecy::SecretString;
 use tokio::sync::{Mutex, OnceCell};
 
 pub use agent::{Agent, AgentOptions};
@@ -24,6 +25,7 @@ pub use audit::{Audit, Party};
 pub use builder::HostBuilder;
 pub use export::{Exported, RunRef};
 pub use options::RunOptions;
+pub(crate) use project::Belonging;
 pub use replay::Replay;
 pub use session::ToolSession;
 pub use stats::{Figures, Percentiles, Stats};
@@ -57,6 +59,9 @@ struct Parts {
     manifest: Manifest,
     /// As a run records it.
     manifest_location: Option<String>,
+    manifest_digest: Option<String>,
+    other_manifests: std::sync::Mutex<HashMap<PathBuf, Host>>,
+    given_secrets: BTreeMap<String, SecretString>,
     store_folder: PathBuf,
     cache_folder: Option<PathBuf>,
     capabilities: Capabilities,
@@ -72,6 +77,7 @@ struct Parts {
     seeded_tenants: Mutex<HashMap<String, Arc<OnceCell<()>>>>,
     /// The project's tools and the host's for memory, by the grants of the agent that gets them.
     tools_with_memory: Mutex<HashMap<Vec<String>, Arc<Tools>>>,
+    finished_imports: OnceCell<()>,
     store: OnceCell<Store>,
     redactor: OnceCell<Arc<Redactor>>,
     sandbox: OnceCell<Sandbox>,
@@ -102,13 +108,14 @@ impl Host {
     /// A tenant's memory, with the project's seed loaded.
     pub async fn memory(&self, tenant: &str) -> Result<Memory> {
         let memory = self.seeded_memory(tenant).await?;
-        memory.store.settle_imports(Some(&memory.tenant)).await.map(|()| memory)
+        memory.store.finish_imports().await.map(|()| memory)
     }
 
     async fn seeded_memory(&self, tenant: &str) -> Result<Memory> {
         check_name("tenant", tenant)?;
         let Parts { manifest, seeded_tenants, .. } = &*self.0;
         let memory = self.memory_in(self.store().await?, tenant);
+        self.0.finished_imports.get_or_try_init(|| Box::pin(memory.store.finish_imports())).await?;
         if let Some(seed) = &manifest.memory.seed {
             // One for each tenant, so that a new one's seed holds up no other's runs.
             let seeded = seeded_tenants.lock().await.entry(tenant.to_owned()).or_default().clone();
@@ -129,8 +136,13 @@ impl Host {
     /// Lets MCP servers end by themselves, and sends the spans that are left. It takes under a second.
     /// Without it, the servers are killed when the host is dropped.
     pub async fn shutdown(&self) {
-        let tools = OptionFuture::from(self.0.tools.get().map(|tools| tools.toolbox.close()));
-        tokio::join!(tools, OptionFuture::from(self.0.telemetry.as_ref().map(Telemetry::flush)));
+        let close = async |Self(parts): Self| {
+            let tools = OptionFuture::from(parts.tools.get().map(|tools| tools.toolbox.close()));
+            tokio::join!(tools, OptionFuture::from(parts.telemetry.as_ref().map(Telemetry::flush)));
+        };
+        let mut hosts = self.others();
+        hosts.push(self.clone());
+        join_all(hosts.into_iter().map(close)).await;
     }
 
     /// The text without the project's credentials, for a front end to print or log.

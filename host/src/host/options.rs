@@ -165,6 +165,7 @@ impl Host {
             eval_case: options.eval_case,
             manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
             manifest_location: self.0.manifest_location.clone(),
+            manifest_digest: self.0.manifest_digest.clone(),
             instructions: manifest.agent.instructions.clone(),
             identity: Identity {
                 tenant,

@@ -1,7 +1,7 @@
 //! Which project a run belongs to. Several may share one store.
 
-use std::path::{Component, Path, PathBuf};
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError};
 
 use serde::Deserialize;
 
@@ -10,16 +10,11 @@ use crate::error::{Result, bad_input, conflict};
 use crate::manifest::Manifest;
 use crate::trace;
 
-/// The folder that the store's is in.
+/// The folder that the store's is in, through any links. The store's own may not be there yet.
 fn beside(store: &Path) -> PathBuf {
-    let store = std::path::absolute(store).unwrap_or_default();
-    let is_plain = |part| !matches!(part, Component::ParentDir);
-    let store = if store.components().all(is_plain) {
-        store
-    } else {
-        store.canonicalize().unwrap_or(store)
-    };
-    store.parent().unwrap_or(&store).to_owned()
+    let store = store.canonicalize().or_else(|_| std::path::absolute(store)).unwrap_or_default();
+    let folder = store.parent().unwrap_or(&store);
+    folder.canonicalize().unwrap_or_else(|_| folder.to_owned())
 }
 
 /// What a run records of where its manifest is.
@@ -29,69 +24,133 @@ pub(super) fn location(manifest: &Manifest, store: &Path) -> Option<String> {
     Some(inside.unwrap_or(file).to_string_lossy().into_owned())
 }
 
+fn are_one_file(one: &Path, other: &Path) -> bool {
+    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// The manifest that a run was started with.
+struct Recorded {
+    run: String,
+    /// Format 1 has only the path as it was typed, which may fit a file here and one beside the store.
+    files: Vec<PathBuf>,
+    digest: Option<String>,
+}
+
+/// Whose a run is, as a server sees it.
+pub(crate) enum Belonging {
+    Own,
+    /// Its manifest is gone. The project may have moved, or may be another.
+    Unknown(PathBuf),
+    Other(PathBuf),
+}
+
 impl Host {
-    /// The run's whole id, and the manifest that it was started with.
-    async fn manifest_of(&self, run: &str) -> Result<(String, Option<PathBuf>)> {
+    async fn manifest_of(&self, run: &str) -> Result<Recorded> {
         #[derive(Deserialize)]
         #[serde(rename_all = "camelCase")]
         struct Started {
             manifest: Option<PathBuf>,
             manifest_location: Option<PathBuf>,
+            manifest_digest: Option<String>,
         }
-        let (id, first) = self.store_or_empty().await?.first_record(run).await?;
+        let (run, first) = self.store_or_empty().await?.first_record(run).await?;
         // A path can be masked, as one with an email address in it is.
-        let original = trace::originals(&id, &[first], self.redactor().await?)?.remove(0);
+        let original = trace::originals(&run, &[first], self.redactor().await?)?.remove(0);
         let (started, folder) = (trace::parse::<Started>(&original)?, beside(&self.0.store_folder));
-        // Format 1 has only the path as it was typed, most often in the folder that has the store.
-        let typed = started
-            .manifest
-            .map(|path| Some(folder.join(&path)).filter(|it| it.exists()).unwrap_or(path));
-        Ok((id, started.manifest_location.map(|path| folder.join(path)).or(typed)))
+        let files = match (started.manifest_location, started.manifest) {
+            (Some(location), _) => vec![folder.join(location)],
+            (None, Some(typed)) => match folder.join(&typed) {
+                there if !there.exists() || are_one_file(&there, &typed) => vec![typed],
+                there if typed.exists() => vec![typed, there],
+                there => vec![there],
+            },
+            (None, None) => Vec::new(),
+        };
+        Ok(Recorded { run, files, digest: started.manifest_digest })
     }
 
     fn has_manifest(&self, file: &Path) -> bool {
-        let own = self.manifest().location().and_then(|it| it.canonicalize().ok());
-        own.is_some() && own == file.canonicalize().ok()
+        self.manifest().location().is_some_and(|own| are_one_file(own, file))
     }
 
-    /// A server has one project's tools and policy. A run whose manifest is gone counts as its own, since
-    /// the project may have moved.
+    /// A manifest with the same text is this project's too, as after a deploy to a new folder.
+    pub(crate) async fn belonging(&self, run: &str) -> Result<Belonging> {
+        let Recorded { files, digest, .. } = self.manifest_of(run).await?;
+        let Some(file) = files.into_iter().next() else { return Ok(Belonging::Own) };
+        let digest = digest.or_else(|| Manifest::load(&file).ok()?.digest());
+        Ok(if self.has_manifest(&file) || (digest.is_some() && digest == self.0.manifest_digest) {
+            Belonging::Own
+        } else if file.exists() {
+            Belonging::Other(file)
+        } else {
+            Belonging::Unknown(file)
+        })
+    }
+
+    /// A server has one project's tools and policy.
     pub(crate) async fn check_is_own(&self, run: &str) -> Result<()> {
-        match self.manifest_of(run).await? {
-            (id, Some(file)) if file.exists() && !self.has_manifest(&file) => Err(conflict!(
-                "run {id} was started with {}, which is not this server's manifest. Go on with it there, or on the command line",
+        match self.belonging(run).await? {
+            Belonging::Other(file) => Err(conflict!(
+                "run {run} was started with {}, which is not this server's manifest. Go on with it there, or on the command line",
                 file.display()
             )),
-            _ => Ok(()),
+            Belonging::Own | Belonging::Unknown(_) => Ok(()),
         }
     }
 
     /// This store with the manifest that the run was started with, as that is now. So the run goes on under
     /// its own project's tools and policy.
     pub(crate) async fn for_run(&self, run: &str) -> Result<Self> {
-        let file = match self.manifest_of(run).await? {
-            (id, Some(file)) if !file.exists() => {
-                return Err(bad_input!(
-                    "run {id} was started with {}, which is not there. Name it with --manifest",
-                    file.display()
-                ));
+        let Recorded { run, files, .. } = self.manifest_of(run).await?;
+        match &files[..] {
+            [one, other, ..] => Err(bad_input!(
+                "run {run} was started with either {} or {}. Name the one with --manifest",
+                one.display(),
+                other.display()
+            )),
+            [file] if !file.exists() => Err(bad_input!(
+                "run {run} was started with {}, which is not there. Name it with --manifest",
+                file.display()
+            )),
+            [file] if !self.has_manifest(file) => {
+                // As short as it can be, since messages and commands for a person have it.
+                let here = std::env::current_dir().unwrap_or_default();
+                self.with_manifest(Manifest::load(file.strip_prefix(here).unwrap_or(file))?)
             }
-            (_, Some(file)) if !self.has_manifest(&file) => file,
-            _ => return self.as_edited(),
-        };
-        // As short as it can be, since messages and commands for a person have it.
-        let here = std::env::current_dir().unwrap_or_default();
-        self.with_manifest(Manifest::load(file.strip_prefix(here).unwrap_or(&file))?)
+            _ => self.as_edited(),
+        }
     }
 
-    fn as_edited(&self) -> Result<Self> {
+    /// This store with this host's manifest as that is now. The process may have loaded it days ago.
+    pub(crate) fn as_edited(&self) -> Result<Self> {
         self.manifest()
             .as_edited()?
             .map_or_else(|| Ok(self.clone()), |edited| self.with_manifest(edited))
     }
 
+    /// The host is kept while the file stays the same, so that its tools are started once.
     fn with_manifest(&self, manifest: Manifest) -> Result<Self> {
-        HostBuilder::beside(self, manifest).build()
+        let mut others = self.0.other_manifests.lock().unwrap_or_else(PoisonError::into_inner);
+        let file = manifest.location().map(Path::to_owned).unwrap_or_default();
+        if let Some(known) =
+            others.get(&file).filter(|it| it.0.manifest_digest == manifest.digest())
+        {
+            return Ok(known.clone());
+        }
+        let host = HostBuilder::beside(self, manifest).build()?;
+        others.insert(file, host.clone());
+        Ok(host)
+    }
+
+    /// The hosts that this one has made for other manifests.
+    pub(super) fn others(&self) -> Vec<Self> {
+        self.0
+            .other_manifests
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .values()
+            .cloned()
+            .collect()
     }
 
     pub(crate) fn is(&self, other: &Self) -> bool {

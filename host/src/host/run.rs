@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::{Agent, Host, RunOptions, RunRef};
 use crate::capability::Grants;
@@ -18,6 +18,7 @@ use crate::vocabulary::StopReason;
 
 /// How often to look whether a run that someone else drives has stopped.
 const POLL: Duration = Duration::from_millis(25);
+const LAST_WAIT: Duration = Duration::from_secs(2);
 
 impl Host {
     /// Runs an agent to its first stop, and stores the run.
@@ -53,12 +54,12 @@ impl Host {
         let id = summary.run_id;
         if continuation.cancellation().is_some_and(|stop| self.0.control.cancel(&id, stop)) {
             // It stops whatever becomes of this host, and only the store can say how.
-            self.until_stopped(&id, false).await?;
+            self.until_cancelled(&id).await?;
         } else if occasion == Occasion::Resume && summary.stop_reason.is_none() && summary.tries > 0
         {
             // A server is at it already.
             let _waiting = self.capacity().room_to_wait()?;
-            self.until_stopped(&id, true).await?;
+            self.until_stopped(&id).await?;
         }
         let stored = store.run(&id).await?;
         if let Some(case) = &stored.summary.eval_case {
@@ -129,8 +130,7 @@ impl Host {
             if let Some(_room) = waiting.take() {
                 accepted();
                 // An outage that this request has sat through is its answer too.
-                if self.until_stopped(&id, true).await?.stop_reason != Some(StopReason::Interrupted)
-                {
+                if self.until_stopped(&id).await?.stop_reason != Some(StopReason::Interrupted) {
                     return self.outcome(&id).await.map(Some);
                 }
             }
@@ -144,7 +144,9 @@ impl Host {
             let retry = Continuation::retry(None)
                 .by("a retried request")
                 .followed_by(stage.follower.clone());
-            match Box::pin(self.proceed(&id, retry)).await {
+            // A server may have loaded the manifest days ago.
+            let host = if stage.served { self.as_edited()? } else { self.clone() };
+            match Box::pin(host.proceed(&id, retry)).await {
                 Err(Error::Conflict(_)) => tokio::time::sleep(POLL).await,
                 resumed => return resumed.map(Some),
             }
@@ -152,13 +154,30 @@ impl Host {
         }
     }
 
-    async fn until_stopped(&self, id: &str, or_interrupted: bool) -> Result<RunSummary> {
+    /// A host that is told to stop gives its runs a moment to store that they have.
+    async fn until_cancelled(&self, id: &str) -> Result<()> {
+        let (store, mut until) = (self.store().await?, Instant::now() + run::CANCEL_PATIENCE);
+        while store.summary(id).await?.stop_reason.is_none() {
+            if self.is_interrupted() {
+                until = until.min(Instant::now() + LAST_WAIT);
+            }
+            if Instant::now() > until {
+                return Err(Error::Host(format!(
+                    "run {id} does nothing more here, but the store has not taken its end. Cancel it again once the store works"
+                )));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn until_stopped(&self, id: &str) -> Result<RunSummary> {
         loop {
             let summary = self.store().await?.summary(id).await?;
             if summary.stop_reason.is_some() {
                 return Ok(summary);
             }
-            if or_interrupted && self.is_interrupted() {
+            if self.is_interrupted() {
                 return Err(Error::Host(format!(
                     "the host was told to stop while run {id} was going on"
                 )));

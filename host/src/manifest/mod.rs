@@ -87,6 +87,11 @@ impl Manifest {
         }
     }
 
+    /// None unless it was read from a file.
+    pub(crate) fn digest(&self) -> Option<String> {
+        self.path.as_ref().map(|_| crate::json::digest_of(&self.text))
+    }
+
     pub(crate) fn location(&self) -> Option<&Path> {
         self.location.as_deref()
     }

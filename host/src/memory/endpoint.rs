@@ -66,6 +66,10 @@ impl Endpoint {
         loop {
             match self.request(&[PROBE]).await? {
                 Ok(mut vectors) => return Ok(vectors.remove(0)),
+                // It may have been one odd reply.
+                Err(Failed::Texts(why)) if retries.failures == 0 => {
+                    pause(&mut retries, &why, None).await?
+                }
                 Err(Failed::Texts(why) | Failed::ForGood(why)) => return Err(Error::Host(why)),
                 Err(Failed::Either(why)) => pause(&mut retries, &why, None).await?,
                 Err(Failed::ForNow(why, asked)) => pause(&mut retries, &why, asked).await?,
@@ -78,28 +82,47 @@ impl Endpoint {
     pub async fn embed(&self, texts: &[&str], patience: Duration) -> Result<Vec<Embedded>> {
         let texts: Vec<_> = texts.iter().map(|text| self.scrubber.text(text)).collect();
         let whole = texts.iter().map(|text| &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]);
-        let (mut made, mut rest) = (Vec::new(), vec![(whole.collect::<Vec<&str>>(), false)]);
+        let (mut made, mut rest) = (Vec::new(), vec![whole.collect::<Vec<&str>>()]);
         let mut blames_texts = false;
-        while let Some((batch, is_cut)) = rest.pop().filter(|(batch, _)| !batch.is_empty()) {
+        while let Some(batch) = rest.pop().filter(|batch| !batch.is_empty()) {
             match (self.with_retries(&batch, patience, &mut blames_texts).await?, &batch[..]) {
-                (Ok(vectors), _) => made.extend(vectors.into_iter().map(if is_cut {
-                    Embedded::Start
-                } else {
-                    Embedded::Whole
-                })),
-                (Err(why), [text]) if text.len() <= MIN_TEXT_BYTES => {
-                    made.push(Embedded::Refused(why));
-                }
-                (Err(_), [text]) => {
-                    rest.push((vec![&text[..text.floor_char_boundary(text.len() / 2)]], true));
+                (Ok(vectors), _) => made.extend(vectors.into_iter().map(Embedded::Whole)),
+                (Err(why), [text]) => {
+                    made.push(self.start_of(text, why, patience, &mut blames_texts).await?)
                 }
                 (Err(_), _) => {
                     let (first, second) = batch.split_at(batch.len() / 2);
-                    rest.extend([(second.to_vec(), false), (first.to_vec(), false)]);
+                    rest.extend([second.to_vec(), first.to_vec()]);
                 }
             }
         }
         Ok(made)
+    }
+
+    /// For a text that was turned down.
+    async fn start_of(
+        &self,
+        whole: &str,
+        mut why: String,
+        patience: Duration,
+        blames_texts: &mut bool,
+    ) -> Result<Embedded> {
+        let mut text = whole;
+        while text.len() > MIN_TEXT_BYTES {
+            text = &text[..text.floor_char_boundary(text.len() / 2)];
+            match self.with_retries(&[text], patience, blames_texts).await? {
+                Ok(mut start) => {
+                    // The 500s may have been an outage that has just ended.
+                    if *blames_texts && let Ok(mut vectors) = self.request(&[whole]).await? {
+                        return Ok(Embedded::Whole(vectors.remove(0)));
+                    }
+                    return Ok(Embedded::Start(start.remove(0)));
+                }
+                Err(again) => why = again,
+            }
+        }
+        // The text is to blame only if the endpoint takes another.
+        self.probe(patience).await.map(|_| Embedded::Refused(why))
     }
 
     /// The inner error is a refusal of these texts. A 500 counts as one only once the endpoint has given
@@ -174,14 +197,17 @@ impl Endpoint {
             &String::from_utf8_lossy(&response.body),
         );
         // Not in the middle of a word, which may be one that would have been masked.
-        let cut = message
-            .get(..MAX_QUOTED_BYTES)
-            .map(|start| start.rsplit_once(' ').unwrap_or_default().0);
-        let said = cut.unwrap_or(&message);
+        let start = &message[..message.floor_char_boundary(MAX_QUOTED_BYTES)];
+        let said = if start.len() < message.len() {
+            start.trim_end_matches(|it: char| it.is_ascii_graphic()).trim_end()
+        } else {
+            start
+        };
         let why =
             failed(&format_args!("{status}{}{said}", if said.is_empty() { "" } else { ": " }));
         Ok(Err(match status.as_u16() {
-            200 | 400 | 413 | 422 => Failed::Texts(why),
+            // A filter of content answers 403 or 451.
+            200 | 400 | 403 | 413 | 422 | 451 => Failed::Texts(why),
             // As llama.cpp says it.
             500 if message.contains("too large to process") => Failed::Texts(why),
             _ if status == StatusCode::INTERNAL_SERVER_ERROR && wait.is_none() => {

@@ -49,7 +49,11 @@ impl Call {
             self.index.is_some() && piece.index.is_some() && self.index != piece.index;
         let starts_afresh =
             piece.arguments.trim().is_empty() || piece.arguments.trim_start().starts_with('{');
-        if self.name.is_empty() {
+        let has_first_arguments = piece.name == self.name
+            && self.arguments.is_empty()
+            && !piece.arguments.is_empty()
+            && !is_whole(&piece.arguments);
+        if self.name.is_empty() || has_first_arguments {
             has_other_index
         } else if has_other_index || (has_ids && !same_id) {
             starts_afresh
@@ -113,7 +117,14 @@ impl Calls {
             .or_else(|| last_with(&same_index))
             .or_else(|| self.0.len().checked_sub(1).filter(|_| !is_new));
         match open.map(|place| &mut self.0[place]) {
-            Some(call) if piece.name.is_empty() && !call.ends_before(&piece) => call.add(piece),
+            Some(call) if piece.name.is_empty() && !call.ends_before(&piece) => {
+                if call.would_lose_its_arguments_to(&piece) {
+                    let (name, index) = (call.name.clone(), call.index.clone());
+                    self.0.push(Call { name, index, ..piece });
+                } else {
+                    call.add(piece);
+                }
+            }
             Some(call) if !piece.name.is_empty() && !call.is_followed_by(&piece) => call.add(piece),
             _ => self.0.push(piece),
         }
@@ -132,6 +143,16 @@ impl Calls {
 }
 
 impl Call {
+    fn would_lose_its_arguments_to(&self, piece: &Self) -> bool {
+        let parsed = |call: &Self| call.arguments.parse::<Value>().ok();
+        piece.arguments.trim_start().starts_with('{')
+            && is_whole(&self.arguments)
+            && ![self, piece]
+                .iter()
+                .any(|it| parsed(it).is_some_and(|it| it == Value::Object(Object::new())))
+            && parsed(self) != parsed(piece)
+    }
+
     /// Whether a piece with no name starts another call, whose name is yet to come.
     fn ends_before(&self, piece: &Self) -> bool {
         let has_other_id = !piece.id.is_empty() && !self.id.is_empty() && piece.id != self.id;
@@ -185,6 +206,8 @@ mod tests {
             &[r#"0|x|look|{"a""#, r#"0|||{"a":1"#, r#"0|||{"a":1}"#],
             &[r#"0|x|look|{"a":"#, "0|||1}", r#"0|x|look|{"a":1}"#],
             &[r#"0|x|look|{"a":1}"#, "1|||"],
+            &["0|x|look|", r#"0|y|look|{"a":"#, "0|z|look|1}"],
+            &[r#"0|x|look|{"a":1}"#, r#"0|||{"a":1}"#],
         ] {
             assert_eq!(assembled(pieces), [r#"look{"a":1}"#], "{pieces:?}");
         }
@@ -204,10 +227,13 @@ mod tests {
         ] {
             assert_eq!(assembled(pieces), ["a{}", "b{}"], "{pieces:?}");
         }
-        assert_eq!(
-            assembled([r#"0||a|{"n":1}"#, r#"0||a|{"n":2}"#]),
-            [r#"a{"n":1}"#, r#"a{"n":2}"#]
-        );
+        for pieces in [
+            &[r#"0||a|{"n":1}"#, r#"0||a|{"n":2}"#][..],
+            &[r#"0||a|{"n":1}"#, r#"0|||{"n":2}"#],
+            &["0|x|a|", r#"0|||{"n":1}"#, "0|x|a|", r#"0|||{"n""#, "0|||:2}"],
+        ] {
+            assert_eq!(assembled(pieces), [r#"a{"n":1}"#, r#"a{"n":2}"#], "{pieces:?}");
+        }
     }
 
     proptest! {

@@ -32,6 +32,9 @@ const TOO_LONG: &str = "the chat is too long";
 const WORDS_FOR_TOO_LONG: &[&str] = &[
     "context_length",
     "context length",
+    "context limit",
+    "`inputs` tokens",
+    "input length",
     "context_size",
     "context size",
     "context_window",

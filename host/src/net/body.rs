@@ -7,7 +7,9 @@ use mime::Mime;
 
 /// In the charset that its type names, or else UTF-8. What is not text is described.
 pub fn as_text(headers: &HeaderMap, body: &[u8]) -> String {
-    let kind = headers.get(CONTENT_TYPE).and_then(|it| it.to_str().ok()?.parse::<Mime>().ok());
+    let kind = headers
+        .get(CONTENT_TYPE)
+        .and_then(|it| it.to_str().ok()?.replace(' ', "").parse::<Mime>().ok());
     let charset = kind
         .as_ref()
         .and_then(|it| Encoding::for_label(it.get_param(mime::CHARSET)?.as_str().as_bytes()));
@@ -30,6 +32,9 @@ pub fn as_text(headers: &HeaderMap, body: &[u8]) -> String {
 fn says_text(kind: &Mime) -> Option<bool> {
     match (kind.type_(), kind.suffix().unwrap_or(kind.subtype())) {
         (mime::TEXT, _) | (_, mime::JSON | mime::XML) => Some(true),
+        (_, name) if matches!(name.as_str(), "csv" | "x-ndjson" | "yaml" | "javascript") => {
+            Some(true)
+        }
         (mime::IMAGE | mime::AUDIO | mime::VIDEO | mime::FONT, _) | (_, mime::PDF) => Some(false),
         _ => None,
     }
@@ -46,6 +51,8 @@ mod tests {
             ("Application/JSON; Charset=\"Shift_JIS\"", b"\x93\x8c\x8b\x9e", "東京"),
             ("text/csv; charset=utf-16", b"\xff\xfeh\0i\0", "hi"),
             ("application/json", b"\xef\xbb\xbf{}", "{}"),
+            ("text/plain ; charset=iso-8859-1", b"\xf6", "ö"),
+            ("application/x-ndjson", b"\"\xf6\"", "\"\u{fffd}\""),
             ("image/svg+xml", b"<svg/>", "<svg/>"),
             ("application/octet-stream", b"plain", "plain"),
             (

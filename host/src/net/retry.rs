@@ -39,14 +39,17 @@ impl Complaint {
         let message = [&error["message"], &body["error"], &body["detail"]]
             .into_iter()
             .find_map(Value::as_str);
-        let message = message.unwrap_or(text).trim();
+        let is_html = message.is_none() && text.trim_start().starts_with('<');
+        let message = if is_html { "an HTML page" } else { message.unwrap_or(text).trim() };
+        // OpenRouter has the provider's own words there.
+        let raw = error["metadata"]["raw"].as_str();
         let status = status_in(error).filter(|_| status.is_success()).unwrap_or(status);
         let header = |name: &str| headers.get(name)?.to_str().ok().map(str::trim);
         let by_status =
             matches!(status.as_u16(), 408 | 429 | 500..) && status != StatusCode::NOT_IMPLEMENTED;
         Self {
             status,
-            message: if message.starts_with('<') { "an HTML page" } else { message }.to_owned(),
+            message: raw.map_or_else(|| message.to_owned(), |raw| format!("{message}: {raw}")),
             codes: codes(error),
             may_pass: header("x-should-retry").and_then(|it| it.parse().ok()).unwrap_or(by_status),
             wait: header("retry-after-ms")
@@ -185,6 +188,23 @@ mod tests {
                 &json!({ "error": error }).to_string(),
             );
             assert_eq!(complaint.may_pass, may_pass, "{error}");
+        }
+    }
+
+    #[test]
+    fn the_servers_own_words_are_found() {
+        for (body, expected) in [
+            (r#"{"error":{"message":"<400> Too long"}}"#, "<400> Too long"),
+            (
+                r#"{"error":{"message":"Provider error","metadata":{"raw":"too long"}}}"#,
+                "Provider error: too long",
+            ),
+            ("\n<html>Bad Gateway</html>", "an HTML page"),
+        ] {
+            assert_eq!(
+                Complaint::read(StatusCode::BAD_REQUEST, &HeaderMap::new(), body).message,
+                expected
+            );
         }
     }
 

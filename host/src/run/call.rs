@@ -97,7 +97,7 @@ impl Ruled<'_> {
             && run.outside()?.is_overtaken
             && self.writes(tools.toolbox.get(&self.call.tool))
         {
-            let why = "this turn was resumed after its thread had gone on, so what it writes may be out of date";
+            let why = "a later turn of its thread has overtaken this one, so what it writes may be out of date";
             verdict = (Verdict::ApprovalRequired, why.to_owned());
         }
         match (verdict, approval, tools.toolbox.get(&self.call.tool)) {

@@ -35,13 +35,14 @@ pub struct Slot {
 struct Line {
     front: Arc<Semaphore>,
     turns: usize,
-    _slot: Slot,
+    slot: Slot,
 }
 
 /// A run's slot, or a turn's place in its line, until it is dropped.
 pub struct Place<'a> {
     capacity: &'a Capacity,
-    line: Option<(Owner, Arc<Semaphore>)>,
+    /// With the line's slot, which must outlast the line if that is closed while its turn goes on.
+    line: Option<(Owner, Arc<Semaphore>, Slot)>,
     slot: Slot,
     at_the_front: Option<OwnedSemaphorePermit>,
 }
@@ -95,8 +96,8 @@ impl Capacity {
         let Some(line) = lines.get_mut(&thread) else {
             let front = Arc::new(Semaphore::new(1));
             let slot = own.map_or_else(|| self.slot(), Ok)?;
-            lines.insert(thread, Line { front: front.clone(), turns: 1, _slot: slot });
-            return Ok(place(Some((thread, front)), Slot::default()));
+            lines.insert(thread, Line { front: front.clone(), turns: 1, slot: slot.clone() });
+            return Ok(place(Some((thread, front, slot)), Slot::default()));
         };
         if own.is_some() || self.bounds.get().is_some_and(|it| line.turns > it.waiting_in_one_line)
         {
@@ -106,7 +107,7 @@ impl Capacity {
         }
         let slot = self.room_to_wait()?;
         line.turns += 1;
-        Ok(place(Some((thread, line.front.clone())), slot))
+        Ok(place(Some((thread, line.front.clone(), line.slot.clone())), slot))
     }
 
     /// Ends the wait of each turn of this user's, which would be stored after they were forgotten.
@@ -120,7 +121,7 @@ impl Capacity {
 impl Place<'_> {
     /// Waits for the turns before this one.
     pub async fn reach_the_front(&mut self) -> Result<()> {
-        if let Some((_, front)) = &self.line {
+        if let Some((_, front, _)) = &self.line {
             let forgotten =
                 |_| Error::Conflict("the user was forgotten while this turn waited".to_owned());
             self.at_the_front = Some(front.clone().acquire_owned().await.map_err(forgotten)?);
@@ -132,7 +133,7 @@ impl Place<'_> {
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        let Some((thread, front)) = &self.line else { return };
+        let Some((thread, front, _)) = &self.line else { return };
         let mut lines = self.capacity.lines();
         if let Some(line) = lines.get_mut(thread).filter(|line| Arc::ptr_eq(&line.front, front)) {
             line.turns -= 1;

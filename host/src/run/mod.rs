@@ -31,7 +31,7 @@ pub use gate::Ruling;
 pub use history::{GivenTurns, History, PastCall, Turn};
 pub use person::{Answer, Approval, Continuation};
 pub use policy::{Policy, PolicyChanges};
-pub use stage::{Said, Stage, Stopped, end, is_run_id, listing, new_run_id};
+pub use stage::{CANCEL_PATIENCE, Said, Stage, Stopped, end, is_run_id, listing, new_run_id};
 pub use start::{AgentVersion, LoneCall, Start, Unrecorded, Versions};
 pub use stop::{Stop, WaitKind};
 pub use tools::Tools;

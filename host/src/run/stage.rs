@@ -25,7 +25,7 @@ use crate::vocabulary::{EventType, StopReason};
 const LISTED_GOAL_BYTES: usize = 200;
 
 /// How long a cancellation waits for the store.
-const CANCEL_PATIENCE: Duration = Duration::from_secs(15);
+pub const CANCEL_PATIENCE: Duration = Duration::from_secs(15);
 /// How long a run that a server resumes by itself waits for its turn. It is tried again later.
 const RESUME_PATIENCE: Duration = Duration::from_secs(1);
 

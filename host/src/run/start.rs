@@ -25,6 +25,9 @@ pub struct Start {
     /// that, so that a project can be moved or copied with its store. Format 1 has none.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest_location: Option<String>,
+    /// Of its text, by which a project is known in a new folder. Format 1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest_digest: Option<String>,
     pub instructions: String,
     #[serde(flatten)]
     pub identity: Identity,

@@ -28,7 +28,7 @@ pub struct Claim {
     held: Arc<Held>,
     /// A run that its first commit is to insert.
     unstored: Option<NewRun>,
-    /// Whether the run was ever resumed after its thread had gone on without it.
+    /// Whether the run ever went on after a later turn of its thread had begun.
     pub is_overtaken: bool,
 }
 
@@ -119,7 +119,7 @@ impl Store {
         let was_idle = run.summary.stop_reason.is_some();
         let takes_a_turn = run.summary.thread.is_some() && first.stop.is_none();
         self.claim(first, takes_a_turn, patience, move |tx, holder| {
-            let is_late = occasion != Occasion::Decision && threads::has_gone_on(tx, key)?;
+            let is_late = takes_a_turn && threads::has_gone_on(tx, key)?;
             let mut take = tx.prepare_cached(
                 "UPDATE runs SET holder = ?1, served = served OR ?4, restored = 0, overtaken = overtaken OR ?5,
                     tries = iif(?6, tries + 1, 0) WHERE key = ?2 AND records = ?3 RETURNING overtaken",

@@ -55,8 +55,8 @@ impl Store {
                     Form::Rows { run, records } => {
                         let key = insert("runs", Value::Null, run)?;
                         let sql = "UPDATE runs SET tenant_key = keyed(tenant_key), user_key = keyed(user_key), thread_key = keyed(thread_key) WHERE key = ?1";
-tx.prepare_cached(sql)?.execute([key])?;
-for record in records {
+                        tx.prepare_cached(sql)?.execute([key])?;
+                        for record in records {
                             insert("records", key.into(), record)?;
                         }
                     }

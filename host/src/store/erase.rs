@@ -126,12 +126,14 @@ impl Store {
     /// another process reads it, and runs go on between the tries.
     async fn sweep(&self) -> Result<()> {
         self.submit(|writer| {
-            let bytes: i64 = writer.db.query_row(
-                "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size",
+            let (pages, page_bytes): (i64, i64) = writer.db.query_row(
+                "SELECT page_count, page_size FROM pragma_page_count, pragma_page_size",
                 [],
-                |row| row.get(0),
+                |row| row.try_into(),
             )?;
-            if bytes >= wipe::MAX_WIPED_BYTES {
+            if pages * page_bytes >= wipe::MAX_WIPED_BYTES
+                || page_bytes != i64::from(wipe::PAGE_BYTES)
+            {
                 writer.db.execute_batch("VACUUM")?;
             }
             Ok(migrate::wipe_old_pages(&writer.db)?)

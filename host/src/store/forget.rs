@@ -25,6 +25,9 @@ const IS_OPEN: &str = "coalesce(stop_reason, 'blocked') IN ('blocked', 'interrup
 const OWNED: &str =
     "shelf IN (SELECT key FROM shelves WHERE tenant = ?1 AND owner = ?2 AND scope != 'task')";
 
+/// More runs and entries than this would hold up other users' runs, were they erased in one transaction.
+const MAX_ERASED_AT_ONCE: usize = 200;
+
 /// What to forget.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -83,8 +86,79 @@ pub struct Receipt {
 
 impl Store {
     pub async fn forget(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
+        self.settle_imports(Some(tenant)).await?;
+        let plan = self.forget_at_once(tenant, what.clone(), true).await?;
+        if dry_run {
+            return Ok(plan);
+        }
+        // The last step finds an entry's versions by its id, so that has to stay until then.
+        let entries = if matches!(what, Forget::User(_)) { &plan.entries[..] } else { &[] };
+        let was_large = self.erase_the_bulk(tenant, &plan.erased_runs, entries, &[]).await?;
+        let rest = self.forget_at_once(tenant, what, false).await?;
+        Ok(if was_large {
+            Forgotten {
+                dry_run,
+                entries: union(plan.entries, rest.entries),
+                erased_runs: union(plan.erased_runs, rest.erased_runs),
+                ended_runs: union(plan.ended_runs, rest.ended_runs),
+            }
+        } else {
+            rest
+        })
+    }
+
+    pub async fn forget_user(&self, tenant: &str, user: &str, dry_run: bool) -> Result<Receipt> {
+        self.settle_imports(Some(tenant)).await?;
+        let plan = self.forget_user_at_once(tenant, user, true).await?;
+        if dry_run {
+            return Ok(plan);
+        }
+        let was_large =
+            self.erase_the_bulk(tenant, &plan.erased_runs, &plan.entries, &plan.runs).await?;
+        let rest = self.forget_user_at_once(tenant, user, false).await?;
+        Ok(if was_large {
+            Receipt {
+                entries: union(plan.entries, rest.entries),
+                threads: plan.threads.max(rest.threads),
+                runs: union(plan.runs, rest.runs),
+                pending_approvals: union(plan.pending_approvals, rest.pending_approvals),
+                erased_runs: union(plan.erased_runs, rest.erased_runs),
+                ..rest
+            }
+        } else {
+            rest
+        })
+    }
+
+    /// Carries out a large erasure's plan in turns, and says whether it was one. Each thing goes before
+    /// that by which it was found, so after a kill the same command finds the rest.
+    async fn erase_the_bulk(
+        &self,
+        tenant: &str,
+        others_runs: &[String],
+        entries: &[String],
+        own_runs: &[String],
+    ) -> Result<bool> {
+        if others_runs.len() + entries.len() + own_runs.len() <= MAX_ERASED_AT_ONCE {
+            return Ok(false);
+        }
+        let newest_first = |ids: &[String]| ids.iter().rev().cloned().collect::<Vec<_>>();
+        self.in_turns(newest_first(others_runs), |tx, id| Ok(erase_run(tx, &id).map(|()| 1)?))
+            .await?;
         let tenant = tenant.to_owned();
-        self.settle_imports(Some(&tenant)).await?;
+        let remove = move |tx: &Connection, id: String| {
+            entries::by_id(tx, &tenant, &id)?.iter().try_for_each(|it| erase_entry(tx, it))?;
+            Ok(1)
+        };
+        self.in_turns(newest_first(entries), remove).await?;
+        let delete = |tx: &Connection, id| {
+            Ok(tx.prepare_cached("DELETE FROM runs WHERE id = ?1")?.execute([id])?)
+        };
+        self.in_turns(newest_first(own_runs), delete).await.map(|_| true)
+    }
+
+    async fn forget_at_once(&self, tenant: &str, what: Forget, dry_run: bool) -> Result<Forgotten> {
+        let tenant = tenant.to_owned();
         self.erase(dry_run, move |tx| {
             let departed = departed(tx, &what.digest(&tenant))?;
             let doomed = match &what {
@@ -101,10 +175,14 @@ impl Store {
         .await
     }
 
-    pub async fn forget_user(&self, tenant: &str, user: &str, dry_run: bool) -> Result<Receipt> {
+    async fn forget_user_at_once(
+        &self,
+        tenant: &str,
+        user: &str,
+        dry_run: bool,
+    ) -> Result<Receipt> {
         const THEIRS: &str = "FROM runs WHERE user_key = keyed(?1) AND tenant_key = keyed(?2)";
         let (tenant, user, secret) = (tenant.to_owned(), user.to_owned(), self.secret());
-        self.settle_imports(Some(&tenant)).await?;
         self.erase(dry_run, move |tx| {
             let owner = Owner::new(&tenant, Some(&user), None);
             let keys = (owner.user, owner.tenant);
@@ -116,22 +194,9 @@ impl Store {
                 |row| row.get(0),
             )?;
 
-            // Format 1 made a thread's task, and an author's digest, with no secret.
-let secrets = [secret, Secret::default()];
-let mut doomed = entries::find(tx, OWNED, (&tenant, &user))?;
-let mut departed_runs = departed(tx, &Forget::User(user.clone()).digest(&tenant))?;
-for secret in secrets {
-let of_tasks = "shelf IN (SELECT key FROM shelves WHERE tenant = ?1 AND owner >= ?2 AND owner < ?2 || 'g')";
-doomed.extend(entries::find(tx, of_tasks, (&tenant, owner.task_prefix(secret)))?);
-let author = owner.user.map(|user| secret.key(&user));
-departed_runs.extend(departed(tx, &author_digest(&tenant, author.as_deref()))?);
-}
-doomed.extend(entries::find(tx, "author = keyed(?2) AND +tenant = ?1", (&tenant, owner.user))?);
-for run in &runs {
-doomed.extend(entries::find(tx, "origin ->> 'runId' = ?2 AND +tenant = ?1", (&tenant, run))?);
-}
-let doomed = history::with_corrections(tx, doomed)?;
-            let Forgotten { entries, mut erased_runs, .. } = forget_entries(tx, &doomed, departed_runs, dry_run)?;
+            let (doomed, departed) = left_by(tx, &tenant, &user, &runs, secret)?;
+            let Forgotten { entries, mut erased_runs, .. } =
+                forget_entries(tx, &doomed, departed, dry_run)?;
             let own = BTreeSet::from_iter(&runs);
             erased_runs.retain(|id| !own.contains(id));
             if !dry_run {
@@ -164,6 +229,38 @@ let doomed = history::with_corrections(tx, doomed)?;
         })
         .await
     }
+}
+
+/// The entries that a user owns or wrote, and the runs that had read one that is gone already.
+fn left_by(
+    db: &Connection,
+    tenant: &str,
+    user: &str,
+    runs: &[String],
+    secret: Secret,
+) -> rusqlite::Result<(Vec<Kept>, Vec<String>)> {
+    const OF_TASKS: &str = "shelf IN (SELECT key FROM shelves WHERE tenant = ?1 AND owner >= ?2 AND owner < ?2 || 'g')";
+    let owner = Owner::new(tenant, Some(user), None);
+    let mut found = entries::find(db, OWNED, (tenant, user))?;
+    let mut readers = departed(db, &Forget::User(user.to_owned()).digest(tenant))?;
+    // Format 1 made a thread's task, and an author's digest, with no secret.
+    for secret in [secret, Secret::default()] {
+        found.extend(entries::find(db, OF_TASKS, (tenant, owner.task_prefix(secret)))?);
+        let author = owner.user.map(|user| secret.key(&user));
+        readers.extend(departed(db, &author_digest(tenant, author.as_deref()))?);
+    }
+    found.extend(entries::find(db, "author = keyed(?2) AND +tenant = ?1", (tenant, owner.user))?);
+    for run in runs {
+        found.extend(entries::find(db, "origin ->> 'runId' = ?2 AND +tenant = ?1", (tenant, run))?);
+    }
+    Ok((history::with_corrections(db, found)?, readers))
+}
+
+fn union(mut first: Vec<String>, second: Vec<String>) -> Vec<String> {
+    let known = BTreeSet::from_iter(&first);
+    let new: Vec<_> = second.into_iter().filter(|id| !known.contains(id)).collect();
+    first.extend(new);
+    first
 }
 
 fn ids(db: &Connection, sql: &str, values: impl Params) -> rusqlite::Result<Vec<String>> {
@@ -204,29 +301,31 @@ fn forget_entries(
         return Ok(report);
     }
 
-    // Taking the claim away stops a process that is driving the run, before it stores any more.
-    let end = format!(
-        "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NULL, thread = NULL, labels = NULL, holder = NULL,
-         records = records + 1, stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"
-    );
-    for id in &report.erased_runs {
-        tx.prepare_cached(OUTLINE)?.execute([id])?;
-        tx.prepare_cached(&end)?.execute([id])?;
-        tx.prepare_cached(
-            "UPDATE eval_results SET reasons = NULL WHERE run_id = ?1 AND reasons IS NOT NULL",
-        )?
-        .execute([id])?;
-    }
-    for kept in doomed {
-        entries::remove(tx, kept)?;
-        let name = Forget::Entry(kept.entry.id.clone()).digest(&kept.tenant);
-        tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([name])?;
-    }
+    report.erased_runs.iter().try_for_each(|id| erase_run(tx, id))?;
+    doomed.iter().try_for_each(|kept| erase_entry(tx, kept))?;
     for id in &report.erased_runs {
         tx.prepare_cached("DELETE FROM departed WHERE run = (SELECT key FROM runs WHERE id = ?1)")?
             .execute([id])?;
     }
     Ok(report)
+}
+
+fn erase_run(tx: &Connection, id: &str) -> rusqlite::Result<()> {
+    // Taking the claim away stops a process that is driving the run, before it stores any more.
+    let end = format!(
+        "UPDATE runs SET erased = 1, goal = '', task = NULL, user = NULL, thread = NULL, labels = NULL, holder = NULL,
+         records = records + 1, stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"
+    );
+    let quotes = "UPDATE eval_results SET reasons = NULL WHERE run_id = ?1 AND reasons IS NOT NULL";
+    [OUTLINE, &end, quotes]
+        .into_iter()
+        .try_for_each(|sql| tx.prepare_cached(sql)?.execute([id]).map(drop))
+}
+
+fn erase_entry(tx: &Connection, kept: &Kept) -> rusqlite::Result<()> {
+    entries::remove(tx, kept)?;
+    let name = Forget::Entry(kept.entry.id.clone()).digest(&kept.tenant);
+    tx.prepare_cached("INSERT OR IGNORE INTO forgotten VALUES (?1)")?.execute([name]).map(drop)
 }
 
 pub(super) fn was_forgotten(db: &Connection, tenant: &str, id: &str) -> rusqlite::Result<bool> {

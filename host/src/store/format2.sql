@@ -11,7 +11,7 @@ INSERT INTO settings SELECT 'needs_vacuum', 1 FROM settings WHERE name = 'was_fo
 ALTER TABLE runs ADD COLUMN outage_us INTEGER;
 -- How often in a row it was resumed with no person asking, and came to no stop of its own.
 ALTER TABLE runs ADD COLUMN tries INTEGER NOT NULL DEFAULT 0;
--- Whether it was resumed after a later turn of its thread had begun.
+-- Whether it went on after a later turn of its thread had begun.
 ALTER TABLE runs ADD COLUMN overtaken INTEGER NOT NULL DEFAULT 0;
 
 CREATE INDEX unfinished_runs ON runs (key) WHERE served AND coalesce(stop_reason, 'interrupted') = 'interrupted';
@@ -46,7 +46,9 @@ CREATE INDEX shelves_by_import ON shelves (import) WHERE import IS NOT NULL;
 CREATE TABLE replacements (
     entry INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE,
     import INTEGER NOT NULL,
-    replacement TEXT NOT NULL
+    replacement TEXT NOT NULL,
+    -- If not, the entry keeps the state that it has by then.
+    has_state INTEGER NOT NULL
 ) STRICT;
 
 -- What each model makes of one fixed sentence. A name would not tell two apart.

@@ -61,6 +61,11 @@ impl Drop for Holder {
     }
 }
 
+pub fn is_any_alive(store: &Path) -> bool {
+    fs::read_dir(store.join(FOLDER))
+        .is_ok_and(|files| files.flatten().any(|it| is_locked(&it.path())))
+}
+
 pub fn is_alive(store: &Path, name: &str) -> bool {
     is_locked(&store.join(FOLDER).join(name))
 }

@@ -286,7 +286,7 @@ impl Import {
             {
                 self.report.unchanged += 1;
             }
-            (Some(old), _) => self.replace(tx, &old, &entry)?,
+            (Some(old), _) => self.replace(tx, &old, &entry, has_state)?,
         }
         if entry.scope != Scope::Project && entry.owner.is_none() {
             self.report.ownerless += 1;
@@ -319,11 +319,19 @@ impl Import {
         Ok(())
     }
 
-    fn replace(&mut self, tx: &Connection, old: &Kept, entry: &Entry) -> rusqlite::Result<()> {
+    fn replace(
+        &mut self,
+        tx: &Connection,
+        old: &Kept,
+        entry: &Entry,
+        has_state: bool,
+    ) -> rusqlite::Result<()> {
         self.report.replaced += 1;
         let Some(import) = self.key else { return entries::replace(tx, old, entry) };
-        let values = (old.key, import, json::to_raw(entry).get().to_owned());
-        tx.prepare_cached("INSERT INTO replacements VALUES (?1, ?2, ?3)")?.execute(values).map(drop)
+        let values = (old.key, import, json::to_raw(entry).get().to_owned(), has_state);
+        tx.prepare_cached("INSERT INTO replacements VALUES (?1, ?2, ?3, ?4)")?
+            .execute(values)
+            .map(drop)
     }
 
     fn index(&self, tx: &Connection, (first, last): (i64, i64)) -> Result<(), Failure> {

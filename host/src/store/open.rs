@@ -9,7 +9,7 @@ use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
 use super::digests::Secret;
-use super::{migrate, wipe};
+use super::{holder, migrate, wipe};
 use crate::error::{Error, Result, bad_input};
 use crate::files;
 
@@ -57,6 +57,13 @@ pub fn connect(folder: &Path) -> Result<(Connection, Files)> {
              version reads up to {}. Upgrade Bulkhead, or name another folder with --store",
             folder.display(),
             migrate::FORMAT
+        ));
+    }
+    // It would go on writing rows of its own format, which no erasure would find.
+    if (1..migrate::FORMAT).contains(&format) && holder::is_any_alive(folder) {
+        return Err(bad_input!(
+            "an earlier version of Bulkhead is using the store in {}. Stop it, so that this one can bring the store up to date",
+            folder.display()
         ));
     }
     connection

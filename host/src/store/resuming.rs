@@ -14,6 +14,9 @@ use crate::json;
 pub const MAX_TRIES: u32 = 5;
 /// After this long, nobody waits for the run's answer, and a write would come as a surprise.
 const OUTAGE_WINDOW: Duration = Duration::from_hours(1);
+const HAS_HAD_A_REPLY: &str =
+    "coalesce(stop_reason, 'interrupted') = 'interrupted' AND EXISTS (SELECT 1 FROM records
+    WHERE run = key AND at_us > outage_us AND type = 'model_call' AND data ->> 'error' IS NULL)";
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_mins(5);
 
@@ -23,7 +26,7 @@ pub struct Unfinished {
     pub tries: u32,
     /// Whether its stop is stored. If not, its process died.
     has_stopped: bool,
-    /// When it first stopped for its model, if that is why it is stopped now.
+    /// When it first stopped for its model, if that has not answered since.
     outage: Option<Timestamp>,
     last_event: Timestamp,
 }
@@ -55,7 +58,7 @@ impl Store {
         self.read(move |db| {
             let dead = json::to_value(&runs::dead_holders(db, &folder)?).to_string();
             let sql = format!(
-                "SELECT id, tries, stop_reason IS NOT NULL, iif(stop_reason != 'interrupted', outage_us, NULL),
+                "SELECT id, tries, stop_reason IS NOT NULL, iif(outage_us IS NULL OR {HAS_HAD_A_REPLY}, NULL, outage_us),
                     coalesce((SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1), started_us)
                  FROM runs WHERE served AND NOT restored AND NOT erased AND key IN (
                     SELECT key FROM runs WHERE served AND coalesce(stop_reason, 'interrupted') = 'interrupted'

@@ -26,10 +26,10 @@ impl Store {
     }
 
     /// Does `work` for each key, and adds up what it returns.
-    pub(super) async fn in_turns(
+    pub(super) async fn in_turns<K: Send + 'static>(
         &self,
-        keys: Vec<i64>,
-        work: impl Fn(&Connection, i64) -> Result<usize, Failure> + Send + Sync + 'static,
+        keys: Vec<K>,
+        work: impl Fn(&Connection, K) -> Result<usize, Failure> + Send + Sync + 'static,
     ) -> Result<usize> {
         let (work, mut rest, mut total) = (Arc::new(work), keys.into_iter(), 0);
         while rest.len() > 0 {
@@ -62,14 +62,23 @@ impl Store {
     }
 
     /// Ends each import whose process is gone.
-    pub async fn settle_imports(&self, tenant: Option<&str>) -> Result<()> {
+    pub(super) async fn settle_imports(&self, tenant: Option<&str>) -> Result<()> {
+        self.end_abandoned(tenant, false).await
+    }
+
+    /// Only those that are committed. The others are out of sight, so a reader need not wait for them to go.
+    pub async fn finish_imports(&self) -> Result<()> {
+        self.end_abandoned(None, true).await
+    }
+
+    async fn end_abandoned(&self, tenant: Option<&str>, only_committed: bool) -> Result<()> {
         let (tenant, folder) = (tenant.map(str::to_owned), self.0.folder.clone());
         let abandoned = self.read_quickly(move |db| {
             let mut query = db.prepare_cached(
-                "SELECT key, holder FROM imports WHERE ?1 IS NULL OR tenant = ?1",
+                "SELECT key, holder FROM imports WHERE (?1 IS NULL OR tenant = ?1) AND committed >= ?2",
             )?;
             let imports: Vec<(i64, String)> =
-                query.query_map([&tenant], |row| row.try_into())?.collect::<Result<_, _>>()?;
+                query.query_map((&tenant, only_committed), |row| row.try_into())?.collect::<Result<_, _>>()?;
             Ok(imports
                 .into_iter()
                 .filter(|(_, name)| !holder::is_alive(&folder, name))
@@ -87,13 +96,19 @@ impl Store {
         let is_committed =
             self.keys("imports", "key = ?1 AND NOT committed", [import]).await?.is_empty();
         let replace = move |tx: &Connection, key| {
-            let sql =
-                "DELETE FROM replacements WHERE entry = ?1 AND import = ?2 RETURNING replacement";
-            let new =
-                tx.prepare_cached(sql)?.query_row((key, import), |row| row.get(0)).optional()?;
-            if let Some(Json::<Entry>(new)) = new.filter(|_| is_committed)
+            let sql = "DELETE FROM replacements WHERE entry = ?1 AND import = ?2 RETURNING replacement, has_state";
+            let new = tx
+                .prepare_cached(sql)?
+                .query_row((key, import), |row| row.try_into())
+                .optional()?;
+            if let Some((Json::<Entry>(mut new), has_state)) = new.filter(|_| is_committed)
                 && let Some(old) = entries::find(tx, "key = ?1", [key])?.pop()
             {
+                let has_state: bool = has_state;
+                if !has_state {
+                    (new.state, new.superseded_by) =
+                        (old.entry.state, old.entry.superseded_by.clone());
+                }
                 entries::replace(tx, &old, &new)?;
             }
             Ok(1)

@@ -15,7 +15,12 @@ use std::sync::{Once, OnceLock};
 use rusqlite::ffi::{self, sqlite3_file, sqlite3_io_methods, sqlite3_vfs};
 
 const NAME: &CStr = c"bulkhead";
-const PAGE_BYTES: usize = 4096;
+pub const PAGE_BYTES: u16 = 4096;
+const LENGTH: usize = PAGE_BYTES as usize;
+/// With `auto_vacuum`, the second page and then each at this distance is a map, which may look like a b-tree page.
+const PAGES_BETWEEN_MAPS: i64 = PAGE_BYTES as i64 / 5 + 1;
+/// Where the file's header has a number that is zero unless `auto_vacuum` is on.
+const AUTO_VACUUM_AT: i64 = 52;
 /// A page of another kind starts with a page's number. In a file of twice this size, that number
 /// could be taken for the mark of a b-tree page.
 pub const MAX_WIPED_BYTES: i64 = 64 << 30;
@@ -73,18 +78,26 @@ unsafe extern "C" fn write(
     length: c_int,
     offset: i64,
 ) -> c_int {
-    let Some((sqlite3_io_methods { xWrite: Some(write), xFileSize: Some(measure), .. }, _)) =
-        METHODS.get()
+    let Some((
+        sqlite3_io_methods {
+            xRead: Some(read), xWrite: Some(write), xFileSize: Some(measure), ..
+        },
+        _,
+    )) = METHODS.get()
     else {
         return ffi::SQLITE_IOERR_WRITE;
     };
     // SAFETY: `file` was opened with these methods, and SQLite passes `length` bytes at `data`.
     unsafe {
-        let mut size = 0;
+        let (mut size, mut has_maps) = (0, 0_u32);
+        let may_be_a_map = offset / i64::from(PAGE_BYTES) % PAGES_BETWEEN_MAPS == 1;
         // The first page starts with the file's header, and has only the schema.
-        if usize::try_from(length) == Ok(PAGE_BYTES)
+        if length == c_int::from(PAGE_BYTES)
             && offset > 0
-            && let mut page = data.cast::<[u8; PAGE_BYTES]>().read()
+            && (!may_be_a_map
+                || (read(file, (&raw mut has_maps).cast(), 4, AUTO_VACUUM_AT) == ffi::SQLITE_OK
+                    && has_maps == 0))
+            && let mut page = data.cast::<[u8; LENGTH]>().read()
             && let Some(unused) = unused_middle(&page).and_then(|range| page.get_mut(range))
             && unused.iter().any(|byte| *byte != 0)
             && measure(file, &raw mut size) == ffi::SQLITE_OK
@@ -98,7 +111,7 @@ unsafe extern "C" fn write(
 }
 
 /// From the end of a b-tree page's list of cells to the start of their contents.
-fn unused_middle(page: &[u8; PAGE_BYTES]) -> Option<Range<usize>> {
+fn unused_middle(page: &[u8; LENGTH]) -> Option<Range<usize>> {
     let number = |at: usize| usize::from(u16::from_be_bytes([page[at], page[at + 1]]));
     let header = match page[0] {
         2 | 5 => 12,

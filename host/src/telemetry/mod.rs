@@ -18,7 +18,7 @@ use opentelemetry_sdk::trace::{BatchSpanProcessor, Config, SpanProcessor};
 use crate::net::Network;
 use crate::progress::{Observer, Progress};
 use crate::run::Run;
-use crate::secret::Redactor;
+use crate::secret::{Redactor, Scrubber};
 use spans::Stretch;
 use transport::Transport;
 
@@ -31,6 +31,7 @@ const EVENTS_PER_SPAN: u32 = 2048;
 pub struct Telemetry {
     network: Arc<Network>,
     observer: Observer,
+    scrubber: Arc<Scrubber>,
     /// The sampler and the limits, from their variables.
     config: Config,
     with_content: bool,
@@ -60,7 +61,11 @@ pub fn parent(traceparent: &str) -> Option<SpanContext> {
 
 impl Telemetry {
     /// None unless the variables ask for an export.
-    pub fn from_env(network: &Arc<Network>, observer: &Observer) -> Option<Self> {
+    pub fn from_env(
+        network: &Arc<Network>,
+        observer: &Observer,
+        scrubber: &Arc<Scrubber>,
+    ) -> Option<Self> {
         let is_wanted = match variable("OTEL_TRACES_EXPORTER") {
             Some(exporters) => exporters.split(',').any(|name| name.trim() == "otlp"),
             None => otlp_variable("ENDPOINT").is_some(),
@@ -76,6 +81,7 @@ impl Telemetry {
         Some(Self {
             network: network.clone(),
             observer: observer.clone(),
+            scrubber: scrubber.clone(),
             config,
             with_content: content
                 .is_some_and(|it| ["true", "span_only", "span_and_event"].contains(&it.as_str())),
@@ -117,7 +123,8 @@ impl Telemetry {
                 "the protocol is set to {other}. Set OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf"
             ));
         }
-        let transport = Transport::new(self.network.clone(), self.observer.clone());
+        let transport =
+            Transport::new(self.network.clone(), self.observer.clone(), self.scrubber.clone());
         let exporter = SpanExporter::builder()
             .with_http()
             .with_http_client(transport)

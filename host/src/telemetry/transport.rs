@@ -14,11 +14,13 @@ use crate::progress::{Observer, Progress};
 use crate::secret::Scrubber;
 
 const DEFAULT_TIMEOUT_MS: u64 = 10_000;
+const MAX_QUOTED_CHARS: usize = 400;
 const MAX_REPLY_BYTES: usize = 1 << 20;
 
 pub struct Transport {
     network: Arc<Network>,
     observer: Observer,
+    scrubber: Arc<Scrubber>,
     /// The exporter has a thread of its own, with no reactor.
     runtime: Handle,
     timeout: Duration,
@@ -26,18 +28,28 @@ pub struct Transport {
 }
 
 impl Transport {
-    pub fn new(network: Arc<Network>, observer: Observer) -> Self {
+    pub fn new(network: Arc<Network>, observer: Observer, scrubber: Arc<Scrubber>) -> Self {
         let millis = super::otlp_variable("TIMEOUT")
             .and_then(|it| it.parse().ok())
             .unwrap_or(DEFAULT_TIMEOUT_MS);
         Self {
             network,
             observer,
+            scrubber,
             runtime: Handle::current(),
             // The standard has 0 mean no limit.
             timeout: if millis == 0 { Duration::MAX } else { Duration::from_millis(millis) },
             warned: Once::new(),
         }
+    }
+
+    /// A collector's words, which may quote a key: the project's, or its own from a header.
+    fn quoted(&self, said: &str, headers: &http::HeaderMap) -> String {
+        let keys = headers.iter().filter(|(name, _)| *name != http::header::CONTENT_TYPE);
+        let keys = keys.filter_map(|(_, value)| value.to_str().ok()?.split_whitespace().last());
+        let said = keys
+            .fold(self.scrubber.text(said).into_owned(), |said, key| said.replace(key, "[header]"));
+        said.chars().take(MAX_QUOTED_CHARS).collect()
     }
 
     async fn send(
@@ -72,6 +84,7 @@ impl HttpClient for Transport {
         &self,
         request: http::Request<Bytes>,
     ) -> Result<http::Response<Bytes>, HttpError> {
+        let headers = request.headers().clone();
         let sent = self.send(request).await;
         let trouble = match &sent {
             Ok(response) if response.status().is_success() => {
@@ -80,7 +93,8 @@ impl HttpClient for Transport {
                     Some(part) if part.rejected_spans > 0 || !part.error_message.is_empty() => {
                         format!(
                             "it rejected {} of them, and said: {}",
-                            part.rejected_spans, part.error_message
+                            part.rejected_spans,
+                            self.quoted(&part.error_message, &headers)
                         )
                     }
                     _ => return sent,

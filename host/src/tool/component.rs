@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::{Kind, Loader, Outcome, Runner, Source};
-use crate::capability::{Caller, Folder, Grants, HTTP, Routes, RunContext};
+use crate::capability::{Caller, Folder, Grants, HTTP, Routes, RunContext, Traffic};
 use crate::error::{Result, bad_input};
 use crate::json;
 use crate::manifest::{Limit, Limits, ToolSection};
@@ -141,6 +141,7 @@ impl Runner for ComponentRunner {
         let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
         match ended.returned {
             Ok(result) => {
+                let host_had_no_room = ended.traffic.as_ref().is_some_and(Traffic::had_no_room);
                 let uncertain = ended.traffic.and_then(|traffic| match traffic.doubtful_status() {
                     _ if traffic.has_unanswered() => {
                         Some("one of its requests was sent, and no answer came".to_owned())
@@ -150,7 +151,8 @@ impl Runner for ComponentRunner {
                         format!("it failed after one of its requests was answered {status}")
                     }),
                 });
-                Ok(Outcome { uncertain, ..result.into() }.within_size(&run.journal))
+                Ok(Outcome { uncertain, host_had_no_room, ..result.into() }
+                    .within_size(&run.journal))
             }
             // A component's start can reach all that its call can, but room runs out before any of it runs.
             Err(fault @ Fault::NoRoom(_)) => {

@@ -43,3 +43,25 @@ pub fn on(model: &HeldModel) -> Project {
 pub fn route(run: &Value, action: &str) -> String {
     format!("/v1/runs/{}/{action}", run["runId"].as_str().unwrap())
 }
+
+/// Asks again and again. The deadline only keeps a broken test from hanging.
+pub async fn until(request: RequestBuilder, holds: impl Fn(u16, &Value) -> bool) -> Value {
+    let started = std::time::Instant::now();
+    loop {
+        let response = request.try_clone().unwrap().send().await.unwrap();
+        let (status, body) = (response.status().as_u16(), response.json().await.unwrap());
+        if holds(status, &body) {
+            return body;
+        }
+        assert!(started.elapsed().as_secs() < 120, "gave up waiting: {body}");
+        tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    }
+}
+
+pub async fn until_it_is(api: &Served, run: &str, stop_reason: &str) -> Value {
+    until(api.get(run), |_, run| run["stopReason"] == stop_reason).await
+}
+
+pub fn path_of(run: &Value) -> String {
+    format!("/v1/runs/{}", run["runId"].as_str().unwrap())
+}

@@ -17,15 +17,26 @@ pub struct Served {
 
 impl Served {
     pub fn api(project: &Project, flags: &[&str]) -> Self {
-        Self::start(project, &[&["serve", "--port", "0"], flags].concat())
+        Self::api_after(project, ":", flags)
+    }
+
+    /// In a shell that has first run `setting`, such as a `ulimit`.
+    pub fn api_after(project: &Project, setting: &str, flags: &[&str]) -> Self {
+        Self::start(project, setting, &[&["serve", "--port", "0"], flags].concat())
     }
 
     pub fn dashboard(project: &Project) -> Self {
-        Self::start(project, &["ui"])
+        Self::start(project, ":", &["ui"])
     }
 
-    fn start(project: &Project, args: &[&str]) -> Self {
-        let mut command = project.program(env!("CARGO_BIN_EXE_bulkhead-e2e"));
+    fn start(project: &Project, setting: &str, args: &[&str]) -> Self {
+        let mut command = project.program("/bin/sh");
+        command.args([
+            "-c",
+            &format!(r#"{setting}; exec "$@""#),
+            "sh",
+            env!("CARGO_BIN_EXE_bulkhead-e2e"),
+        ]);
         command.args(args).arg("--json").env("BULKHEAD_TOKEN", TOKEN).stderr(Stdio::null());
         let mut child = command.spawn().unwrap();
         let output =
@@ -45,6 +56,18 @@ impl Served {
 
     pub fn post(&self, path: &str, body: &Value) -> RequestBuilder {
         self.bare(Method::POST, path).bearer_auth(TOKEN).json(body)
+    }
+
+    pub fn connect(&self) -> std::net::TcpStream {
+        std::net::TcpStream::connect(self.url.trim_start_matches("http://")).unwrap()
+    }
+
+    /// A limit on the size of files fails a write just as a full disk does, and needs no root.
+    #[cfg(target_os = "linux")]
+    pub fn limit_files_to(&self, bytes: Option<u64>) {
+        use rustix::process::{Pid, Resource, Rlimit, prlimit};
+        let limit = Rlimit { current: bytes, maximum: None };
+        prlimit(Some(Pid::from_child(&self.child)), Resource::Fsize, limit).unwrap();
     }
 
     pub fn terminate(&self) {

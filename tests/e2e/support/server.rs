@@ -134,3 +134,11 @@ impl HeldModel {
         self.released.set(()).unwrap();
     }
 }
+
+/// A REST tool that takes any arguments.
+pub fn rest_table(name: &str, method: &str, url: &str) -> String {
+    format!(
+        "[[tools]]\nname = '{name}'\ndescription = 'A tool.'\nparameters.additionalProperties = true\n\
+         request = {{ method = '{method}', url = '{url}' }}\n"
+    )
+}

@@ -19,8 +19,9 @@ use super::stdio::Stdio;
 
 /// The SDK's own 16 would have one user's slow calls hold up everybody's.
 const MAX_CALLS_AT_ONCE: usize = 4096;
-/// After ten seconds with no answer to the newer handshake, the SDK tries the older. This leaves that two more.
-const LONGEST_SILENCE: Duration = Duration::from_secs(12);
+const TIME_TO_ANSWER: Duration = Duration::from_secs(2);
+/// After ten seconds with no answer to the newer handshake, the SDK tries the older.
+const LONGEST_SILENCE: Duration = Duration::from_secs(10).saturating_add(TIME_TO_ANSWER);
 /// How long a server has to end by itself, or to show that it is alive.
 const GRACE: Duration = Duration::from_millis(500);
 
@@ -69,7 +70,8 @@ impl Connection {
                 let (process, output, input) =
                     launch.start().map_err(|cause| format!("can't be started: {cause}"))?;
                 let transport = Stdio::new(output, input);
-                let has_answered = transport.has_answered.clone();
+                let (has_answered, is_unread) =
+                    (transport.has_answered.clone(), transport.is_unread());
                 // Servers on older Python SDKs die or hang at a method that they don't know.
                 let may_have_died_of_it =
                     || !dies_of_discovery && !has_answered.load(Ordering::Relaxed);
@@ -77,14 +79,24 @@ impl Connection {
                     timeout,
                     client.serve_with_lifecycle(transport, handshake),
                 ));
-                let opened = match tokio::time::timeout(LONGEST_SILENCE, &mut opening).await {
+                let silence = async {
+                    tokio::time::sleep(LONGEST_SILENCE).await;
+                    let mut is_starting = is_unread();
+                    while is_starting {
+                        is_starting = is_unread();
+                        tokio::time::sleep(TIME_TO_ANSWER).await;
+                    }
+                };
+                let first =
+                    tokio::select! { opened = &mut opening => Ok(opened), () = silence => Err(()) };
+                let opened = match first {
                     Ok(opened @ Ok(Ok(_))) => opened,
                     _ if may_have_died_of_it() => {
                         drop((opening, process));
                         return Box::pin(Self::open(address, true, timeout)).await;
                     }
                     Ok(failed) => failed,
-                    Err(_) => opening.await,
+                    Err(()) => opening.await,
                 };
                 (opened, Some(process))
             }

@@ -48,6 +48,16 @@ fn size(base64: &str) -> String {
     format!("{} bytes, not shown", base64.trim_end_matches('=').len() * 3 / 4)
 }
 
+/// Hex, a DNA sequence and a list of words each lack one of the three kinds of character.
+fn looks_like_base64(text: &str) -> bool {
+    let kinds = [u8::is_ascii_lowercase, u8::is_ascii_uppercase, u8::is_ascii_digit];
+    let (full_lines, _) = text.trim_end().rsplit_once('\n').unwrap_or_default();
+    text.bytes().all(|it| it.is_ascii_alphanumeric() || b"+/=-_\r\n".contains(&it))
+        && kinds.iter().all(|is_of_kind| text.as_bytes().iter().any(is_of_kind))
+        && !text.trim_start_matches("0x").bytes().all(|it| it.is_ascii_hexdigit())
+        && full_lines.lines().all(|line| matches!(line.trim_end().len(), 60 | 64 | 76))
+}
+
 fn without_blobs(value: Value, known: &[&str]) -> Value {
     match value {
         Value::String(text) => {
@@ -55,9 +65,9 @@ fn without_blobs(value: Value, known: &[&str]) -> Value {
                 .strip_prefix("data:")
                 .and_then(|it| it.split_once(";base64,"))
                 .map_or(&*text, |it| it.1);
-            let is_base64 =
-                || data.bytes().all(|it| it.is_ascii_alphanumeric() || b"+/=".contains(&it));
-            let is_blob = known.contains(&data) || (data.len() >= SHORTEST_BLOB && is_base64());
+            let is_blob = known.contains(&data)
+                || (data.len() >= SHORTEST_BLOB
+                    && (data.len() < text.len() || looks_like_base64(data)));
             if is_blob && !data.is_empty() {
                 format!("[{}]", size(data)).into()
             } else {
@@ -88,6 +98,21 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn base64_is_told_from_other_long_text_with_no_spaces() {
+        let wrapped = format!("{}\n", "iVB0".repeat(19));
+        for (piece, is_base64) in [
+            ("iVB0+/", true),
+            ("iVB0-_", true),
+            (&wrapped, true),
+            ("GATTACA", false),
+            ("0aF3", false),
+            ("Order-17\n", false),
+        ] {
+            assert_eq!(looks_like_base64(&piece.repeat(300)), is_base64, "{piece}");
+        }
+    }
 
     #[test]
     fn structured_content_arrives_once_and_without_blobs() {

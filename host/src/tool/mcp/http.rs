@@ -134,7 +134,13 @@ fn failed(id: RequestId, cause: &NetError) -> ServerJsonRpcMessage {
 
 /// The protocol has a server that has lost the session answer 404. Many answer 400, and say so in words.
 fn has_no_session(response: &Response) -> bool {
-    let says = |word: &str| String::from_utf8_lossy(&response.body).to_lowercase().contains(word);
+    let said = String::from_utf8_lossy(&response.body).to_lowercase();
+    // Those are for a wrong method, wrong arguments and a fault in the tool, which may speak of sessions of its own.
+    let code = said.parse::<serde_json::Value>().ok().and_then(|it| it["error"]["code"].as_i64());
+    if matches!(code, Some(-32603..=-32601)) {
+        return false;
+    }
+    let says = |word: &str| said.contains(word);
     match response.status {
         StatusCode::NOT_FOUND => true,
         StatusCode::BAD_REQUEST => says("session") || says("not initialized"),
@@ -147,7 +153,7 @@ fn answer(
     is_discovery: bool,
     Response { status, headers, body }: &Response,
 ) -> ServerJsonRpcMessage {
-    let text = net::as_text(headers, body);
+    let text = String::from_utf8_lossy(body);
     match reply::read(&text) {
         // An error's own code takes part in choosing the protocol's version.
         Reading::Message(message) if status.is_success() || is_discovery => match *message {
@@ -159,7 +165,9 @@ fn answer(
             }
             _ => {}
         },
-        Reading::Unreadable(_, why) if status.is_success() => return reply::unreadable(id, &why),
+        Reading::Unreadable(_, why) | Reading::Nameless(why) if status.is_success() => {
+            return reply::unreadable(id, &why);
+        }
         _ => {}
     }
     let said = Complaint::read(*status, headers, &text).message;
@@ -188,7 +196,7 @@ fn mended(mut event: Sse, asked: Option<&RequestId>) -> (Sse, bool) {
             }
             other => other,
         },
-        (Some(Reading::Unreadable(_, why)), Some(id))
+        (Some(Reading::Unreadable(_, why) | Reading::Nameless(why)), Some(id))
         | (Some(Reading::Unreadable(Some(id), why)), None) => reply::unreadable(id, &why),
         _ => return (event, false),
     };

@@ -21,6 +21,8 @@ pub enum Reading {
     Message(Box<ServerJsonRpcMessage>),
     /// It was meant as an answer, to this request if it says.
     Unreadable(Option<RequestId>, String),
+    /// An error with no id, which may be for a request or for a notification.
+    Nameless(String),
     /// Such as a line of a log.
     Noise,
 }
@@ -34,16 +36,19 @@ pub fn unreadable(id: RequestId, why: &str) -> ServerJsonRpcMessage {
 }
 
 pub fn read(text: &str) -> Reading {
-    static ID: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(r#""id"\s*:\s*"?(\d+)"#).expect("the pattern is valid"));
-    // A server may have printed something before it, with no line break.
-    let text = without_lone_halves(text.find('{').map_or(text, |start| &text[start..]));
+    static ID: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"["']id["']\s*:\s*["']?(\d+)"#).expect("the pattern is valid")
+    });
+    let text = without_lone_halves(
+        text.trim_start_matches(|it: char| it.is_whitespace() || it == '\u{feff}'),
+    );
+    if !text.starts_with('{') {
+        return after_other_output(&text);
+    }
+    let has_key = |key| text.contains(&format!("\"{key}\"")) || text.contains(&format!("'{key}'"));
     let mut message: Value = match serde_json::from_str(&text) {
         Ok(message) => message,
-        Err(_)
-            if !text.contains(r#""jsonrpc""#)
-                || !(text.contains(r#""result""#) || text.contains(r#""error""#)) =>
-        {
+        Err(_) if !(has_key("jsonrpc") && (has_key("result") || has_key("error"))) => {
             return Reading::Noise;
         }
         Err(cause) => {
@@ -53,11 +58,14 @@ pub fn read(text: &str) -> Reading {
         }
     };
     let id = RequestId::deserialize(&message["id"]).ok();
-    if id.is_none() && matches!(message["error"]["code"].as_i64(), Some(-32700 | -32600)) {
-        return Reading::Unreadable(
-            None,
-            format!("it names no request, and says {}", message["error"]["message"]),
-        );
+    if id.is_none()
+        && message["error"]["code"].is_i64()
+        && message.get("jsonrpc").or(message.get("id")).is_some()
+    {
+        return Reading::Nameless(format!(
+            "it names no request, and says {}",
+            message["error"]["message"]
+        ));
     }
     let is_a_reply = id.is_some()
         && message.get("method").is_none()
@@ -71,6 +79,20 @@ pub fn read(text: &str) -> Reading {
             Reading::Unreadable(id, "it has neither a result nor an error".to_owned())
         }
         Err(_) => Reading::Noise,
+    }
+}
+
+/// A server may print something before a reply, with no line break. But so does one that logs the messages
+/// that it gets and sends, so only a whole result of MCP's counts.
+fn after_other_output(line: &str) -> Reading {
+    const RESULT_KEYS: [&str; 5] =
+        ["content", "structuredContent", "tools", "protocolVersion", "supportedVersions"];
+    let rest = &line[line.find('{').unwrap_or(line.len())..];
+    match rest.parse::<Value>() {
+        Ok(message) if RESULT_KEYS.iter().any(|key| message["result"].get(key).is_some()) => {
+            read(rest)
+        }
+        _ => Reading::Noise,
     }
 }
 

@@ -23,7 +23,11 @@ pub struct Stdio {
     lines: FramedRead<ChildStdout, AnyDelimiterCodec>,
     /// The stream reports an end after each line that is too long, and then goes on.
     was_too_long: bool,
+    /// The lines so far of what may be one message.
+    begun: String,
     unanswered: HashSet<RequestId>,
+    /// Those sent since the last reply. Some servers answer each with an error.
+    notifications: usize,
     ready: VecDeque<ServerJsonRpcMessage>,
     pub has_answered: Arc<AtomicBool>,
 }
@@ -36,10 +40,37 @@ impl Stdio {
             input: Arc::new(Mutex::new(Some(input))),
             lines: FramedRead::new(output, codec),
             was_too_long: false,
+            begun: String::new(),
             unanswered: HashSet::new(),
+            notifications: 0,
             ready: VecDeque::new(),
             has_answered: Arc::default(),
         }
+    }
+
+    /// Says whether the server has yet to read what it was sent, as when it is still starting.
+    pub fn is_unread(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let input = self.input.clone();
+        move || input.try_lock().is_ok_and(|pipe| pipe.as_ref().is_some_and(has_bytes))
+    }
+
+    /// The protocol has no line break in a message, but a server may print one all the same.
+    fn read_line(&mut self, line: &str) -> Reading {
+        let reading = reply::read(line);
+        let is_noise = matches!(reading, Reading::Noise);
+        if !is_noise || line.starts_with('{') || self.begun.len() > MAX_MESSAGE_BYTES {
+            self.begun.clear();
+        }
+        let is_last = !self.begun.is_empty()
+            && !line.starts_with([' ', '\t'])
+            && line.trim_end().ends_with('}');
+        if is_noise
+            && (!self.begun.is_empty()
+                || (line.starts_with('{') && !line.trim_end().ends_with('}')))
+        {
+            self.begun.extend([line, "\n"]);
+        }
+        if is_last { reply::read(&std::mem::take(&mut self.begun)) } else { reading }
     }
 
     fn take_in(&mut self, reading: Reading) {
@@ -50,8 +81,10 @@ impl Stdio {
                     JsonRpcMessage::Error(error) => error.id.as_ref(),
                     _ => None,
                 };
-                self.has_answered
-                    .fetch_or(id.is_some_and(|id| self.unanswered.remove(id)), Ordering::Relaxed);
+                if id.is_some_and(|id| self.unanswered.remove(id)) {
+                    self.has_answered.store(true, Ordering::Relaxed);
+                    self.notifications = 0;
+                }
                 self.ready.push_back(*message);
             }
             // One that names no open request could be the answer to any.
@@ -61,9 +94,21 @@ impl Stdio {
                     self.unanswered.extract_if(|open| named.as_ref().is_none_or(|id| id == open));
                 self.ready.extend(failed.map(|id| reply::unreadable(id, &why)));
             }
+            Reading::Nameless(_) if self.notifications > 0 => self.notifications -= 1,
+            Reading::Nameless(why) => self.take_in(Reading::Unreadable(None, why)),
             Reading::Noise => {}
         }
     }
+}
+
+#[cfg(unix)]
+fn has_bytes(pipe: &ChildStdin) -> bool {
+    rustix::io::ioctl_fionread(pipe).is_ok_and(|bytes| bytes > 0)
+}
+
+#[cfg(not(unix))]
+fn has_bytes(_: &ChildStdin) -> bool {
+    false
 }
 
 impl Transport<RoleClient> for Stdio {
@@ -77,6 +122,7 @@ impl Transport<RoleClient> for Stdio {
         match &message {
             JsonRpcMessage::Request(request) => drop(self.unanswered.insert(request.id.clone())),
             JsonRpcMessage::Notification(it) => {
+                self.notifications += 1;
                 if let ClientNotification::CancelledNotification(cancelled) = &it.notification {
                     self.unanswered.retain(|id| Some(id) != cancelled.params.request_id.as_ref());
                 }
@@ -94,7 +140,10 @@ impl Transport<RoleClient> for Stdio {
     async fn receive(&mut self) -> Option<ServerJsonRpcMessage> {
         while self.ready.is_empty() {
             match self.lines.next().await {
-                Some(Ok(line)) => self.take_in(reply::read(&String::from_utf8_lossy(&line))),
+                Some(Ok(line)) => {
+                    let reading = self.read_line(&String::from_utf8_lossy(&line));
+                    self.take_in(reading);
+                }
                 Some(Err(AnyDelimiterCodecError::MaxChunkLengthExceeded)) => {
                     self.was_too_long = true;
                     self.take_in(Reading::Unreadable(

@@ -7,6 +7,7 @@ use std::time::Duration;
 use http::StatusCode;
 
 use super::Api;
+use crate::host::Belonging;
 use crate::run::Slot;
 use crate::store::MAX_TRIES;
 use crate::web::Refusal;
@@ -14,7 +15,7 @@ use crate::{Continuation, Progress, Result};
 
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
 
-/// The runs that this server leaves to someone else. Each was warned of once, or is another project's.
+/// The runs that this server leaves to someone else. Each was warned of once.
 #[derive(Default)]
 pub struct Resumer {
     left: HashSet<String>,
@@ -26,6 +27,9 @@ impl Resumer {
         loop {
             // A store that fails is for the health check to report.
             drop(self.resume_due(&api, true).await);
+            if let Ok(store) = api.host.store().await {
+                drop(store.finish_imports().await);
+            }
             tokio::time::sleep(BETWEEN_LOOKS).await;
         }
     }
@@ -38,19 +42,22 @@ impl Resumer {
         };
         for run in host.store().await?.due_for_resuming().await? {
             let id = run.id;
-            if self.left.contains(&id)
-                || matches!(host.check_is_own(&id).await, Err(crate::Error::Conflict(_)))
-            {
+            if self.left.contains(&id) {
                 left.insert(id);
                 continue;
             }
-            if run.tries >= MAX_TRIES {
-                warn(
-                    &id,
-                    &format!(
-                        "it was interrupted again after each of {MAX_TRIES} tries. `bulkhead resume {id}` tries once more"
-                    ),
-                );
+            let why_not = match host.belonging(&id).await {
+                Ok(Belonging::Other(file) | Belonging::Unknown(file)) => Some(format!(
+                    "it was started with {}, which is not this server's manifest",
+                    file.display()
+                )),
+                _ if run.tries >= MAX_TRIES => Some(format!(
+                    "it was interrupted again after each of {MAX_TRIES} tries. `bulkhead resume {id}` tries once more"
+                )),
+                _ => None,
+            };
+            if let Some(why) = why_not {
+                warn(&id, &why);
                 left.insert(id);
                 continue;
             }
@@ -75,7 +82,12 @@ impl Resumer {
 /// Returns once the run is going on. Any refusal but 400 may pass.
 async fn resume(api: &Api, id: String, slot: Slot) -> Result<(), Refusal> {
     api.driver.check_is_open()?;
-    let (host, retry) = (api.host.clone(), Continuation::retry(Some(slot)).by("the server"));
+    // A manifest that is broken now may be in the middle of an edit.
+    let host = api
+        .host
+        .as_edited()
+        .map_err(|cause| Refusal::new(StatusCode::CONFLICT, cause.to_string()))?;
+    let retry = Continuation::retry(Some(slot)).by("the server");
     let work = |follower| async move { host.proceed(&id, retry.followed_by(follower)).await };
     api.driver.drive(false, work).next().await.map(drop)
 }

@@ -157,11 +157,14 @@ pub async fn proceed(
     let said =
         reason.into_iter().fold(by.into_iter().fold(said, Continuation::by), Continuation::reason);
     // To end a run takes nothing of its project's, and must work on a server that is stopping.
-    if action != "cancel" {
+    let host = if action == "cancel" {
+        api.host.clone()
+    } else {
         api.driver.check_is_open()?;
         api.host.check_is_own(&id).await?;
-    }
-    let (manner, host) = (Manner::of(&headers), api.host.clone());
+        api.host.as_edited()?
+    };
+    let manner = Manner::of(&headers);
     let work =
         |follower| async move { host.proceed(&id, said.served().followed_by(follower)).await };
     manner.answer(&api.host, api.driver.drive(manner == Manner::Stream, work)).await

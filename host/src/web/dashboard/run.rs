@@ -218,15 +218,9 @@ pub async fn decide(
     };
     let word = said.call.into_iter().fold(word.by("the dashboard"), Continuation::call);
     let word = if said.text.trim().is_empty() { word } else { word.reason(said.text) };
-    let (own, page) = (dashboard.host.clone(), format!("/{}/runs/{id}", dashboard.token));
-    let host = own.for_run(whole_run_id(&id)?).await?;
-    let going_on = |follower| async move {
-        let run = host.proceed(&id, word.followed_by(follower)).await;
-        if !host.is(&own) {
-            host.shutdown().await;
-        }
-        run
-    };
+    let page = format!("/{}/runs/{id}", dashboard.token);
+    let host = dashboard.host.for_run(whole_run_id(&id)?).await?;
+    let going_on = |follower| async move { host.proceed(&id, word.followed_by(follower)).await };
     dashboard.driver.check_is_open()?;
     dashboard.driver.drive(false, going_on).next().await?;
     Ok(Redirect::to(&page))
