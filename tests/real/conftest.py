@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from harness import WORK, Project
 
+pytest.register_assert_rewrite("mcp_tools")
+
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "slow: takes minutes or a large install, so CI skips it")

@@ -13,11 +13,12 @@ once() {
   echo "$versions" >"$folder/.installed"
 }
 
-install_python() {
+install_venv() {
   python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --disable-pip-version-check \
-    --requirement tests/real/requirements-suite.txt
+  "$1/bin/pip" install --quiet --disable-pip-version-check "${@:2}"
 }
+
+install_python() { install_venv "$1" --requirement tests/real/requirements-suite.txt; }
 
 install_npm() {
   npm install --prefix "$1" --save-exact --ignore-scripts --no-audit --no-fund --loglevel error \

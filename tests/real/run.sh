@@ -24,15 +24,19 @@ install_servers() {
     "$1/node_modules/@modelcontextprotocol/server-everything/dist/transports/streamableHttp.js"
 }
 
+# Its SDK is from before the newer handshake, so it can't share the tests' own environment.
+old_sdk=(mcp-server-time==0.6.2 mcp==1.6.0 pydantic==2.11.10)
+install_old_sdk() { install_venv "$1" "${old_sdk[@]}"; }
+
 phoenix=(arize-phoenix==20.26.1 'opentelemetry-sdk<1.46')
 install_phoenix() {
-  python3 -m venv "$1"
-  "$1/bin/pip" install --quiet --disable-pip-version-check "${phoenix[@]}"
+  install_venv "$1" "${phoenix[@]}"
   # No setting keeps its gRPC listener on loopback.
   sed -i.orig 's/\[::\]:/127.0.0.1:/' "$1"/lib/python*/site-packages/phoenix/server/grpc_server.py
 }
 
 once npm "${servers[*]}" install_servers
+once old-sdk "${old_sdk[*]}" install_old_sdk
 need chromium
 need ps procps
 need shellcheck

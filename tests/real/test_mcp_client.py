@@ -14,48 +14,29 @@ from harness import (
     NPM_BIN,
     STOPPED,
     WAITING,
-    Json,
+    WORK,
     Project,
     call,
     events,
     free_port,
     running,
-    say,
     wait_until,
 )
+from mcp_tools import (
+    ALLOW_WRITES,
+    DONE,
+    IMPATIENT,
+    MOCK_TOOLS,
+    READS,
+    disclosed,
+    mock,
+    mock_log,
+    received,
+    results,
+    server,
+)
 
-READS = 'side_effect = "read"\n'
-IMPATIENT = "[limits]\ntool_timeout_s = 3\n"
-DONE = say("Done.")
 KEY = "correct-horse-battery-staple"
-MOCK_TOOLS = ["die", "echo", "environment", "fail", "hang", "notes_read", "order", "reject"]
-
-
-def server(*command: str | Path) -> str:
-    return f"[[tools]]\nmcp = {json.dumps([str(word) for word in command])}\n"
-
-
-def mock(*flags: str) -> str:
-    return server(sys.executable, HERE / "mock_mcp.py", *flags)
-
-
-def mock_log(project: Project, key: str) -> list[Json]:
-    log = project.path / "mock.jsonl"
-    lines = log.read_text(encoding="utf-8").splitlines() if log.exists() else []
-    return [entry for entry in map(json.loads, lines) if key in entry]
-
-
-def received(project: Project) -> list[str]:
-    """The tools that the mock was asked to call."""
-    return [entry["tool"] for entry in mock_log(project, "tool")]
-
-
-def disclosed(run: Json) -> list[str]:
-    return sorted(events(run, "context_built")[0]["toolsDisclosed"])
-
-
-def results(run: Json) -> list[tuple[str, str]]:
-    return [(it["status"], it["content"]) for it in events(run, "tool_result")]
 
 
 def assert_key_is_nowhere(project: Project, printed: object) -> None:
@@ -170,6 +151,21 @@ class TestPythonSdkServer:
         # Only the key itself is scrubbed, so it did arrive.
         assert results(run) == [*self.RESULTS, ("ok", "Bearer [redacted]"), ("ok", "[redacted]")]
         assert_key_is_nowhere(project, run)
+
+
+class TestTimeServerOnAnOldSdk:
+    """That SDK does not survive a method that it doesn't know, such as the newer handshake's."""
+
+    TABLE = server(WORK / "old-sdk/bin/mcp-server-time", "--local-timezone", "UTC") + READS
+
+    def test_the_agent_converts_a_time(self, project: Project) -> None:
+        convert = call(
+            "convert_time", source_timezone="UTC", time="12:00", target_timezone="Asia/Tokyo"
+        )
+        project.script(self.TABLE, convert, DONE)
+        [(status, content)] = results(project.json())
+        assert status == "ok"
+        assert json.loads(content)["target"]["datetime"].endswith("T21:00:00+09:00")
 
 
 class TestToolList:
@@ -311,7 +307,7 @@ class TestFaults:
 
     @pytest.mark.parametrize("tool", ["hang", "die"])
     def test_a_write_that_is_cut_short_is_in_doubt(self, project: Project, tool: str) -> None:
-        project.script(mock() + '[policy]\nwrite = "allow"\n' + IMPATIENT, call(tool), DONE)
+        project.script(mock() + ALLOW_WRITES + IMPATIENT, call(tool), DONE)
         assert [it["kind"] for it in project.json(code=WAITING)["waiting"]] == ["in_doubt"]
         assert project.json("resolve", "last", "--happened")["answer"] == "Done."
         assert received(project) == [tool]
