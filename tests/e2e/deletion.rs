@@ -264,7 +264,7 @@ fn a_user_with_too_much_for_one_transaction_is_forgotten_whole() {
 fn erasing_does_no_harm_to_a_store_that_an_operator_has_tuned() {
     for tuning in ["auto_vacuum = FULL", "page_size = 8192"] {
         let project = Project::puppet("");
-        let entry = |n| json!({ "id": format!("e{n}"), "scope": "user", "owner": (["ana", "bo"][n % 2]), "text": ([WORD, "kept"][n % 2].repeat(n % 300 + 1)) });
+        let entry = |n: usize| json!({ "id": format!("e{n}"), "scope": "user", "owner": (["ana", "bo"][n % 2]), "text": ([WORD, "kept"][n % 2].repeat(n % 300 + 1)) });
         project.import(&[], &[entry(1)]).exits(0);
         let tune = format!("PRAGMA journal_mode = DELETE; PRAGMA {tuning}; VACUUM");
         project.database().execute_batch(&tune).unwrap();

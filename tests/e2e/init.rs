@@ -13,12 +13,11 @@ fn a_new_project_runs_and_passes_its_evals_with_no_toolchain() {
 #[test]
 fn a_new_project_tells_its_model_of_a_misspelt_tool() {
     let project = Project::bare();
-    project.cli(&["init", "."]).exits(0);
-    let manifest: String = project.read("bulkhead.toml");
-    let script = manifest.lines().find_map(|it| it.strip_prefix("script = \"")?.split('"').next());
+    project.cli(&["init", "demo"]).exits(0);
     let replies = json!([calling(&[("no_such_tool", json!({}))]), saying("done")]);
-    project.write(script.unwrap(), replies.to_string());
-    assert_eq!(statuses(&project.json(&[]).stops("success").data("tool_result")), ["error"]);
+    project.write("demo/replies.json", replies.to_string());
+    let run = project.json(&["--manifest", "demo/bulkhead.toml"]).stops("success");
+    assert_eq!(statuses(&run.data("tool_result")), ["error"]);
 }
 
 #[test]

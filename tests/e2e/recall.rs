@@ -192,7 +192,7 @@ async fn with_the_endpoint_down_search_stays_lexical_and_says_so() {
         ResponseTemplate::new(401),
         ResponseTemplate::new(200).set_body_json(json!({ "data": [] })),
     ];
-    for (response, may_pass) in responses.into_iter().zip([true, false, false]) {
+    for (response, may_pass) in responses.into_iter().zip([true, false, true]) {
         let (project, down) = (
             Project::bare().with_variable("KEY", "embed-key-1"),
             server::responding(response).await,

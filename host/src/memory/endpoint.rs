@@ -68,7 +68,7 @@ impl Endpoint {
                 Ok(mut vectors) => return Ok(vectors.remove(0)),
                 // It may have been one odd reply.
                 Err(Failed::Texts(why)) if retries.failures == 0 => {
-                    pause(&mut retries, &why, None).await?
+                    pause(&mut retries, &why, None).await?;
                 }
                 Err(Failed::Texts(why) | Failed::ForGood(why)) => return Err(Error::Host(why)),
                 Err(Failed::Either(why)) => pause(&mut retries, &why, None).await?,
@@ -88,7 +88,7 @@ impl Endpoint {
             match (self.with_retries(&batch, patience, &mut blames_texts).await?, &batch[..]) {
                 (Ok(vectors), _) => made.extend(vectors.into_iter().map(Embedded::Whole)),
                 (Err(why), [text]) => {
-                    made.push(self.start_of(text, why, patience, &mut blames_texts).await?)
+                    made.push(self.start_of(text, why, patience, &mut blames_texts).await?);
                 }
                 (Err(_), _) => {
                     let (first, second) = batch.split_at(batch.len() / 2);

@@ -120,7 +120,7 @@ impl Calls {
             Some(call) if piece.name.is_empty() && !call.ends_before(&piece) => {
                 if call.would_lose_its_arguments_to(&piece) {
                     let (name, index) = (call.name.clone(), call.index.clone());
-                    self.0.push(Call { name, index, ..piece });
+                    self.0.push(Call { index, name, ..piece });
                 } else {
                     call.add(piece);
                 }
