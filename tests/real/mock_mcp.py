@@ -40,6 +40,7 @@ parser.add_argument("--log-lines", action="store_true", help="print each line in
 parser.add_argument("--echo-requests", action="store_true", help="print each line in, as it is")
 parser.add_argument("--answer-notifications", action="store_true", help="with an error")
 parser.add_argument("--null-id-on", metavar="METHOD", help="answer it with an error with no id")
+parser.add_argument("--twice", action="store_true", help="print each reply twice")
 parser.add_argument("--start-after", type=float, default=0, metavar="SECONDS")
 parser.add_argument("--hang-on", metavar="METHOD")
 parser.add_argument("--die-on", metavar="METHOD")
@@ -144,7 +145,8 @@ def spell(reply: Json, how: object) -> str:
 def send(line: str) -> None:
     if options.log_lines:
         print(f"Sending: {line}")
-    print(line, flush=True)
+    for _ in range(2 if options.twice else 1):
+        print(line, flush=True)
 
 
 def make_noise() -> None:

@@ -22,6 +22,8 @@ from mcp_tools import (
     results,
 )
 
+ENDLESS = "[limits]\ntool_timeout_s = 3600\ntimeout_s = 3600\n"
+
 
 def starts(project: Project) -> int:
     return len(mock_log(project, "pids"))
@@ -30,8 +32,8 @@ def starts(project: Project) -> int:
 class TestStart:
     @pytest.mark.parametrize(
         ("fault", "limits"),
-        [("--die-on", PATIENT), ("--hang-on", IMPATIENT)],
-        ids=["dies", "hangs"],
+        [("--die-on", PATIENT), ("--hang-on", IMPATIENT), ("--hang-on", ENDLESS)],
+        ids=["dies", "hangs", "hangs with no timeout near"],
     )
     def test_a_server_that_discovery_breaks_starts_again_without_it(
         self, project: Project, fault: str, limits: str
@@ -44,7 +46,8 @@ class TestStart:
 
     # The slow start outlasts the silence after which a server counts as hung.
     @pytest.mark.parametrize(
-        "flag", ["--start-after=14", "--answer-notifications", "--null-id-on=server/discover"]
+        "flag",
+        ["--start-after=14", "--answer-notifications", "--null-id-on=server/discover", "--twice"],
     )
     def test_a_server_that_is_only_slow_or_fussy_starts_once(
         self, project: Project, flag: str

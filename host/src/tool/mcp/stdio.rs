@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use futures_util::StreamExt;
 use rmcp::RoleClient;
@@ -25,7 +25,9 @@ pub struct Stdio {
     was_too_long: bool,
     /// The lines so far of what may be one message.
     begun: String,
+    sent_bytes: Arc<AtomicU64>,
     unanswered: HashSet<RequestId>,
+    last_answered: Option<RequestId>,
     /// Those sent since the last reply. Some servers answer each with an error.
     notifications: usize,
     ready: VecDeque<ServerJsonRpcMessage>,
@@ -41,17 +43,21 @@ impl Stdio {
             lines: FramedRead::new(output, codec),
             was_too_long: false,
             begun: String::new(),
+            sent_bytes: Arc::default(),
             unanswered: HashSet::new(),
+            last_answered: None,
             notifications: 0,
             ready: VecDeque::new(),
             has_answered: Arc::default(),
         }
     }
 
-    /// Says whether the server has yet to read what it was sent, as when it is still starting.
+    /// Says whether the server has read none of what it was sent, as when it is still starting.
     pub fn is_unread(&self) -> impl Fn() -> bool + Send + Sync + use<> {
-        let input = self.input.clone();
-        move || input.try_lock().is_ok_and(|pipe| pipe.as_ref().is_some_and(has_bytes))
+        let (input, sent) = (self.input.clone(), self.sent_bytes.clone());
+        let has_all =
+            move |pipe: &ChildStdin| unread_bytes(pipe) >= sent.load(Ordering::SeqCst).max(1);
+        move || input.try_lock().is_ok_and(|pipe| pipe.as_ref().is_some_and(&has_all))
     }
 
     /// The protocol has no line break in a message, but a server may print one all the same.
@@ -81,7 +87,12 @@ impl Stdio {
                     JsonRpcMessage::Error(error) => error.id.as_ref(),
                     _ => None,
                 };
+                // A second reply would be taken for the next request's.
+                if id.is_some() && id == self.last_answered.as_ref() {
+                    return;
+                }
                 if id.is_some_and(|id| self.unanswered.remove(id)) {
+                    self.last_answered = id.cloned();
                     self.has_answered.store(true, Ordering::Relaxed);
                     self.notifications = 0;
                 }
@@ -102,13 +113,13 @@ impl Stdio {
 }
 
 #[cfg(unix)]
-fn has_bytes(pipe: &ChildStdin) -> bool {
-    rustix::io::ioctl_fionread(pipe).is_ok_and(|bytes| bytes > 0)
+fn unread_bytes(pipe: &ChildStdin) -> u64 {
+    rustix::io::ioctl_fionread(pipe).unwrap_or(0)
 }
 
 #[cfg(not(unix))]
-fn has_bytes(_: &ChildStdin) -> bool {
-    false
+fn unread_bytes(_: &ChildStdin) -> u64 {
+    0
 }
 
 impl Transport<RoleClient> for Stdio {
@@ -129,11 +140,13 @@ impl Transport<RoleClient> for Stdio {
             }
             _ => {}
         }
-        let input = self.input.clone();
+        let (input, sent) = (self.input.clone(), self.sent_bytes.clone());
         async move {
             let mut line = serde_json::to_vec(&message)?;
             line.push(b'\n');
-            input.lock().await.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(&line).await
+            let mut input = input.lock().await;
+            sent.fetch_add(line.len() as u64, Ordering::SeqCst);
+            input.as_mut().ok_or(io::ErrorKind::BrokenPipe)?.write_all(&line).await
         }
     }
 
