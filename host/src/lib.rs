@@ -13,55 +13,55 @@
 //! # }
 //! ```
 
-mod capability;
-#[doc(hidden)]
-pub mod cli;
-mod error;
-mod eval;
-mod event;
-mod files;
-mod host;
-mod init;
-mod json;
-mod manifest;
-mod mcp;
-mod memory;
-mod model;
-mod names;
-mod net;
-mod present;
-mod progress;
+mod base;
+#[cfg(feature = "cli")]
+mod frontend;
+mod library;
 mod run;
-mod sandbox;
-mod secret;
-mod store;
-mod telemetry;
-mod terms;
-mod time;
-mod tool;
-mod trace;
-mod vocabulary;
-mod web;
+mod services;
+mod storage;
 
 /// For linking a [`Capability`] of your own.
 pub use wasmtime;
 
-pub use capability::{CallInfo, Capability, GuestState, JournalledInterface};
-pub use error::{Error, Result};
-pub use eval::{CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Severity};
-pub use event::Event;
-pub use host::{
-    Agent, AgentOptions, DEFAULT_TENANT, Exported, Host, HostBuilder, Replay, RunOptions, RunRef,
+pub use base::error::{Error, Result};
+pub use base::manifest::{Binding, Limit, Manifest, ManifestBuilder};
+pub use base::run_error::RunError;
+pub use base::types::{
+    EventType, Scope, SideEffect, Source, StopReason, Tier, ToolSpec, ToolStatus, Verdict, WaitKind,
 };
-pub use manifest::{Binding, Limit, Manifest};
-pub use memory::{Memory, MemoryFilter};
-pub use progress::Progress;
-pub use run::{Comparison, Continuation, Run, WaitKind, Waiting, WrapperSpan};
-pub use sandbox::{Import, Inspection, Role};
-pub use store::{
-    Entry, EntryOrigin, EntryState, Forget, Forgotten, Imported, Pruned, Receipt, RunFilter,
-    RunSummary,
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use frontend::cli;
+pub use library::eval::{
+    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Incident, Severity,
 };
-pub use tool::NativeTool;
-pub use trace::{Divergence, Happening, Usage};
-pub use vocabulary::{EventType, Scope, SideEffect, Source, StopReason, Tier};
+#[cfg(feature = "fuzzing")]
+#[doc(hidden)]
+pub use library::fuzzing;
+pub use library::host::{
+    Agent, AgentOptions, Audit, DEFAULT_TENANT, Exported, Figures, Host, HostBuilder, Party,
+    Percentiles, Replay, Resumer, RunOptions, RunRef, Stats, ToolSession,
+};
+pub use library::init::create as create_project;
+pub use run::{Comparison, Continuation, Run, Waiting, WrapperSpan};
+pub use services::capability::{CallInfo, Capability, GuestState, JournalledInterface};
+pub use services::memory::{Memory, MemoryFilter};
+pub use services::sandbox::{Import, Inspection, Role};
+pub use services::tool::NativeTool;
+pub use storage::journal::{Event, Follower, Progress};
+pub use storage::record::{self, Divergence, Happening, Record, Usage};
+pub use storage::store::{
+    Entry, EntryOrigin, EntryState, EvalOutcome, EvalSummary, Forget, Forgotten, Imported,
+    Provenance, Pruned, Receipt, Rollback, RunFilter, RunSummary,
+};
+
+/// Reading what people type, with the same hints as the library's own errors.
+pub mod input {
+    pub use crate::base::names::{explain_json, suggest};
+    pub use crate::base::time::parse_moment;
+}
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct EmbeddingGuide;

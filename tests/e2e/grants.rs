@@ -228,15 +228,51 @@ fn inspect_reads_the_binary() {
     assert!(!project.path(".bulkhead").exists());
 }
 
+/// Each also runs with what it imports, and is refused with any one grant less.
 #[test]
 fn every_committed_guest_is_run_by_a_test() {
-    let sources = std::fs::read_dir(repository().join("tests/e2e"))
-        .unwrap()
-        .chain(std::fs::read_dir(repository().join("tests/e2e/support")).unwrap());
-    let tests: String =
-        sources.filter_map(|file| std::fs::read_to_string(file.unwrap().path()).ok()).collect();
-    for guest in std::fs::read_dir(Project::bare().path("guests")).unwrap() {
+    let project = Project::puppet("");
+    project.write("script.json", json!([saying("done")]).to_string());
+    let manifest = project.read("bulkhead.toml");
+    for guest in std::fs::read_dir(project.path("guests")).unwrap() {
         let path = format!("guests/{}", guest.unwrap().file_name().display());
-        assert!(tests.contains(&path), "no test names {path}");
+        let inspection = project.json(&["inspect", &path]).value();
+        let needed: Vec<String> =
+            serde_json::from_value(inspection["grantsNeeded"].clone()).unwrap();
+        let run_with = |grants: &[String]| {
+            let named: Vec<_> = grants.iter().filter(|it| *it != "wasi:http").collect();
+            let table = if inspection["exports"][0] == "agent" {
+                format!(
+                    "[agent]\ncomponent = '{path}'\ngrants = {named:?}\n[model]\nscript = 'script.json'"
+                )
+            } else {
+                let http = if named.len() < grants.len() {
+                    "[{ origin = 'http://127.0.0.1' }]"
+                } else {
+                    "[]"
+                };
+                format!(
+                    "{manifest}[[tools]]\ncomponent = '{path}'\ngrants = {named:?}\nhttp = {http}"
+                )
+            };
+            project.write("bulkhead.toml", table);
+            project.order(&json!([]))
+        };
+        // One that imports what no grant provides has the refusal as its only run.
+        if inspection["imports"].as_array().unwrap().iter().any(|it| it["kind"] == "unknown") {
+            assert_contains(&run_with(&needed).error(3), "no grant provides");
+            continue;
+        }
+        assert!(!run_with(&needed).data("decision").is_empty(), "{path}");
+        for left_out in &needed {
+            // An interface for all tiers stands for those of each.
+            let tier = left_out.split_once('-').map(|(verb, _)| format!("{verb}-memory"));
+            let rest: Vec<_> = needed
+                .iter()
+                .filter(|it| *it != left_out && Some(*it) != tier.as_ref())
+                .cloned()
+                .collect();
+            assert_contains(&run_with(&rest).error(3), "not granted");
+        }
     }
 }

@@ -86,7 +86,7 @@ fn a_bad_last_line_or_a_kill_takes_all_of_it_back() {
         assert_nothing_is_imported(&project);
         project.import(&[], &[line(0, "old").parse().unwrap()]).exits(0);
         assert_eq!(
-            ["entries", "imports", "replacements", "shelves"].map(|it| count(&project, it)),
+            ["entries", "imports", "replacements", "partitions"].map(|it| count(&project, it)),
             [1, 0, 0, 1]
         );
         assert_eq!(project.search(&["so on"]), "n0");

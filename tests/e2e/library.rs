@@ -210,15 +210,26 @@ async fn a_run_of_which_nothing_could_be_stored_is_an_error() {
 
 #[tokio::test]
 async fn a_users_run_is_stored_before_its_agent_starts_so_that_forgetting_finds_it() {
-    let project = Project::puppet("");
-    let host = project.builder().build().unwrap();
-    let agent = host.agent(AgentOptions::default()).await.unwrap();
-    let options = RunOptions::default().user("ana").goal(r#"[["answer", "hello"]]"#);
-    host.run(&agent, options.clone()).await.unwrap();
-
-    let fault = "CREATE TRIGGER fault BEFORE INSERT ON records WHEN new.seq > 0 BEGIN SELECT RAISE(FAIL, 'no room'); END";
-    project.database().execute_batch(fault).unwrap();
-    let run = host.run(&agent, options).await.unwrap();
-    assert_eq!(run.stop_reason, Some(StopReason::Interrupted));
-    assert_eq!(project.runs()[0]["runId"], run.run_id);
+    let (project, found) = (with_notes_guest(), Arc::new(Mutex::new(Vec::new())));
+    // This kind of capability makes no commit, so it sees just what was stored before the agent started.
+    let (file, seen) = (project.path(".bulkhead/bulkhead.db"), found.clone());
+    let capability = Capability::new("examples:notes/scratch-notes", "keep notes", move |linker| {
+        let (file, seen) = (file.clone(), seen.clone());
+        linker.instance("examples:notes/scratch-notes@0.1.0")?.func_wrap(
+            "write",
+            move |_, _: (String,)| {
+                let sql = "SELECT user, records FROM runs";
+                let run =
+                    rusqlite::Connection::open(&file)?.query_row(sql, [], |row| row.try_into());
+                seen.lock().unwrap().push(run.ok());
+                Ok((Ok::<_, WriteError>(String::new()),))
+            },
+        )
+    });
+    let host = project.builder().capability(capability).build().unwrap();
+    let options =
+        AgentOptions::default().component(project.path("notes.wasm")).grant("scratch-notes");
+    let agent = host.agent(options).await.unwrap();
+    host.run(&agent, RunOptions::default().user("ana")).await.unwrap();
+    assert_eq!(*found.lock().unwrap(), [Some(("ana".to_owned(), 1_u32))]);
 }

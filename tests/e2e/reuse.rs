@@ -68,3 +68,24 @@ async fn more_runs_than_the_pool_has_slots_go_on_at_once() {
         assert_eq!(run.stop_reason, Some(StopReason::Success), "{:?}", run.why);
     }
 }
+
+#[test]
+fn the_cache_drops_its_own_files_after_a_month_of_no_use() {
+    let project = Project::bare().with_variable("BULKHEAD_CACHE_DIR", "cache");
+    let (folder, name) = ("a".repeat(16), "b".repeat(64));
+    let files = [
+        (format!("cache/{folder}/{name}.cwasm"), 31),
+        (format!("cache/{folder}/{name}.json"), 29),
+        (format!("cache/{folder}/notes.json"), 31),
+        (format!("cache/mine/{name}.json"), 31),
+    ];
+    for (path, days) in &files {
+        project.write(path, "");
+        let then = std::time::SystemTime::now() - std::time::Duration::from_hours(days * 24);
+        let times = std::fs::FileTimes::new().set_accessed(then).set_modified(then);
+        std::fs::File::open(project.path(path)).unwrap().set_times(times).unwrap();
+    }
+    project.write_wat("new.wasm", "(component)");
+    project.cli(&["inspect", "new.wasm"]).exits(0);
+    assert_eq!(files.map(|(path, _)| project.path(&path).exists()), [false, true, true, true]);
+}

@@ -181,16 +181,29 @@ async fn a_full_server_says_429_and_a_client_that_hangs_up_loses_nothing() {
 async fn turns_of_a_thread_go_one_at_a_time_and_other_threads_go_on() {
     let model = HeldModel::start();
     let project = on(&model);
-    let api = Served::api(&project, &[]);
+    let api = Served::api(&project, &["--max-runs", "4"]);
     let turn = |user: &str| json!({ "goal": "Hello.", "user": user, "thread": "t" });
     let first = begin(&api, &turn("ana")).await;
     wait_until(|| model.requests() == 1);
-    let second = tokio::spawn(api.post("/v1/runs", &turn("ana")).send());
+    // The line has room for one, so the refusal of either shows that the other has arrived and waits.
+    let mut later: tokio::task::JoinSet<_> =
+        (0..2).map(|_| api.post("/v1/runs", &turn("ana")).send()).collect();
+    let more_have_begun = async {
+        while model.requests() == 1 {
+            tokio::time::sleep(std::time::Duration::from_millis(5)).await;
+        }
+    };
+    let refused = tokio::select! {
+        refused = later.join_next() => refused.unwrap().unwrap().unwrap(),
+        () = more_have_begun => panic!("two turns of a thread went on at once"),
+    };
+    assert_eq!(refused.status(), 429);
     begin(&api, &turn("bob")).await;
     wait_until(|| model.requests() >= 2);
+    assert_eq!(project.runs().len(), 2);
     model.release();
 
-    let second: Value = second.await.unwrap().unwrap().json().await.unwrap();
+    let second: Value = later.join_next().await.unwrap().unwrap().unwrap().json().await.unwrap();
     let first = at_its_stop(&api, &first).await;
     let events = |run: &Value| run["events"].as_array().unwrap().clone();
     let packet = events(&second).into_iter().find(|it| it["type"] == "context_built").unwrap();

@@ -116,6 +116,12 @@ fn obey(order: &Value, context: &Context) -> Value {
             event_sink::emit(&event_sink::Event::Custom(custom), "told to");
             Value::Null
         }
+        // All of the host's own words go into the chat.
+        "model-on-packet" => {
+            let told = format!("{} {}", context.state_summary, SEEN.with_borrow(|it| json!(it)));
+            obey(&json!(["model", told]), context);
+            json!(context.state_summary)
+        }
         "model" => match model::complete(&[model::Message::User(text(&order[1]))], &[]) {
             Ok(reply) => json!(reply.message.content),
             Err(error) => json!({ "error": error.to_string() }),

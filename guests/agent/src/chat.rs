@@ -1,7 +1,8 @@
 use bulkhead_guest::model::{AssistantMessage, Message, ToolMessage};
-use bulkhead_guest::{Context, Observation, Status, ToolSpec, Value, events};
+use bulkhead_guest::{Context, Observation, ToolSpec, Value, events};
 
-use crate::{cut, history};
+use crate::cut;
+use crate::history::{self, result_text};
 
 const BYTES_PER_TOKEN: usize = 4;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
@@ -132,14 +133,6 @@ impl Chat {
         } else {
             cut::to_fit(results, room / 2)
         }
-    }
-}
-
-pub fn result_text(status: Status, content: &str) -> String {
-    match status {
-        Status::Ok => content.to_owned(),
-        Status::Refused => format!("Refused: {content}"),
-        Status::Error => format!("Error: {content}"),
     }
 }
 

@@ -1,9 +1,7 @@
 //! A thread's earlier turns, as chat messages.
 
-use bulkhead_guest::Turn;
 use bulkhead_guest::model::{AssistantMessage, Message, ModelCall, ToolMessage};
-
-use crate::chat::result_text;
+use bulkhead_guest::{Status, Turn};
 
 pub fn messages(turns: &[Turn]) -> Vec<Message> {
     let assistant =
@@ -33,4 +31,12 @@ pub fn messages(turns: &[Turn]) -> Vec<Message> {
         messages.push(assistant(Some(turn.answer.clone().unwrap_or_else(ending)), Vec::new()));
     }
     messages
+}
+
+pub fn result_text(status: Status, content: &str) -> String {
+    match status {
+        Status::Ok => content.to_owned(),
+        Status::Refused => format!("Refused: {content}"),
+        Status::Error => format!("Error: {content}"),
+    }
 }

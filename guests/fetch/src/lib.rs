@@ -51,8 +51,10 @@ async fn get(url: String) -> Result<String, Error> {
             uri = within_origin(&uri, location).ok_or_else(elsewhere)?;
             continue;
         }
-        let kind =
-            response.headers().get("content-type").and_then(|it| it.to_str().ok()?.replace(' ', "").parse().ok());
+        let kind = response
+            .headers()
+            .get("content-type")
+            .and_then(|it| it.to_str().ok()?.replace(' ', "").parse().ok());
         let body = as_text(kind.as_ref(), response.body_mut().contents().await?);
         return if status.is_success() {
             Ok(body)

@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Recording;
-use crate::error::{Error, Result, bad_input};
-use crate::files::{self, MIB};
-use crate::secret::is_masking_of;
-use crate::store::Record;
-use crate::vocabulary::{EventType, StopReason};
+use super::view::Recording;
+use crate::base::error::{Error, Result, bad_input};
+use crate::base::files::{self, MIB};
+use crate::base::secret::is_masking_of;
+use crate::base::types::{EventType, StopReason};
+use crate::storage::record::{Line, Row};
 
 const FORMAT: &str = "bulkhead-bundle";
 const VERSION: u32 = 1;
@@ -105,7 +105,7 @@ impl File {
 impl Bundle {
     /// The file appears whole or not at all, and only its owner can read it.
     pub fn write(&self, path: &Path) -> Result<()> {
-        let record = |(index, line): (usize, &Record<Arc<RawValue>>)| FileRecord {
+        let record = |(index, line): (usize, &Line)| FileRecord {
             seq: line.seq,
             step: line.step,
             call: line.call,
@@ -148,13 +148,16 @@ impl Bundle {
     }
 
     pub fn read(path: &Path) -> Result<Self> {
-        let (name, text) = (path.display(), files::read_text(path, MAX_FILE_MIB)?);
+        Self::parse(&path.to_string_lossy(), &files::read_text(path, MAX_FILE_MIB)?)
+    }
+
+    pub fn parse(name: &str, text: &str) -> Result<Self> {
         let damaged = |cause: &dyn std::fmt::Display| {
             bad_input!(
                 "{name} is not a whole Bulkhead bundle: {cause}. Make one with `bulkhead export`"
             )
         };
-        let label: Label = serde_json::from_str(&text).map_err(|cause| damaged(&cause))?;
+        let label: Label = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
         if label.format != FORMAT {
             return Err(damaged(&"it has another format"));
         }
@@ -165,7 +168,7 @@ impl Bundle {
             ));
         }
 
-        let file: File = serde_json::from_str(&text).map_err(|cause| damaged(&cause))?;
+        let file: File = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
         // The id is printed in commands for a person to run.
         if !(1..=64).contains(&file.run_id.len())
             || !file.run_id.bytes().all(|byte| byte.is_ascii_hexdigit())
@@ -177,7 +180,7 @@ impl Bundle {
         let recording = |data: fn(&FileRecord) -> &Arc<RawValue>| {
             let line = |record: &FileRecord| {
                 let FileRecord { seq, step, call, kind, at, duration_us, .. } = *record;
-                Record {
+                Row {
                     seq,
                     step,
                     call,

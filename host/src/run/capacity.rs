@@ -1,12 +1,14 @@
 //! Room for runs: how many go on at once, and the line of turns that wait for their thread.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::error::{Error, Result};
-use crate::store::Owner;
+use crate::base::error::{Error, Result};
+use crate::base::run_error::RunError;
+use crate::storage::store::Owner;
 
 /// So many requests may wait on even the smallest server.
 const LEAST_WAITING: usize = 16;
@@ -56,19 +58,13 @@ impl Capacity {
         });
     }
 
-    fn lines(&self) -> MutexGuard<'_, HashMap<Owner, Line>> {
-        self.lines.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn take(&self, from: fn(&Bounds) -> &Arc<Semaphore>, if_none: &str) -> Result<Slot> {
+    fn take(&self, from: fn(&Bounds) -> &Arc<Semaphore>) -> Option<Slot> {
         let permit = self.bounds.get().map(|bounds| from(bounds).clone().try_acquire_owned());
-        let permit =
-            permit.transpose().map_err(|_| Error::Busy(format!("{if_none}. Try again shortly")))?;
-        Ok(Slot { _permit: permit.map(Arc::new) })
+        Some(Slot { _permit: permit.transpose().ok()?.map(Arc::new) })
     }
 
-    pub fn slot(&self) -> Result<Slot> {
-        self.take(|it| &it.running, "as many runs are going on as --max-runs allows")
+    pub fn slot(&self) -> Result<Slot, RunError> {
+        self.take(|it| &it.running).ok_or(RunError::TooManyRuns)
     }
 
     /// It comes before any request that asks later.
@@ -83,16 +79,18 @@ impl Capacity {
 
     /// For a request that waits for a run which has its slot already.
     pub fn room_to_wait(&self) -> Result<Slot> {
-        self.take(|it| &it.waiting, "too many requests wait for other runs")
+        let busy =
+            || Error::Busy("too many requests wait for other runs. Try again shortly".to_owned());
+        self.take(|it| &it.waiting).ok_or_else(busy)
     }
 
     /// A run that brings its own slot joins no line that has others in it.
-    pub fn admit(&self, thread: Option<Owner>, own: Option<Slot>) -> Result<Place<'_>> {
+    pub fn admit(&self, thread: Option<Owner>, own: Option<Slot>) -> Result<Place<'_>, RunError> {
         let place = |line, slot| Place { capacity: self, line, slot, at_the_front: None };
         let Some(thread) = thread else {
             return Ok(place(None, own.map_or_else(|| self.slot(), Ok)?));
         };
-        let mut lines = self.lines();
+        let mut lines = self.lines.lock();
         let Some(line) = lines.get_mut(&thread) else {
             let front = Arc::new(Semaphore::new(1));
             let slot = own.map_or_else(|| self.slot(), Ok)?;
@@ -103,7 +101,8 @@ impl Capacity {
         {
             return Err(Error::Busy(
                 "too many turns wait for this thread. Try again once it has caught up".to_owned(),
-            ));
+            )
+            .into());
         }
         let slot = self.room_to_wait()?;
         line.turns += 1;
@@ -112,7 +111,7 @@ impl Capacity {
 
     /// Ends the wait of each turn of this user's, which would be stored after they were forgotten.
     pub fn turn_away(&self, user: Owner) {
-        for (_, line) in self.lines().extract_if(|thread, _| thread.is_same_user(&user)) {
+        for (_, line) in self.lines.lock().extract_if(|thread, _| thread.is_same_user(&user)) {
             line.front.close();
         }
     }
@@ -134,7 +133,7 @@ impl Place<'_> {
 impl Drop for Place<'_> {
     fn drop(&mut self) {
         let Some((thread, front, _)) = &self.line else { return };
-        let mut lines = self.capacity.lines();
+        let mut lines = self.capacity.lines.lock();
         if let Some(line) = lines.get_mut(thread).filter(|line| Arc::ptr_eq(&line.front, front)) {
             line.turns -= 1;
             if line.turns == 0 {

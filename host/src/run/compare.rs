@@ -3,9 +3,9 @@
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::Run;
-use crate::event::Event;
-use crate::vocabulary::{EventType, StopReason};
+use super::view::Run;
+use crate::base::types::{EventType, StopReason};
+use crate::storage::journal::Event;
 
 /// What a wrapper sees of a run, beside all that happened in it.
 #[derive(Debug, Clone, Serialize)]

@@ -7,8 +7,8 @@ use std::mem::discriminant;
 
 use serde_json::Value;
 
-use crate::names;
-use crate::tool::Schema;
+use crate::base::names;
+use crate::services::tool::Schema;
 
 /// Each keyword that a condition may have, and the type of value that it applies to. An unknown one
 /// is an error, since a misspelt `maximum` would hold for every amount.

@@ -1,13 +1,15 @@
 //! Stopping the runs that one host is driving.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::{Capacity, Stop};
-use crate::trace::Journal;
+use super::capacity::Capacity;
+use crate::base::types::StopReason;
+use crate::storage::journal::Journal;
+use crate::storage::record::Stop;
 
 #[derive(Default)]
 pub struct Control {
@@ -20,20 +22,16 @@ pub struct Control {
 struct Driven<'a>(&'a Control, &'a str);
 
 impl Control {
-    fn driven(&self) -> MutexGuard<'_, HashMap<String, oneshot::Sender<Stop>>> {
-        self.driven.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// False if this host is not driving the run.
     pub fn cancel(&self, run_id: &str, stop: Stop) -> bool {
-        self.driven().remove(run_id).is_some_and(|run| run.send(stop).is_ok())
+        self.driven.lock().remove(run_id).is_some_and(|run| run.send(stop).is_ok())
     }
 
-    /// The run's own stop, unless it is interrupted or cancelled first.
-    pub async fn watch(&self, journal: &Journal, driving: impl Future<Output = Stop>) -> Stop {
+    /// Waits until the run is interrupted or cancelled.
+    pub async fn stop_for(&self, journal: &Journal) -> Stop {
         let (cancel, cancelled) = oneshot::channel();
-        let _driven = journal.is_recorded().then(|| {
-            self.driven().insert(journal.run_id.clone(), cancel);
+        let _driven = (!journal.is_replay()).then(|| {
+            self.driven.lock().insert(journal.run_id.clone(), cancel);
             Driven(self, &journal.run_id)
         });
         let cancelled = async {
@@ -43,15 +41,16 @@ impl Control {
         };
         tokio::select! {
             biased;
-            () = self.interrupted.cancelled() => Stop::told_to(),
+            () = self.interrupted.cancelled() => {
+                Stop { host_was_told_to: true, ..Stop::new(StopReason::Interrupted, "the host was told to stop") }
+            }
             Some(stop) = cancelled => stop,
-            stop = driving => stop,
         }
     }
 }
 
 impl Drop for Driven<'_> {
     fn drop(&mut self) {
-        self.0.driven().remove(self.1);
+        self.0.driven.lock().remove(self.1);
     }
 }

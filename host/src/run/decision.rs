@@ -1,58 +1,25 @@
-//! What an agent decided, as the host has read and numbered it.
+//! Reading what an agent decided.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use serde_json::value::RawValue;
 
-use crate::capability::bindings::agent as wit;
-use crate::json;
-use crate::manifest::{Breach, Limit, Limits};
-use crate::vocabulary::StopReason;
+use crate::base::json;
+use crate::base::manifest::{Breach, Limit, Limits};
+use crate::base::types::StopReason;
+use crate::services::capability::bindings::agent as wit;
+use crate::storage::record::{Decision, ToolCall, call_id};
 
-/// The data of a `decision` event.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case", rename_all_fields = "camelCase")]
-pub enum Decision {
-    Answer { answer: String },
-    Call { calls: Vec<Call> },
-    Ask { call_id: String, question: String },
-    Stop { stop_reason: StopReason, why: String },
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub struct Call {
-    #[serde(rename = "callId")]
-    pub id: String,
-    pub tool: String,
-    /// Parsed once. The schema, a person and the tool all get this value, and never the agent's text.
-    #[serde(default)]
-    pub arguments: Value,
-    /// The agent's text, where it is not JSON.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub unparsed: Option<String>,
-    /// A number in the agent's text that `arguments` has only rounded. The ruling records what came of it.
-    #[serde(skip)]
-    pub inexact_number: Option<String>,
-}
-
-impl Call {
-    /// What each record about this call has.
-    pub fn reference(&self) -> Arc<RawValue> {
-        json::to_raw(&BTreeMap::from([("callId", &self.id)]))
-    }
-}
-
-/// Calls and questions share one count, from 1.
-pub fn call_id(number: u32) -> String {
-    format!("call_{number}")
+/// For each call, a number in the agent's text that its parsed arguments have only rounded.
+pub fn inexact_numbers(decision: &wit::Decision) -> Vec<Option<String>> {
+    let wit::Decision::Call(calls) = decision else { return Vec::new() };
+    calls
+        .iter()
+        .map(|call| json::first_inexact_number(&call.arguments).map(str::to_owned))
+        .collect()
 }
 
 impl Decision {
     /// `earlier_calls` is the count so far.
-    pub fn read(
+    pub(super) fn read(
         decision: wit::Decision,
         earlier_calls: u32,
         limits: &Limits,
@@ -69,12 +36,11 @@ impl Decision {
         limits.check(Limit::DecisionBytes, bytes)?;
 
         let read_call = |(wit::Call { tool, arguments: text }, number)| {
-            let inexact_number = json::first_inexact_number(&text).map(str::to_owned);
             let (arguments, unparsed) = match json::parse_arguments(&text) {
                 Ok(arguments) => (arguments, None),
                 Err(_) => (Value::Null, Some(text)),
             };
-            Call { id: call_id(number), tool, arguments, unparsed, inexact_number }
+            ToolCall { id: call_id(number), tool, arguments, unparsed }
         };
         Ok(match decision {
             wit::Decision::Answer(answer) => Self::Answer { answer },
@@ -90,19 +56,8 @@ impl Decision {
         })
     }
 
-    /// This decision from a record, with what a record leaves out of the one that was `made`.
-    pub fn completed_from(mut self, made: Self) -> Self {
-        if let (Self::Call { calls: made }, Self::Call { calls }) = (made, &mut self) {
-            calls
-                .iter_mut()
-                .zip(made)
-                .for_each(|(call, made)| call.inexact_number = made.inexact_number);
-        }
-        self
-    }
-
     /// Why this decision can't be acted on, if it can't.
-    pub fn flaw(&self) -> Option<&'static str> {
+    pub(super) fn flaw(&self) -> Option<&'static str> {
         match self {
             Self::Answer { answer } if answer.trim().is_empty() => {
                 Some("the agent's answer is blank")

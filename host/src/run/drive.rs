@@ -2,59 +2,47 @@
 
 use std::sync::Arc;
 
-use super::call::{Carried, Ruled, ToolResult};
-use super::decision::{Call, Decision};
+use super::call::{RuledCall, Settled};
+use super::decision::inexact_numbers;
+use super::gate;
 use super::packet::{Observation, Packets};
-use super::person::{Answer, Approval};
-use super::stop::{Stop, Wait, WaitKind};
-use super::{LoneCall, Start, Tools, gate};
-use crate::capability::RunContext;
-use crate::capability::bindings::agent as wit;
-use crate::error::Error;
-use crate::manifest::Limit;
-use crate::sandbox::LinkedAgent;
-use crate::trace;
-use crate::vocabulary::{EventType, StopReason, ToolStatus, Verdict};
+use super::tools::Tools;
+use crate::base::error::Error;
+use crate::base::manifest::Limit;
+use crate::base::types::{StopReason, ToolStatus, Verdict, WaitKind};
+use crate::services::capability::RunContext;
+use crate::services::capability::bindings::agent as wit;
+use crate::services::sandbox::LinkedAgent;
+use crate::storage::record::{Decision, LoneCall, Start, Stop, ToolCall, ToolResult, Wait};
 
-struct Driver<'a> {
+pub struct Driver<'a> {
     run: &'a Arc<RunContext>,
+    /// A replay has none.
     tools: Option<&'a Tools>,
     calls: u32,
     tool_errors: usize,
+    /// Of the last decision's calls.
+    inexact_numbers: Vec<Option<String>>,
 }
 
-/// Takes a run from its first step to its next stop.
-pub async fn drive(
-    start: &Start,
-    agent: Option<&LinkedAgent>,
-    run: &Arc<RunContext>,
-    tools: Option<&Tools>,
-) -> Stop {
-    let mut driver = Driver { run, tools, calls: 0, tool_errors: 0 };
-    if start.untrusted {
-        run.journal.distrust();
+impl<'a> Driver<'a> {
+    pub fn new(run: &'a Arc<RunContext>, tools: Option<&'a Tools>) -> Self {
+        Self { run, tools, calls: 0, tool_errors: 0, inexact_numbers: Vec::new() }
     }
-    let (Ok(stop) | Err(stop)) = match (agent, &start.call) {
-        (Some(agent), _) => driver.steps(start, agent).await,
-        (None, Some(call)) => driver.lone_call(call).await,
-        (None, None) => {
-            Err(Error::Host("the run has neither an agent nor a call".to_owned()).into())
-        }
-    };
-    stop
-}
 
-impl Driver<'_> {
-    async fn steps(&mut self, start: &Start, agent: &LinkedAgent) -> Result<Stop, Stop> {
-        let (journal, limits) = (&self.run.journal, &self.run.journal.limits);
+    /// Takes the run from its first step to its next stop. A run that is one call has no agent.
+    pub async fn steps(mut self, start: &Start, agent: Option<&LinkedAgent>) -> Result<Stop, Stop> {
+        let (journal, limits) = (&self.run.journal, &self.run.journal.budget.limits);
+        journal.taint.add(start.untrusted);
+        let Some(agent) = agent else { return self.lone_call(start.call.as_ref()).await };
         let mut instance = agent.instantiate(self.run, start.random_seed()).await?;
         let mut packets = Packets::new(start, self.run, &agent.readable_tiers);
         let (mut step, mut observations) = (0, Vec::new());
         loop {
             step += 1;
             limits.check(Limit::Steps, step as usize)?;
-            journal.check_room()?;
-            journal.begin_step(step);
+            journal.budget.check_room()?;
+            journal.cursor.lock().step = step;
 
             let summary = format!(
                 "step {step} of {}; calls so far: {}; errors: {}",
@@ -62,14 +50,14 @@ impl Driver<'_> {
             );
             let context = packets.build(step, summary, observations).await?;
             if journal.is_live() {
-                journal.waiting_for("the agent is deciding");
+                journal.reporter.waiting_for("the agent is deciding");
             }
             let decision = self.witness(instance.decide(context).await?)?;
             if let Some(flaw) = decision.flaw() {
                 return Ok(Stop::new(StopReason::InvalidDecision, flaw));
             }
             observations = match decision {
-                Decision::Answer { .. } => return Ok(Stop::success()),
+                Decision::Answer { .. } => return Ok(Stop::plain(StopReason::Success)),
                 Decision::Stop { stop_reason, why } => {
                     return Ok(Stop::new(stop_reason, format!("the agent stopped: {why}")));
                 }
@@ -80,18 +68,20 @@ impl Driver<'_> {
     }
 
     /// The caller decided on the call, and its result is the answer.
-    async fn lone_call(&mut self, LoneCall { tool, arguments }: &LoneCall) -> Result<Stop, Stop> {
-        self.run.journal.begin_step(1);
-        let call = wit::Call { tool: tool.clone(), arguments: arguments.clone() };
-        let observed = match self.witness(wit::Decision::Call(vec![call]))? {
-            Decision::Call { calls } => self.call(&calls).await?.pop(),
-            _ => None,
-        };
-        let Observation { status, content, .. } =
-            observed.ok_or_else(|| Error::Host("the run's call is missing".to_owned()))?;
+    async fn lone_call(&mut self, call: Option<&LoneCall>) -> Result<Stop, Stop> {
+        let missing = || Error::Host("the run has neither an agent nor a call".to_owned());
+        let LoneCall { tool, arguments } = call.ok_or_else(missing)?.clone();
+        self.run.journal.cursor.lock().step = 1;
+        let observed =
+            match self.witness(wit::Decision::Call(vec![wit::Call { tool, arguments }]))? {
+                Decision::Call { calls } => self.call(&calls).await?.pop(),
+                _ => None,
+            };
+        let Observation { status, content, .. } = observed.ok_or_else(missing)?;
         Ok(match status {
             ToolStatus::Ok => {
-                self.witness(wit::Decision::Answer(content)).map(|_| Stop::success())?
+                self.witness(wit::Decision::Answer(content))?;
+                Stop::plain(StopReason::Success)
             }
             ToolStatus::Refused => Stop::new(StopReason::Refused, content),
             ToolStatus::Error => Stop::new(StopReason::ToolFailure, content),
@@ -99,50 +89,37 @@ impl Driver<'_> {
     }
 
     /// The decision as it is recorded, which is without known secrets.
-    fn witness(&self, decision: wit::Decision) -> Result<Decision, Stop> {
+    fn witness(&mut self, decision: wit::Decision) -> Result<Decision, Stop> {
         let journal = &self.run.journal;
-        let decision = Decision::read(decision, self.calls, &journal.limits)?;
-        Ok(match journal.witness(0, EventType::Decision, &decision)? {
-            Some(data) => {
-                trace::read::<Decision>(EventType::Decision, &data)?.completed_from(decision)
-            }
-            None => decision,
-        })
+        self.inexact_numbers = inexact_numbers(&decision);
+        Ok(journal.witness(0, Decision::read(decision, self.calls, &journal.budget.limits)?)?)
     }
 
     fn ask(&mut self, call_id: String) -> Result<Observation, Stop> {
         self.calls += 1;
-        match self.run.journal.said(EventType::QuestionAnswered, &call_id)? {
-            Some(Answer { text, .. }) => {
-                Ok(Observation { call_id, tool: None, status: ToolStatus::Ok, content: text })
-            }
-            None => Err(Stop::blocked(vec![Wait {
-                call_id,
-                kind: WaitKind::Question,
-                why: "the agent asks a person".to_owned(),
-            }])),
+        let (kind, why) = (WaitKind::Question, "the agent asks a person".to_owned());
+        match self.run.journal.response(kind, &call_id).and_then(|it| it.for_agent()) {
+            Some((status, content)) => Ok(Observation { call_id, tool: None, status, content }),
+            None => Err(self.block(Wait { call_id, kind, why }, &[])),
         }
     }
 
     /// Rules on all of the calls before any runs, so a decision that is denied in part has no effect,
     /// and a person sees all that is held at once.
-    async fn call(&mut self, calls: &[Call]) -> Result<Vec<Observation>, Stop> {
-        let mut ruled = Vec::new();
-        for call in calls {
+    async fn call(&mut self, calls: &[ToolCall]) -> Result<Vec<Observation>, Stop> {
+        let (mut ruled, run) = (Vec::new(), self.run);
+        for (call, inexact_number) in calls.iter().zip(&self.inexact_numbers) {
             self.calls += 1;
-            ruled.push(Ruled {
-                number: self.calls,
-                call,
-                ruling: gate::rule(self.run, self.tools, call)?,
-            });
+            let ruling = gate::rule(run, self.tools, call, inexact_number.as_deref())?;
+            ruled.push(RuledCall { run, number: self.calls, call, ruling });
         }
         let first_denied = ruled.iter().position(|it| it.ruling.verdict == Some(Verdict::Deny));
 
         let mut observations = Vec::new();
         for (index, next) in ruled.iter().enumerate().skip(first_denied.unwrap_or(0)) {
-            match next.carry_out(self.run, self.tools).await? {
-                Carried::Out(result) => observations.push(self.observe(result)?),
-                Carried::Held(wait) => return Err(self.block(wait, &ruled[index + 1..])?),
+            match next.carry_out(self.tools).await? {
+                Settled::Done(result) => observations.push(self.observe(result)?),
+                Settled::Waits(wait) => return Err(self.block(wait, &ruled[index + 1..])),
             }
         }
         Ok(observations)
@@ -150,7 +127,7 @@ impl Driver<'_> {
 
     fn observe(&mut self, result: ToolResult) -> Result<Observation, Stop> {
         let ToolResult { call_id, tool, status, content, denied_by_person, limit, .. } = result;
-        let limits = &self.run.journal.limits;
+        let limits = &self.run.journal.budget.limits;
         if let Some(limit) = limit.filter(|limit| limit.is_shared()) {
             return Err(limits.breach(limit).into());
         }
@@ -168,18 +145,11 @@ impl Driver<'_> {
         Ok(Observation { call_id, tool: Some(tool), status, content })
     }
 
-    fn block(&self, first: Wait, later: &[Ruled]) -> Result<Stop, Stop> {
-        let mut waiting = vec![first];
-        for held in later.iter().filter(|it| it.ruling.verdict == Some(Verdict::ApprovalRequired)) {
-            if self
-                .run
-                .journal
-                .said::<Approval>(EventType::ApprovalDecided, &held.call.id)?
-                .is_none()
-            {
-                waiting.push(held.wait(WaitKind::Approval, held.ruling.why.clone()));
-            }
-        }
-        Ok(Stop::blocked(waiting))
+    fn block(&self, first: Wait, later: &[RuledCall]) -> Stop {
+        let held = later.iter().filter(|it| it.ruling.verdict == Some(Verdict::ApprovalRequired));
+        let waits = held.map(|it| it.wait(WaitKind::Approval, it.ruling.why.clone()));
+        let open = waits.filter(|it| self.run.journal.response(it.kind, &it.call_id).is_none());
+        let waiting = [first].into_iter().chain(open).collect();
+        Stop { waiting, ..Stop::new(StopReason::Blocked, "it waits for a person") }
     }
 }

@@ -1,68 +1,39 @@
 //! What a call must pass before it runs: its bound arguments, its tool's schema, and then policy.
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Tools;
-use super::decision::Call;
-use crate::capability::RunContext;
-use crate::manifest::Unknown;
-use crate::tool::Bound;
-use crate::trace::{self, Halt};
-use crate::vocabulary::{EventType, SideEffect, Verdict};
-use crate::{json, names};
-
-/// The data of a `policy_decision` event, or with no verdict, of `arguments_rejected`.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Ruling {
-    pub call_id: String,
-    pub tool: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub verdict: Option<Verdict>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub side_effect: Option<SideEffect>,
-    /// The digest of the component that the verdict is about.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub component: Option<String>,
-    /// The digest of what that component was granted.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub reach: Option<String>,
-    /// The arguments that the host fills.
-    #[serde(default, skip_serializing_if = "Bound::is_empty")]
-    pub bound: Bound,
-    pub why: String,
-}
+use super::tools::Tools;
+use super::view::Recording;
+use crate::base::manifest::Unknown;
+use crate::base::run_error::RunError;
+use crate::base::types::Verdict;
+use crate::base::{json, names};
+use crate::services::capability::RunContext;
+use crate::storage::journal::Halt;
+use crate::storage::record::{Bound, Facts, Record, Response, Ruling, ToolCall, WaitEnded};
 
 /// The recorded ruling on this call, or else a new one.
-pub fn rule(run: &RunContext, tools: Option<&Tools>, call: &Call) -> Result<Ruling, Halt> {
-    let journal = &run.journal;
-    let kinds = [EventType::PolicyDecision, EventType::ArgumentsRejected];
-    if let Some(recorded) = journal.recorded(&kinds, &call.reference())? {
-        return Ok(trace::parse(&recorded)?);
+pub fn rule(
+    run: &RunContext,
+    tools: Option<&Tools>,
+    call: &ToolCall,
+    inexact_number: Option<&str>,
+) -> Result<Ruling, Halt> {
+    match run.journal.recorded(&Facts::Call { call_id: &call.id })? {
+        Some(recorded) => Ok(recorded),
+        None => Ok(run.journal.record(
+            0,
+            None,
+            Tools::present(tools)?.judge(run, call, inexact_number),
+        )?),
     }
-    let ruling = Tools::present(tools)?.judge(run, call);
-    let kind = if ruling.verdict.is_some() {
-        EventType::PolicyDecision
-    } else {
-        EventType::ArgumentsRejected
-    };
-    let recorded = journal.record(0, kind, None, &ruling);
-    Ok(trace::as_recorded(kind, ruling, &recorded)?)
 }
 
 impl Tools {
-    fn judge(&self, run: &RunContext, call: &Call) -> Ruling {
-        let ruling = |verdict, why| Ruling {
-            call_id: call.id.clone(),
-            tool: call.tool.clone(),
-            verdict,
-            side_effect: None,
-            component: None,
-            reach: None,
-            bound: Bound::default(),
-            why,
-        };
+    fn judge(&self, run: &RunContext, call: &ToolCall, inexact_number: Option<&str>) -> Ruling {
+        let (call_id, tool) = (call.id.clone(), call.tool.clone());
+        let blank = Ruling { call_id, tool, ..Ruling::default() };
+        let ruling = |verdict, why| Ruling { verdict, why, ..blank.clone() };
         let Some(tool) = self.toolbox.get(&call.tool) else {
             let why = format!("there is no tool named `{}`", call.tool);
             return match self.policy.unknown {
@@ -78,7 +49,7 @@ impl Tools {
         if let Some(Err(cause)) = call.unparsed.as_deref().map(json::parse_arguments) {
             return rejected(format!("the arguments are not valid JSON: {cause}"));
         }
-        if let Some(number) = &call.inexact_number {
+        if let Some(number) = inexact_number {
             return rejected(format!(
                 "the number {number} has more digits than can be kept exactly. Send fewer, or a string where the tool takes one"
             ));
@@ -131,5 +102,25 @@ impl Tools {
             }
         };
         if now.0 > then { now } else { (then, ruling.why.clone()) }
+    }
+
+    /// Turns down an approval that could not be acted on, so that the run stays as it is. The call is
+    /// checked again when it starts.
+    pub fn check_approval(&self, run: &Recording, said: &Record) -> Result<(), RunError> {
+        let Record::WaitEnded(WaitEnded {
+            call_id,
+            response: Response::Approval { approved: true, .. },
+            ..
+        }) = said
+        else {
+            return Ok(());
+        };
+        let (Some(call), Some(ruling)) = (run.held_call(call_id), run.ruling(call_id)) else {
+            return Ok(());
+        };
+        match self.review(&ruling, &call.arguments) {
+            (Verdict::Deny, why) => Err(RunError::NowDenied { call_id: call_id.clone(), why }),
+            _ => Ok(()),
+        }
     }
 }

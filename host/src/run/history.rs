@@ -1,76 +1,27 @@
-//! A thread's earlier turns, as a packet carries them.
+//! Choosing a thread's earlier turns for a packet.
 
 use std::collections::HashMap;
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-
-use super::{Answer, Decision, ToolResult};
-use crate::capability::RunContext;
-use crate::capability::bindings::agent as wit;
-use crate::error::Result;
-use crate::model::{Completion, PastReasoning};
-use crate::store::RunSummary;
-use crate::trace::{self, Line};
-use crate::vocabulary::{EventType, StopReason, ToolStatus};
+use crate::base::error::Result;
+use crate::base::types::{EventType, StopReason};
+use crate::services::capability::RunContext;
+use crate::services::capability::bindings::agent as wit;
+use crate::storage::journal;
+use crate::storage::record::{
+    Decision, EarlierTurns, Heading, History, Line, PastCall, PastReasoning, Record, Turn, Usage,
+};
+use crate::storage::store::RunSummary;
 
 const TURNS_READ_AT_ONCE: usize = 16;
 
 /// What a message costs besides its text.
 const MESSAGE_BYTES: usize = 16;
 
-#[derive(Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct History {
-    /// The oldest first.
-    pub turns: Vec<Turn>,
-    /// How many older turns did not fit, or were erased.
-    pruned_turns: usize,
-    /// How many tool results of the included turns did not fit.
-    pruned_results: usize,
-    /// Whether any turn of the thread has read untrusted content, even one that was pruned.
-    untrusted: bool,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Turn {
-    /// Absent for a turn that an eval case gives.
-    pub run_id: Option<String>,
-    pub goal: String,
-    pub calls: Vec<PastCall>,
-    pub answer: Option<String>,
-    pub stop_reason: StopReason,
-    /// The agent does not see it. The host gives it back to the model that it came from.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub reasoning: Vec<PastReasoning>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct PastCall {
-    /// Absent for a question.
-    pub tool: Option<String>,
-    pub arguments: Value,
-    pub status: Option<ToolStatus>,
-    pub content: String,
-}
-
-/// Turns that an eval case gives in place of a stored thread's.
-#[derive(Debug, Clone)]
-pub struct GivenTurns {
-    pub turns: Vec<Turn>,
-    pub untrusted: bool,
-}
-
 impl History {
     /// The latest turns that fit in `tokens`.
-    pub async fn recall(
-        run: &RunContext,
-        given: Option<&GivenTurns>,
-        tokens: usize,
-    ) -> Result<Self> {
-        let mut room = tokens.saturating_mul(trace::Usage::BYTES_PER_TOKEN);
-        if let Some(GivenTurns { turns, untrusted }) = given {
+    pub(super) async fn recall(run: &RunContext, tokens: usize) -> Result<Self> {
+        let mut room = tokens.saturating_mul(Usage::BYTES_PER_TOKEN);
+        if let Some(Self { turns, untrusted, .. }) = &run.outside()?.given_turns {
             let mut history =
                 Self { pruned_turns: turns.len(), untrusted: *untrusted, ..Self::default() };
             turns.iter().rev().all(|turn| history.take(turn.clone(), &mut room));
@@ -87,7 +38,7 @@ impl History {
             let Some((last, _)) = page.last() else { break };
             oldest.clone_from(&last.run_id);
             for (summary, records) in page {
-                let lines = trace::originals(&summary.run_id, &records, &journal.redactor)?;
+                let lines = journal::originals(&summary.run_id, &records, &journal.redactor)?;
                 if !history.take(Turn::read(summary, &lines)?, &mut room) {
                     break 'pages;
                 }
@@ -125,86 +76,63 @@ impl History {
         true
     }
 
-    pub fn reasoning(&self) -> Vec<PastReasoning> {
+    pub(super) fn reasoning(&self) -> Vec<PastReasoning> {
         self.turns.iter().flat_map(|turn| turn.reasoning.clone()).collect()
     }
 
     /// What the trace's packet says of it. The texts are in the runs that it refers to.
-    pub fn outline(&self) -> Value {
-        json!({
-            "turns": self.turns.iter().map(|turn| &turn.run_id).collect::<Vec<_>>(),
-            "prunedTurns": self.pruned_turns,
-            "prunedResults": self.pruned_results,
-            "untrusted": self.untrusted,
-        })
+    pub(super) fn outline(&self) -> EarlierTurns {
+        let Self { pruned_turns, pruned_results, untrusted, .. } = *self;
+        let turns = self.turns.iter().map(|turn| turn.run_id.clone()).collect();
+        EarlierTurns { turns, pruned_turns, pruned_results, untrusted }
     }
 }
 
 impl Turn {
     fn read(summary: RunSummary, lines: &[Line]) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Started {
-            goal: String,
-        }
-
         let stop_reason = summary.stop_reason.unwrap_or(StopReason::Interrupted);
-        let mut turn = Self {
-            run_id: Some(summary.run_id),
-            goal: String::new(),
-            calls: Vec::new(),
-            answer: None,
-            stop_reason,
-            reasoning: Vec::new(),
-        };
-        let mut last_reply: Option<Completion> = None;
-        let (mut ids, mut results) = (Vec::new(), HashMap::new());
+        let (goal, calls, answer, reasoning) = Default::default();
+        let mut turn =
+            Self { run_id: Some(summary.run_id), goal, calls, answer, stop_reason, reasoning };
+        let (mut ids, mut results, mut last_reply) = (Vec::new(), HashMap::new(), None);
         let mut add = |id, tool, arguments| {
             ids.push(id);
             turn.calls.push(PastCall { tool, arguments, status: None, content: String::new() });
         };
         for line in lines {
-            match line.kind {
-                EventType::RunStarted => turn.goal = trace::parse::<Started>(line)?.goal,
-                EventType::ModelCall => last_reply = Some(trace::parse(line)?),
-                EventType::Decision => {
-                    match trace::parse(line)? {
-                        Decision::Call { calls } => {
-                            let led_to = calls
-                                .first()
-                                .map(|it| PastReasoning::call(&it.tool, &it.arguments.to_string()));
-                            turn.reasoning.extend(
-                                last_reply
-                                    .take()
-                                    .zip(led_to)
-                                    .and_then(|(reply, it)| PastReasoning::of(reply, it)),
-                            );
-                            for call in calls {
-                                add(call.id, Some(call.tool), call.arguments);
-                            }
-                        }
-                        Decision::Ask { call_id, question } => add(call_id, None, question.into()),
-                        Decision::Answer { answer } if stop_reason == StopReason::Success => {
-                            // Servers want it back only for a turn that had calls.
-                            let reply = last_reply.take().filter(|_| !turn.reasoning.is_empty());
-                            turn.reasoning.extend(reply.and_then(|it| {
-                                PastReasoning::of(it, PastReasoning::answer(&answer))
-                            }));
-                            turn.answer = Some(answer);
-                        }
-                        Decision::Answer { .. } | Decision::Stop { .. } => {}
+            if line.kind == EventType::RunStarted {
+                turn.goal = line.read::<Box<Heading>>()?.goal;
+                continue;
+            }
+            match line.record()? {
+                Record::ModelCall(call) => last_reply = Some(call.completion),
+                Record::Decision(Decision::Call { calls }) => {
+                    if let (Some(reply), Some(first)) = (last_reply.take(), calls.first()) {
+                        let led_to = PastReasoning::call(&first.tool, &first.arguments.to_string());
+                        turn.reasoning.extend(PastReasoning::of(reply, led_to));
+                    }
+                    for call in calls {
+                        add(call.id, Some(call.tool), call.arguments);
                     }
                 }
-                EventType::ToolResult => {
-                    let ToolResult { call_id, status, content, .. } = trace::parse(line)?;
-                    results.insert(call_id, (status, content));
+                Record::Decision(Decision::Ask { call_id, question }) => {
+                    add(call_id, None, question.into());
                 }
-                _ => {
-                    let id = trace::parse::<Value>(line)?["callId"]
-                        .as_str()
-                        .unwrap_or_default()
-                        .to_owned();
-                    results.insert(id, (ToolStatus::Ok, trace::parse::<Answer>(line)?.text));
+                Record::Decision(Decision::Answer { answer })
+                    if stop_reason == StopReason::Success =>
+                {
+                    // Servers want it back only for a turn that had calls.
+                    if let Some(reply) = last_reply.take().filter(|_| !turn.reasoning.is_empty()) {
+                        turn.reasoning
+                            .extend(PastReasoning::of(reply, PastReasoning::answer(&answer)));
+                    }
+                    turn.answer = Some(answer);
                 }
+                Record::ToolResult(it) => drop(results.insert(it.call_id, (it.status, it.content))),
+                Record::WaitEnded(it) => {
+                    results.extend(it.response.for_agent().map(|said| (it.call_id, said)));
+                }
+                _ => {}
             }
         }
         for (id, call) in ids.iter().zip(&mut turn.calls) {

@@ -1,38 +1,31 @@
-//! A run: build the packet, ask the agent to decide, apply policy, run the tool, repeat.
+//! Runs: build the packet, ask the agent to decide, rule on its calls, make them, repeat.
 
 mod bundle;
 mod call;
 mod capacity;
 mod compare;
 mod condition;
+mod continuation;
 mod control;
 mod decision;
 mod drive;
+mod environment;
 mod gate;
 mod history;
 mod outage;
 mod packet;
-mod person;
 mod policy;
-mod stage;
-mod start;
 mod stop;
 mod tools;
 mod view;
 
 pub use bundle::Bundle;
-pub use call::ToolResult;
-pub use capacity::{Capacity, Slot};
+pub use capacity::Capacity;
 pub use compare::{Comparison, WrapperSpan};
+pub use continuation::Continuation;
 pub use control::Control;
-pub use decision::{Decision, call_id};
-pub use drive::drive;
-pub use gate::Ruling;
-pub use history::{GivenTurns, History, PastCall, Turn};
-pub use person::{Answer, Approval, Continuation};
+pub use drive::Driver;
+pub use environment::{CANCEL_PATIENCE, Environment, Stopped, end, listing, new_run_id};
 pub use policy::{Policy, PolicyChanges};
-pub use stage::{CANCEL_PATIENCE, Said, Stage, Stopped, end, is_run_id, listing, new_run_id};
-pub use start::{AgentVersion, LoneCall, Start, Unrecorded, Versions};
-pub use stop::{Stop, WaitKind};
 pub use tools::Tools;
 pub use view::{Recording, Run, Waiting};

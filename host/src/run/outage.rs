@@ -5,12 +5,12 @@
 
 use std::time::Duration;
 
-use serde_json::Value;
-
-use super::Recording;
-use crate::manifest::Limit;
-use crate::trace;
-use crate::vocabulary::{EventType, Source, StopReason};
+use super::view::Recording;
+use crate::base::manifest::Limit;
+use crate::base::types::{Source, StopReason};
+use crate::storage::record::{
+    Completion, Decision, ModelCall, ModelError, ModelOutcome, Record, Resumed, Stop,
+};
 
 pub struct Outage {
     /// The number of the record of the first model call that failed.
@@ -27,28 +27,37 @@ impl Recording {
         if !matches!(reason, StopReason::AgentFailure | StopReason::BudgetExhausted) {
             return None;
         }
-        let stop: Value = trace::parse(self.last_stop()?).ok()?;
-        if reason == StopReason::BudgetExhausted && stop["limit"] != Limit::Timeout.as_str() {
+        let stop: Stop = self.last_stop()?.read().ok()?;
+        if reason == StopReason::BudgetExhausted && stop.limit != Some(Limit::Timeout) {
             return None;
         }
         let mut outage = None;
         for line in self.lines.iter().rev().take_while(|line| line.call == 0) {
-            let data: Value = trace::parse(line).ok()?;
-            match line.kind {
+            match line.record() {
                 // A script makes no attempts, and would only run out again.
-                EventType::ModelCall
-                    if data["error"]["kind"] == "unavailable" && data["attempts"] != 0 =>
-                {
+                Ok(Record::ModelCall(ModelCall {
+                    completion:
+                        Completion {
+                            outcome: ModelOutcome::Error(ModelError::Unavailable(_)),
+                            attempts: 1..,
+                            ..
+                        },
+                    ..
+                })) => {
                     let later = outage.map_or(Duration::ZERO, |it: Outage| it.took);
                     outage = Some(Outage {
                         from: line.seq,
                         took: later + line.duration.unwrap_or_default(),
                     });
                 }
-                EventType::Decision if data["kind"] == "stop" => {}
-                EventType::Resumed if data["retryFrom"].is_null() => {}
-                EventType::Stop | EventType::OutputCaptured | EventType::MemoryRead => {}
-                kind if kind.source() == Source::Guest => {}
+                Ok(
+                    Record::Decision(Decision::Stop { .. })
+                    | Record::Resumed(Resumed { retry_from: None, .. })
+                    | Record::Stop(_)
+                    | Record::OutputCaptured(_)
+                    | Record::MemoryRead(_),
+                ) => {}
+                _ if line.kind.source() == Source::Guest => {}
                 _ => break,
             }
         }

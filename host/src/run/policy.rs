@@ -7,11 +7,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::condition::Condition;
-use crate::error::Result;
-use crate::manifest::{Either, Manifest, Unknown};
-use crate::tool::{Kind, MEMORY_TOOLS, MEMORY_WRITE, Tool, Toolbox};
-use crate::vocabulary::{SideEffect, Verdict};
-use crate::{json, names};
+use crate::base::error::Result;
+use crate::base::json;
+use crate::base::manifest::{Either, Manifest, Unknown};
+use crate::base::names;
+use crate::base::types::{SideEffect, Verdict};
+use crate::services::tool::{Kind, MEMORY_TOOLS, MEMORY_WRITE, Tool, Toolbox};
 
 #[derive(Clone)]
 pub struct Policy {

@@ -1,81 +1,11 @@
-//! How a stretch of a run ends.
+//! The stop that each kind of trouble comes to.
 
-use serde::{Deserialize, Serialize};
-
-use crate::error::Error;
-use crate::manifest::{Breach, Limit};
-use crate::names::named_enum;
-use crate::sandbox::Fault;
-use crate::trace::{Divergence, Halt};
-use crate::vocabulary::StopReason;
-
-named_enum! {
-    /// What a blocked run needs from a person.
-    #[non_exhaustive]
-    pub enum WaitKind as "kind of wait" {
-        /// Approve or deny a call.
-        Approval = "approval",
-        /// Answer a question.
-        Question = "question",
-        /// Say whether a write that was cut short took effect.
-        InDoubt = "in_doubt",
-    }
-}
-
-/// The data of a `stop` event.
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Stop {
-    #[serde(rename = "stopReason")]
-    pub reason: StopReason,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub why: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub limit: Option<Limit>,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub waiting: Vec<Wait>,
-    /// Set where the agent left its tape.
-    #[serde(skip)]
-    pub divergence: Option<Box<Divergence>>,
-    #[serde(skip)]
-    pub host_was_told_to: bool,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Wait {
-    pub call_id: String,
-    pub kind: WaitKind,
-    pub why: String,
-}
-
-impl Stop {
-    pub fn success() -> Self {
-        Self {
-            reason: StopReason::Success,
-            why: None,
-            limit: None,
-            waiting: Vec::new(),
-            divergence: None,
-            host_was_told_to: false,
-        }
-    }
-
-    pub fn told_to() -> Self {
-        Self {
-            host_was_told_to: true,
-            ..Self::new(StopReason::Interrupted, "the host was told to stop")
-        }
-    }
-
-    pub fn new(reason: StopReason, why: impl Into<String>) -> Self {
-        Self { reason, why: Some(why.into()), ..Self::success() }
-    }
-
-    pub fn blocked(waiting: Vec<Wait>) -> Self {
-        Self { waiting, ..Self::new(StopReason::Blocked, "it waits for a person") }
-    }
-}
+use crate::base::error::Error;
+use crate::base::manifest::Breach;
+use crate::base::types::StopReason;
+use crate::services::sandbox::Fault;
+use crate::storage::journal::Halt;
+use crate::storage::record::Stop;
 
 impl From<Breach> for Stop {
     fn from(breach: Breach) -> Self {

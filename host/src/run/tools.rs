@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use super::Policy;
-use super::start::ToolVersions;
-use crate::error::Error;
-use crate::json;
-use crate::tool::{Runner, Toolbox};
-use crate::vocabulary::ToolSpec;
+use super::policy::Policy;
+use crate::base::error::Error;
+use crate::base::json;
+use crate::base::types::ToolSpec;
+use crate::services::tool::{Runner, Toolbox};
+use crate::storage::record::ToolVersions;
 
 #[derive(Clone)]
 pub struct Tools {

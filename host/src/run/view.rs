@@ -1,18 +1,19 @@
 //! A run as its callers see it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use jiff::Timestamp;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use serde_json::Value;
 
-use super::{Start, WaitKind};
-use crate::error::{Result, bad_input};
-use crate::event::Event;
-use crate::manifest::Limit;
-use crate::tool::Bound;
-use crate::trace::{self, Facts, Line, Usage};
-use crate::vocabulary::{EventType, StopReason};
+use crate::base::error::{Result, bad_input};
+use crate::base::manifest::Limit;
+use crate::base::types::{EventType, StopReason, WaitKind};
+use crate::storage::journal::{self, Event};
+use crate::storage::record::{
+    Data, Decision, ENCODING, Heading, Line, Ruling, Start, Stop, ToolCall, Usage, Wait,
+};
 
 /// A run's journal, from a store or a bundle, either masked or original.
 #[derive(Clone)]
@@ -62,24 +63,8 @@ pub struct Run {
     pub erased: bool,
     pub events: Vec<Event>,
     #[serde(skip)]
+    #[cfg_attr(not(feature = "telemetry"), allow(dead_code))]
     pub(crate) traceparent: Option<String>,
-}
-
-/// What a run's view takes from its first record. An erased run and a transcript lack most of it.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct Heading {
-    goal: String,
-    tenant: String,
-    user: Option<String>,
-    thread: Option<String>,
-    labels: BTreeMap<String, String>,
-    eval_case: Option<String>,
-    manifest: Option<String>,
-    traceparent: Option<String>,
-    agent: Value,
-    versions: Value,
-    erased: bool,
 }
 
 /// One thing that a blocked run needs from a person.
@@ -104,13 +89,25 @@ impl Recording {
         self.lines.iter().filter(move |line| line.kind == kind)
     }
 
-    pub fn first(&self) -> Result<&Line> {
+    /// Leaves out what can't be read, as in an erased run.
+    pub fn each<T: Data>(&self) -> impl DoubleEndedIterator<Item = T> {
+        self.lines.iter().filter(|line| T::KINDS.contains(&line.kind)).flat_map(Line::read)
+    }
+
+    fn first(&self) -> Result<&Line> {
         let first = self.lines.first().filter(|line| line.kind == EventType::RunStarted);
         first.ok_or_else(|| bad_input!("run {} is damaged: its first record is missing", self.id))
     }
 
-    pub fn start(&self) -> Result<Start> {
-        trace::parse(self.first()?)
+    pub fn start(&self) -> Result<Arc<Start>> {
+        let start: Arc<Start> = self.first()?.read()?;
+        if start.encoding > ENCODING {
+            return Err(bad_input!(
+                "run {} is from a newer version of Bulkhead. Upgrade Bulkhead",
+                self.id
+            ));
+        }
+        Ok(start)
     }
 
     /// The `stop` record, if the run has not gone on or died since.
@@ -118,42 +115,47 @@ impl Recording {
         self.lines.last().filter(|line| line.kind == EventType::Stop)
     }
 
-    /// The outcome comes from these records, and the events from `shown`. Data is read loosely,
-    /// since a user's own pattern can mask any part of it.
+    fn last_decision(&self) -> Option<Decision> {
+        self.of_kind(EventType::Decision).next_back()?.read().ok()
+    }
+
+    /// A held call is always one of the last decision's.
+    pub fn held_call(&self, id: &str) -> Option<ToolCall> {
+        let Decision::Call { calls } = self.last_decision()? else { return None };
+        calls.into_iter().find(|call| call.id == id)
+    }
+
+    pub fn ruling(&self, call_id: &str) -> Option<Ruling> {
+        self.each::<Ruling>().rfind(|ruling| ruling.call_id == call_id)
+    }
+
+    /// The outcome comes from these records, and the events from `shown`.
     pub fn to_run(&self, shown: &[Line]) -> Result<Run> {
-        let start: Heading = trace::parse(self.first()?)?;
-        let stop: Value = self.last_stop().map(trace::parse).transpose()?.unwrap_or_default();
-        let decision: Value = self
-            .of_kind(EventType::Decision)
-            .next_back()
-            .map(trace::parse)
-            .transpose()?
-            .unwrap_or_default();
-        let mut usage = Usage::default();
-        for line in self.of_kind(EventType::ModelCall) {
-            usage.add(Facts::of(line.kind, &line.data).usage());
-        }
+        let start: Box<Heading> = self.first()?.read()?;
+        let stop = self.last_stop().and_then(|line| line.read().ok());
+        let Stop { why, limit, waiting, .. } = stop.unwrap_or(Stop::plain(StopReason::Interrupted));
+        let (mut usage, decision) = (Usage::default(), self.last_decision());
+        self.of_kind(EventType::ModelCall).for_each(|line| usage.add(line.usage()));
 
         let died = self.stop_reason.is_some() && self.last_stop().is_none();
-        let erased = start.erased;
-        let why_erased = erased.then(|| {
+        let why_erased = start.erased.then(|| {
             "it had read an entry that was forgotten, so only its outline is left".to_owned()
         });
         Ok(Run {
-            erased,
+            erased: start.erased,
             resumable: self.outage().is_some(),
             run_id: self.id.clone(),
             stop_reason: self.stop_reason,
-            answer: text(&decision["answer"]).filter(|_| {
-                self.stop_reason == Some(StopReason::Success) && decision["kind"] == "answer"
-            }),
-            why: why_erased
-                .or(text(&stop["why"]))
-                .or(died.then(|| "its process ended before it did".to_owned())),
-            limit: stop["limit"].as_str().and_then(|name| name.parse().ok()),
-            waiting: items(&stop["waiting"])
-                .filter_map(|wait| self.waiting(wait, &decision))
+            waiting: waiting
+                .into_iter()
+                .map(|wait| self.waiting(wait, decision.as_ref()))
                 .collect(),
+            answer: match (decision, self.stop_reason) {
+                (Some(Decision::Answer { answer }), Some(StopReason::Success)) => Some(answer),
+                _ => None,
+            },
+            why: why_erased.or(why).or(died.then(|| "its process ended before it did".to_owned())),
+            limit,
             goal: start.goal,
             tenant: start.tenant,
             user: start.user,
@@ -162,45 +164,33 @@ impl Recording {
             eval_case: start.eval_case,
             manifest: start.manifest,
             traceparent: start.traceparent,
-            agent: text(&start.agent["name"]).unwrap_or_default(),
-            grants: items(&start.agent["grants"]).filter_map(text).collect(),
+            agent: start.agent.name,
+            grants: start.agent.grants,
             started_at: self.first()?.at,
             usage,
             versions: start.versions,
-            events: trace::with_inferred(
+            events: journal::with_inferred(
                 shown.iter().filter_map(|line| Event::of(&self.id, line)).collect(),
             ),
         })
     }
 
-    /// A held call is always one of the last decision's.
-    fn waiting(&self, wait: &Value, decision: &Value) -> Option<Waiting> {
-        let call = items(&decision["calls"]).find(|call| call["callId"] == wait["callId"]);
-        let arguments = call.map(|call| {
-            let mut rulings =
-                self.of_kind(EventType::PolicyDecision).rev().flat_map(trace::parse::<Value>);
-            let ruling =
-                rulings.find(|ruling| ruling["callId"] == wait["callId"]).unwrap_or_default();
-            Bound::deserialize(&ruling["bound"])
-                .unwrap_or_default()
-                .apply(&call["arguments"])
-                .into_owned()
-        });
-        Some(Waiting {
-            call_id: text(&wait["callId"])?,
-            kind: wait["kind"].as_str()?.parse().ok()?,
-            tool: call.and_then(|call| text(&call["tool"])),
-            arguments,
-            question: text(&decision["question"]),
-            why: text(&wait["why"])?,
-        })
+    fn waiting(&self, Wait { call_id, kind, why }: Wait, decision: Option<&Decision>) -> Waiting {
+        let (call, question) = match decision {
+            Some(Decision::Call { calls }) => (calls.iter().find(|call| call.id == call_id), None),
+            Some(Decision::Ask { question, .. }) => (None, Some(question.clone())),
+            _ => (None, None),
+        };
+        let bound = self.ruling(&call_id).unwrap_or_default().bound;
+        let (tool, arguments) =
+            call.map(|it| (it.tool.clone(), bound.apply(&it.arguments).into_owned())).unzip();
+        Waiting { call_id, kind, tool, arguments, question, why }
     }
 }
 
-fn text(value: &Value) -> Option<String> {
-    value.as_str().map(str::to_owned)
-}
-
-fn items(value: &Value) -> impl Iterator<Item = &Value> {
-    value.as_array().into_iter().flatten()
+impl Run {
+    /// Whether this is a whole id. Where a run is named, `last` and the start of an id also name one.
+    pub fn is_whole_id(text: &str) -> bool {
+        text.len() == 20 && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+    }
 }

@@ -250,8 +250,10 @@ impl Project {
 
     /// The same project through the library.
     pub fn builder(&self) -> HostBuilder {
-        Host::builder(Manifest::load(self.path("bulkhead.toml")).unwrap())
-            .store(self.path(".bulkhead"))
-            .cache(cache())
+        self.builder_of(Manifest::load(self.path("bulkhead.toml")).unwrap())
+    }
+
+    pub fn builder_of(&self, manifest: Manifest) -> HostBuilder {
+        Host::builder(manifest).store(self.path(".bulkhead")).cache(cache())
     }
 }

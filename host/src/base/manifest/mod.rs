@@ -1,0 +1,185 @@
+//! `bulkhead.toml`: reading it, and pointing at the line when it is wrong.
+
+mod builder;
+mod limits;
+mod sections;
+mod tools;
+
+use std::fmt::Display;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use toml::Spanned;
+
+pub use builder::ManifestBuilder;
+pub use limits::{Breach, Limit, Limits};
+pub use sections::{
+    AgentSection, Amount, EmbeddingsSection, EnvName, MemorySection, ModelSection, Price,
+    RedactionSection, RetentionSection,
+};
+pub use tools::{
+    Binding, DirGrant, Either, HttpGrant, McpEndpoint, PolicySection, RestRequest, ToolKind,
+    ToolSection, Unknown,
+};
+
+use crate::base::error::{Error, Result, bad_input};
+use crate::base::files;
+use crate::base::names;
+
+const MAX_MIB: usize = 4;
+
+/// A project's configuration. The default is an empty one: no tools, no model and no seed.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Manifest {
+    pub(crate) goal: Option<String>,
+    pub(crate) agent: AgentSection,
+    pub(crate) model: Option<Spanned<ModelSection>>,
+    pub(crate) memory: MemorySection,
+    pub(crate) tools: Vec<Spanned<ToolSection>>,
+    pub(crate) policy: PolicySection,
+    pub(crate) limits: Limits,
+    pub(crate) retention: RetentionSection,
+    pub(crate) redaction: RedactionSection,
+    #[serde(skip)]
+    path: Option<PathBuf>,
+    /// What its own paths are relative to.
+    #[serde(skip)]
+    folder: PathBuf,
+    /// The path from the root, which a change of working directory does not move.
+    #[serde(skip)]
+    location: Option<PathBuf>,
+    #[serde(skip)]
+    text: String,
+}
+
+impl Manifest {
+    /// The name that a manifest has unless another is given.
+    pub const FILE_NAME: &str = "bulkhead.toml";
+
+    /// Reads a manifest. The paths in it are relative to its folder.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self> {
+        Self::parse(Self::read(path.as_ref())?, Some(path.as_ref()))
+    }
+
+    fn parse(text: String, path: Option<&Path>) -> Result<Self> {
+        let parsed = toml::from_str::<Self>(&text);
+        let source = Self { path: path.map(Path::to_owned), text, ..Self::default() };
+        match parsed {
+            Ok(manifest) => Self {
+                folder: path.and_then(Path::parent).map(Path::to_owned).unwrap_or_default(),
+                location: path.and_then(|it| std::path::absolute(it).ok()),
+                path: source.path,
+                text: source.text,
+                ..manifest
+            }
+            .checked(),
+            Err(error) => {
+                let span = error.span().unwrap_or_default();
+                let hint = files::pasting_hint(&source.text, source.line_of(&span));
+                Err(source.error_at(span, names::explain_serde(error.message()) + hint))
+            }
+        }
+    }
+
+    fn read(path: &Path) -> Result<String> {
+        // Or the same instructions would be another version where git checks them out with CRLF.
+        Ok(files::read_text(path, MAX_MIB)?.replace("\r\n", "\n"))
+    }
+
+    /// What its file says now, if that has been edited since it was loaded.
+    pub(crate) fn as_edited(&self) -> Result<Option<Self>> {
+        match self.location().filter(|it| it.exists()) {
+            Some(file) if Self::read(file)? != self.text => Self::load(file).map(Some),
+            _ => Ok(None),
+        }
+    }
+
+    /// None unless it was read from a file.
+    pub(crate) fn digest(&self) -> Option<String> {
+        self.path.as_ref().map(|_| crate::base::json::digest_of(&self.text))
+    }
+
+    pub(crate) fn location(&self) -> Option<&Path> {
+        self.location.as_deref()
+    }
+
+    fn checked(self) -> Result<Self> {
+        for table in &self.tools {
+            table.get_ref().kind().map_err(|cause| self.error_at(table.span(), cause))?;
+        }
+        Ok(self)
+    }
+
+    pub(crate) fn tool_tables(&self) -> impl Iterator<Item = &ToolSection> {
+        self.tools.iter().map(Spanned::get_ref)
+    }
+
+    /// Has a mistake start with this [`place`](Self::place), unless it has one already.
+    pub(crate) fn placed(&self, span: Range<usize>, error: Error) -> Error {
+        match error {
+            Error::Input(cause) if !cause.starts_with(self.place(0..0).trim_end_matches('1')) => {
+                self.error_at(span, cause)
+            }
+            other => other,
+        }
+    }
+
+    /// Its file, as that was named.
+    pub fn path(&self) -> Option<&Path> {
+        self.path.as_deref()
+    }
+
+    pub(crate) fn resolve(&self, relative: &Path) -> PathBuf {
+        self.folder.join(relative)
+    }
+
+    /// Such as `bulkhead.toml, line 12`.
+    pub(crate) fn place(&self, span: Range<usize>) -> String {
+        let line = self.line_of(&span);
+        format!("{}, line {line}", self.path().unwrap_or(Path::new(Self::FILE_NAME)).display())
+    }
+
+    fn line_of(&self, span: &Range<usize>) -> usize {
+        self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1
+    }
+
+    pub(crate) fn error_at(&self, span: Range<usize>, cause: impl Display) -> Error {
+        bad_input!("{}: {cause}", self.place(span))
+    }
+
+    pub(crate) fn model(&self) -> Option<&ModelSection> {
+        self.model.as_ref().map(Spanned::get_ref)
+    }
+
+    /// Every variable that holds a credential.
+    pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
+        let of_tools = self.tool_tables().flat_map(ToolSection::secret_variables);
+        let of_model = self.model().and_then(|model| model.api_key_env.as_ref());
+        let of_embeddings = self.memory.embeddings.iter().flat_map(|it| &it.api_key_env);
+        of_tools.chain(of_model).chain(of_embeddings).chain(&self.redaction.secret_env)
+    }
+
+    /// The files that decide what a run does, which no guest may be able to change.
+    pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
+        let components = self.tool_tables().flat_map(|tool| &tool.component);
+        // An MCP server's program or script runs with no sandbox.
+        let commands = self.tool_tables().filter_map(|tool| match tool.kind() {
+            Ok(ToolKind::McpProcess(command)) => Some(command),
+            _ => None,
+        });
+        let programs = commands
+            .flatten()
+            .map(|word| self.resolve(Path::new(word)))
+            .filter(|path| path.is_file());
+        let others = [&self.agent.component, &self.memory.seed].into_iter().flatten();
+        let script = self.model().and_then(|model| model.script.as_ref());
+        components
+            .chain(others)
+            .chain(script)
+            .map(|path| self.resolve(path))
+            .chain(programs)
+            .chain(self.path.clone())
+    }
+}

@@ -1,0 +1,167 @@
+//! The tables of a manifest, as written. The module that uses each one checks its meaning.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+
+use super::limits::Seconds;
+use crate::base::time::Age;
+use crate::base::types::Scope;
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AgentSection {
+    pub component: Option<PathBuf>,
+    pub instructions: String,
+    pub grants: Option<Vec<Spanned<String>>>,
+    pub context_tokens: u32,
+}
+
+impl Default for AgentSection {
+    fn default() -> Self {
+        Self { component: None, instructions: String::new(), grants: None, context_tokens: 32_000 }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct ModelSection {
+    pub base_url: Option<Spanned<String>>,
+    pub name: Option<String>,
+    pub api_key_env: Option<EnvName>,
+    pub params: serde_json::Map<String, serde_json::Value>,
+    pub timeout_s: Seconds,
+    /// For how long a fault that may pass is tried again.
+    pub retry_s: Seconds,
+    pub script: Option<PathBuf>,
+    pub price: Option<Price>,
+    /// Whether to ask for a stream where someone takes the text as it comes.
+    pub stream: bool,
+}
+
+/// For a million tokens, in any currency.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: Amount,
+    pub output: Amount,
+}
+
+impl Price {
+    #[allow(clippy::cast_precision_loss, reason = "exact far beyond any store's tokens")]
+    pub fn of(self, input_tokens: usize, output_tokens: usize) -> f64 {
+        (input_tokens as f64 * self.input.0 + output_tokens as f64 * self.output.0) / 1e6
+    }
+}
+
+/// A sum of money.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Amount(pub f64);
+
+impl TryFrom<f64> for Amount {
+    type Error = &'static str;
+
+    fn try_from(amount: f64) -> Result<Self, Self::Error> {
+        if amount.is_finite() && amount >= 0.0 {
+            Ok(Self(amount))
+        } else {
+            Err("a price or a cost must be 0 or more")
+        }
+    }
+}
+
+impl Default for ModelSection {
+    fn default() -> Self {
+        Self {
+            base_url: None,
+            name: None,
+            api_key_env: None,
+            params: serde_json::Map::new(),
+            timeout_s: Seconds::new(120),
+            retry_s: Seconds::new(15),
+            script: None,
+            price: None,
+            stream: true,
+        }
+    }
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct MemorySection {
+    pub seed: Option<PathBuf>,
+    pub scopes: Vec<Scope>,
+    pub packet_entries: u16,
+    pub packet_tokens: usize,
+    pub embeddings: Option<EmbeddingsSection>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct EmbeddingsSection {
+    pub base_url: Spanned<String>,
+    pub name: String,
+    pub api_key_env: Option<EnvName>,
+    pub timeout_s: Option<Seconds>,
+}
+
+/// How long each kind of thing is kept. Absent: for ever.
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct RetentionSection {
+    pub traces: Option<Age>,
+    pub working: Option<Age>,
+    pub episodic: Option<Age>,
+    pub semantic: Option<Age>,
+}
+
+impl Default for MemorySection {
+    fn default() -> Self {
+        Self {
+            seed: None,
+            scopes: vec![Scope::Project, Scope::Task],
+            packet_entries: 20,
+            packet_tokens: 2000,
+            embeddings: None,
+        }
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RedactionSection {
+    /// Regular expressions, by the name that their masks carry.
+    pub patterns: BTreeMap<String, Spanned<String>>,
+    /// More variables whose values are to be scrubbed.
+    pub secret_env: Vec<EnvName>,
+}
+
+/// The name of an environment variable.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String")]
+pub struct EnvName(String);
+
+impl EnvName {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl TryFrom<String> for EnvName {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        if !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+        {
+            Ok(Self(name))
+        } else {
+            // Not quoted back: it may be the key itself.
+            Err(
+                "this takes the name of an environment variable, such as MY_API_KEY, and not its value",
+            )
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The one door into the trace store.
+
+use std::fmt::Write;
+use std::sync::Arc;
+
+use serde_json::Value;
+use serde_json::value::RawValue;
+
+use super::{Masker, Scrubbed, Scrubber, SealingKey};
+use crate::base::error::{Result, bad_input};
+use crate::base::json::to_raw;
+
+/// An event's data as it is stored.
+#[derive(Debug, Clone)]
+pub struct Payload {
+    /// With masks. Kept as text, which can be a fortieth of its size as a tree.
+    pub shown: Arc<RawValue>,
+    /// The original, where masking changed anything.
+    pub sealed: Option<Arc<[u8]>>,
+}
+
+impl Payload {
+    pub fn original_bytes(&self) -> usize {
+        let sealed = self.sealed.as_ref().map(|it| it.len().saturating_sub(SealingKey::OVERHEAD));
+        sealed.unwrap_or(self.shown.get().len())
+    }
+}
+
+/// What the trace store accepts. Only a [`Redactor`] can make one.
+#[derive(Debug)]
+pub struct Redacted<T>(T);
+
+impl<T> Redacted<T> {
+    pub fn get(&self) -> &T {
+        &self.0
+    }
+}
+
+pub struct Redactor {
+    scrubber: Arc<Scrubber>,
+    masker: Arc<Masker>,
+    key: SealingKey,
+}
+
+impl Redactor {
+    /// How far past a cut [`excerpt`](Self::excerpt) must see to recognise what the cut would split.
+    pub const LOOKAHEAD: usize = 16 << 10;
+
+    pub fn new(scrubber: Arc<Scrubber>, masker: Arc<Masker>, key: SealingKey) -> Self {
+        Self { scrubber, masker, key }
+    }
+
+    pub fn scrubber(&self) -> &Arc<Scrubber> {
+        &self.scrubber
+    }
+
+    /// Masks what is sensitive, and seals the original for the row named by `place`.
+    pub fn payload(&self, data: &Scrubbed, place: impl FnOnce() -> String) -> Redacted<Payload> {
+        let original = data.text();
+        if self.masker.may_find_in_json(original.get()) {
+            // What can't be read can't be checked, and so is not shown.
+            let (mut tree, is_unread) =
+                serde_json::from_str(original.get()).map_or((Value::Null, true), |it| (it, false));
+            if self.mask_json(&mut tree) || is_unread {
+                let sealed = self.key.seal(original.get().as_bytes(), &place());
+                return Redacted(Payload { shown: to_raw(&tree), sealed: Some(sealed.into()) });
+            }
+        }
+        Redacted(Payload { shown: original.clone(), sealed: None })
+    }
+
+    /// For text that is only listed, and so needs no original.
+    pub fn label(&self, text: &str) -> Redacted<String> {
+        let text = self.scrubber.text(text);
+        Redacted(self.mask(&text).unwrap_or_else(|| text.into_owned()))
+    }
+
+    /// For data that is only shown.
+    pub fn masked(&self, mut data: Value) -> Value {
+        self.scrubber.json(&mut data);
+        self.mask_json(&mut data);
+        data
+    }
+
+    /// The data as it was before masking. Known secrets stay destroyed.
+    pub fn original(&self, payload: &Payload, place: &str) -> Result<Arc<RawValue>> {
+        let Some(sealed) = &payload.sealed else { return Ok(payload.shown.clone()) };
+        let opened =
+            self.key.open(sealed, place).and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        opened.map(Box::<RawValue>::into).ok_or_else(|| {
+            bad_input!(
+                "the sealing key does not open this run's masked data. Use the key that it was stored \
+                 with: the store's sealing.key file, or {}",
+                SealingKey::VARIABLE
+            )
+        })
+    }
+
+    /// At most `max_bytes` of the text, never cut inside something that would have been removed:
+    /// half of an address or a key is no longer recognised, and would be stored.
+    pub fn excerpt<'a>(&self, text: &'a str, max_bytes: usize) -> &'a str {
+        let text = &text[..text.floor_char_boundary(max_bytes.saturating_add(Self::LOOKAHEAD))];
+        let mut cut = text.floor_char_boundary(max_bytes);
+        if cut < text.len() {
+            let masked = self.masker.find(text).into_iter().map(|finding| finding.span);
+            let mut spans: Vec<_> = masked.chain(self.scrubber.spans(text.as_bytes())).collect();
+            spans.sort_by_key(|span| std::cmp::Reverse(span.start));
+            for span in spans {
+                if span.start < cut && cut < span.end {
+                    cut = span.start;
+                }
+            }
+        }
+        &text[..text.floor_char_boundary(cut)]
+    }
+
+    fn mask_json(&self, data: &mut Value) -> bool {
+        super::edit_text(data, &|text| self.mask(text))
+    }
+
+    fn mask(&self, text: &str) -> Option<String> {
+        let findings = self.masker.find(text);
+        let rest = &text[findings.last()?.span.end..];
+        let (mut masked, mut done) = (String::new(), 0);
+        for finding in findings {
+            let tag = self.key.tag(&text[finding.span.clone()]);
+            let _ = write!(masked, "{}[{}:{tag}]", &text[done..finding.span.start], finding.kind);
+            done = finding.span.end;
+        }
+        Some(masked + rest)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn redactor() -> Redactor {
+        Redactor::new(
+            Scrubber::new(["hunter2-hunter2"]).unwrap().into(),
+            Arc::default(),
+            SealingKey::throwaway(),
+        )
+    }
+
+    #[test]
+    fn the_original_comes_back_without_known_secrets_and_only_in_its_own_place() {
+        let door = redactor();
+        let stored = door.payload(
+            &door.scrubber().clean(&json!({ "to": "ana@example.com", "key": "hunter2-hunter2" })),
+            || "run/1".to_owned(),
+        );
+        assert!(!stored.get().shown.get().contains("ana@"));
+        let original = door.original(stored.get(), "run/1").unwrap();
+        assert_eq!(original.get(), r#"{"to":"ana@example.com","key":"[redacted]"}"#);
+        assert_eq!(stored.get().original_bytes(), original.get().len());
+        assert!(door.original(stored.get(), "run/2").is_err());
+        assert!(redactor().original(stored.get(), "run/1").is_err());
+    }
+
+    #[test]
+    fn no_cut_leaves_part_of_a_sensitive_value() {
+        let door = redactor();
+        let text = "é hunter2-hunter2 é ana@example.com é 4111 1111 1111 1111 é";
+        for max_bytes in 0..=text.len() {
+            let shown = door.label(door.excerpt(text, max_bytes));
+            let outside_masks: String = shown.get().split(['[', ']']).step_by(2).collect();
+            assert!(outside_masks.chars().all(|c| "é ".contains(c)), "{}", shown.get());
+        }
+    }
+}

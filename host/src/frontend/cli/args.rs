@@ -1,0 +1,149 @@
+//! The arguments that several commands share.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use crate::frontend::present::text;
+use crate::{AgentOptions, DEFAULT_TENANT, RunOptions};
+
+#[derive(Args)]
+#[command(next_help_heading = "Options for every command")]
+pub struct Common {
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The project's manifest [default: bulkhead.toml, if there is one]
+    #[arg(long, global = true, value_name = "FILE")]
+    pub manifest: Option<PathBuf>,
+    /// The folder for runs and memory [default: .bulkhead]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub store: Option<PathBuf>,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct RunArgs {
+    /// An agent to run in place of the manifest's. It is granted read-memory and event-sink
+    #[arg(value_name = "GUEST.wasm")]
+    pub guest: Option<PathBuf>,
+    /// What the agent is to do [default: the manifest's goal]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub goal: Option<String>,
+    #[command(flatten)]
+    pub grants: GrantArgs,
+    /// Continue this conversation of the user's
+    #[arg(long, value_name = "ID")]
+    pub thread: Option<String>,
+    #[command(flatten)]
+    pub whose: WhoseArgs,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct WhoseArgs {
+    /// Whose memory the run uses [default: default]
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// The task that the run is part of [default: its thread, or else the run is its own]
+    #[arg(long, value_name = "NAME")]
+    task: Option<String>,
+    /// The user that the run acts for
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// A label to find the run by, such as ticket=123
+    #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
+    label: Vec<(String, String)>,
+}
+
+impl From<WhoseArgs> for RunOptions {
+    fn from(WhoseArgs { tenant, task, user, label }: WhoseArgs) -> Self {
+        let options = tenant.into_iter().fold(Self::default(), Self::tenant);
+        let options = user.into_iter().fold(task.into_iter().fold(options, Self::task), Self::user);
+        let options = std::env::var("TRACEPARENT").into_iter().fold(options, Self::traceparent);
+        label.into_iter().fold(options, |options, (name, value)| options.label(name, value))
+    }
+}
+
+pub fn label(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE, such as ticket=123")?;
+    Ok((name.trim().to_owned(), value.trim().to_owned()))
+}
+
+#[derive(Args)]
+pub struct ChatArgs {
+    /// An agent to use in place of the manifest's
+    #[arg(value_name = "GUEST.wasm")]
+    pub guest: Option<PathBuf>,
+    #[command(flatten)]
+    pub grants: GrantArgs,
+    /// Continue this conversation [default: a new one]
+    #[arg(long, value_name = "ID")]
+    pub thread: Option<String>,
+    #[command(flatten)]
+    pub whose: WhoseArgs,
+}
+
+#[derive(Args)]
+pub struct ForgetArgs {
+    #[arg(long, value_name = "NAME")]
+    pub user: String,
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_TENANT)]
+    pub tenant: String,
+    /// Only say what would go
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Don't ask first on a terminal
+    #[arg(short, long)]
+    pub yes: bool,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct GrantArgs {
+    /// Link one more interface, such as write-memory
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    grant: Vec<String>,
+    /// Take an interface away
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    revoke: Vec<String>,
+}
+
+impl GrantArgs {
+    pub fn for_agent(self, component: Option<PathBuf>) -> AgentOptions {
+        let options = component.into_iter().fold(AgentOptions::default(), AgentOptions::component);
+        let options = self.grant.into_iter().fold(options, AgentOptions::grant);
+        self.revoke.into_iter().fold(options, AgentOptions::revoke)
+    }
+}
+
+impl Common {
+    /// What a command that is printed for a person needs, to find the same project and store.
+    pub fn as_flags(&self) -> String {
+        let flag = |(name, path): (&str, &Option<PathBuf>)| {
+            Some(format!(" --{name} {}", text::shell_word(&path.as_ref()?.to_string_lossy())))
+        };
+        [("manifest", &self.manifest), ("store", &self.store)]
+            .into_iter()
+            .filter_map(flag)
+            .collect()
+    }
+}
+
+#[derive(Args)]
+pub struct WaitArgs {
+    /// A run's id, the start of one, or `last`
+    pub run: String,
+    /// The call that is meant. Needed once the run has held more than one
+    #[arg(long, value_name = "ID")]
+    pub call: Option<String>,
+    /// Who decided [default: your login name]
+    #[arg(long, value_name = "NAME")]
+    pub by: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Decide {
+    #[command(flatten)]
+    pub held: WaitArgs,
+    /// Why. It is recorded, and unless the call is approved, the agent is told
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub reason: Option<String>,
+}

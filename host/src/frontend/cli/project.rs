@@ -1,0 +1,173 @@
+//! The commands about a project as a whole.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use clap::{Args, ValueEnum};
+use console::style;
+use serde_json::json;
+
+use super::args::ForgetArgs;
+use super::memory::listed;
+use super::{App, prompt};
+use crate::frontend::present::text::{self, line};
+use crate::{Audit, Error, Party, Receipt, Result, create_project};
+
+#[derive(Args)]
+pub struct InitArgs {
+    /// The folder to make
+    name: PathBuf,
+    /// Start a guest of your own in this language [default: none, and no toolchain is needed]
+    #[arg(long, ignore_case = true)]
+    lang: Option<Language>,
+    /// Make that guest a tool, and not an agent. With no --lang, it is in Rust
+    #[arg(long)]
+    tool: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Language {
+    Rust,
+    #[value(alias = "py")]
+    Python,
+    #[value(alias = "javascript")]
+    Js,
+}
+
+impl App {
+    pub(super) fn init(&self, InitArgs { name, lang, tool }: &InitArgs) -> Result<()> {
+        let language =
+            lang.or(tool.then_some(Language::Rust)).and_then(|it| it.to_possible_value());
+        let role = if *tool { "tool" } else { "agent" };
+        let template = language
+            .as_ref()
+            .map_or("starter".to_owned(), |it| format!("{}-{role}", it.get_name()));
+        let files = create_project(name, &template)?;
+        let (folder, build) = (
+            text::shell_word(&name.to_string_lossy()),
+            language.map_or("", |_| "    ./build.sh\n"),
+        );
+        self.show(&json!({ "path": name.to_string_lossy(), "template": template, "files": files }), |_| {
+            format!("made {folder}. Next:\n    cd {folder}\n{build}    bulkhead\n    bulkhead eval evals")
+        })
+    }
+
+    pub(super) async fn forget_user(
+        &self,
+        ForgetArgs { user, tenant, dry_run, yes }: ForgetArgs,
+    ) -> Result<()> {
+        if dry_run {
+            return self.show(&self.host.forget_user_dry_run(&tenant, &user).await?, receipt);
+        }
+        if !yes && prompt::can_ask() {
+            self.screen.tell(&receipt(&self.host.forget_user_dry_run(&tenant, &user).await?));
+            if !prompt::confirm("This can't be undone. Forget?") {
+                return Err(Error::Input("nothing was forgotten".to_owned()));
+            }
+        }
+        self.screen.waiting("forgetting");
+        self.show(&self.host.forget_user(&tenant, &user).await?, receipt)
+    }
+
+    pub(super) async fn backup(&self, file: &Path) -> Result<()> {
+        self.screen.waiting("copying the store");
+        let (bytes, path) = (self.host.backup(file).await?, file.to_string_lossy());
+        self.show(&json!({ "path": path, "bytes": bytes }), |_| {
+            format!("wrote {bytes} bytes to {}\nThe sealing key is not in it. Keep a copy of that in another place.", line(&path))
+        })
+    }
+}
+
+fn receipt(it: &Receipt) -> String {
+    if it.runs.is_empty() && it.entries.is_empty() && it.erased_runs.is_empty() {
+        return line(&format!(
+            "nothing is stored of the user {} in the tenant {}",
+            it.user, it.tenant
+        ));
+    }
+    let verb = if it.dry_run { "would forget" } else { "forgot" };
+    [
+        line(&format!(
+            "{verb} the user {} of the tenant {}, at {}",
+            it.user,
+            it.tenant,
+            it.at.strftime("%F %T UTC")
+        )),
+        format!("threads: {}", it.threads),
+        listed("runs", &it.runs),
+        listed("of those, runs that waited for a person", &it.pending_approvals),
+        listed("entries", &it.entries),
+        listed("others' runs that had read those, erased to their outline", &it.erased_runs),
+    ]
+    .join("\n")
+}
+
+fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
+    line(&items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
+}
+
+pub fn audit(it: &Audit) -> String {
+    fn who(title: &str, by_stake: &BTreeMap<impl Display, Vec<String>>) -> String {
+        let row = |(stake, names): (_, &Vec<String>)| {
+            format!(
+                "\n  {}: {}",
+                joined([stake]),
+                if names.is_empty() { "nobody".to_owned() } else { joined(names) }
+            )
+        };
+        let rows: String = by_stake.iter().map(row).collect();
+        format!("{}{}", style(title).bold(), if rows.is_empty() { "\n  nobody" } else { &rows })
+    }
+    let mut blocks: Vec<String> = it.parties.iter().map(party).collect();
+    blocks.extend([
+        who("who can write memory", &it.memory_writers),
+        who("who can reach an origin", &it.origins),
+        who("who can use a key", &it.keys),
+    ]);
+    blocks.extend((!it.unsandboxed.is_empty()).then(|| {
+        format!(
+            "{} {}",
+            style("not sandboxed, and so not bound by these lists:").yellow().bold(),
+            joined(&it.unsandboxed)
+        )
+    }));
+    blocks.join("\n\n")
+}
+
+fn party(it: &Party) -> String {
+    let facts = [
+        (
+            "not sandboxed",
+            joined(
+                it.unsandboxed
+                    .then_some("it runs as you, can reach all that you can, and holds its keys"),
+            ),
+        ),
+        ("can't run without", joined(&it.ungranted)),
+        ("reads memory", joined(&it.reads)),
+        ("writes memory", joined(&it.writes)),
+        (
+            "origins",
+            joined(
+                it.origins
+                    .iter()
+                    .map(|(origin, methods)| format!("{origin} ({})", methods.join(" "))),
+            ),
+        ),
+        ("folders", joined(&it.folders)),
+        ("keys", joined(&it.keys)),
+        ("bound", joined(it.bound.iter().map(|(name, binding)| format!("{name} = {binding}")))),
+    ];
+    let rows: Vec<String> = facts
+        .iter()
+        .filter(|(_, text)| !text.is_empty())
+        .map(|(label, text)| format!("  {label}: {text}"))
+        .collect();
+    let rows = if rows.is_empty() {
+        "  no memory, origin, folder or key".to_owned()
+    } else {
+        rows.join("\n")
+    };
+    format!("{} ({})\n{rows}", style(line(&it.name)).bold(), it.kind)
+}

@@ -1,0 +1,162 @@
+//! Results on stdout; progress, warnings and errors on stderr.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once, Weak};
+use std::time::{Duration, Instant};
+
+use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
+
+use super::timeline::Timeline;
+use crate::Progress;
+use crate::frontend::present::text;
+
+const TICK: Duration = Duration::from_millis(100);
+/// A shorter wait is not worth a flicker.
+const SPIN_AFTER: Duration = Duration::from_millis(300);
+/// Where stderr is a log, a wait gets a line after this long, and again each time it has doubled.
+const LOG_AFTER: Duration = Duration::from_secs(2);
+
+pub struct Screen {
+    /// Absent where stdout is for JSON alone.
+    timeline: Option<Mutex<Timeline>>,
+    wait: Arc<Mutex<Option<Wait>>>,
+    ticking: Once,
+    is_shared: AtomicBool,
+}
+
+struct Wait {
+    what: String,
+    /// How much is done, and of how much.
+    count: Option<(usize, usize)>,
+    since: Instant,
+    spinner: Option<ProgressBar>,
+    next_log: Duration,
+}
+
+impl Screen {
+    pub fn new(with_timeline: bool) -> Self {
+        Self {
+            timeline: with_timeline.then(Mutex::default),
+            wait: Arc::default(),
+            ticking: Once::new(),
+            is_shared: false.into(),
+        }
+    }
+
+    pub fn observe(&self, progress: Progress<'_>) {
+        let lines = match (progress, &self.timeline) {
+            (Progress::Waiting(_), _) if self.is_shared.load(Ordering::Relaxed) => None,
+            (Progress::Waiting(what), _) => return self.waiting(what),
+            (Progress::Counted { what, done, total, .. }, _) => {
+                return self.count(what, done, total);
+            }
+            (Progress::Warning(warning), _) => return self.warn(warning),
+            (Progress::Run { run_id, .. }, Some(timeline)) => timeline.lock().begin(run_id),
+            (Progress::Event(event), Some(timeline)) => timeline.lock().event(event),
+            _ => None,
+        };
+        // A run goes on even if nobody reads it. Printing its outcome reports the failure.
+        let _ = lines.map(|lines| self.print(&lines));
+    }
+
+    /// A reader that has left, such as `head`, is no failure.
+    pub fn print(&self, text: &str) -> io::Result<()> {
+        self.write(&format!("{text}\n"))
+    }
+
+    /// As [`print`](Self::print), with no line end.
+    pub fn write(&self, text: &str) -> io::Result<()> {
+        self.stop_waiting();
+        let mut stdout = io::stdout().lock();
+        stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).or_else(|error| {
+            if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
+        })
+    }
+
+    pub fn tell(&self, text: &str) {
+        self.stop_waiting();
+        let _ = writeln!(io::stderr(), "{text}");
+    }
+
+    pub fn warn(&self, warning: &str) {
+        self.tell(&format!("warning: {}", text::line(warning)));
+    }
+
+    pub fn waiting(&self, what: &str) {
+        *self.wait.lock() = Some(Wait {
+            what: text::line(what),
+            count: None,
+            since: Instant::now(),
+            spinner: None,
+            next_log: LOG_AFTER,
+        });
+        self.ticking.call_once(|| {
+            let wait = Arc::downgrade(&self.wait);
+            let _ = std::thread::Builder::new().spawn(move || tick(&wait));
+        });
+    }
+
+    fn count(&self, what: &str, done: usize, total: usize) {
+        if self.wait.lock().as_ref().is_none_or(|wait| wait.what != what) {
+            self.waiting(what);
+        }
+        if let Some(wait) = &mut *self.wait.lock() {
+            wait.count = Some((done, total));
+        }
+    }
+
+    /// From here on it serves many runs, so no one run's waits are shown.
+    pub fn share(&self) {
+        self.is_shared.store(true, Ordering::Relaxed);
+        self.stop_waiting();
+    }
+
+    pub fn stop_waiting(&self) {
+        self.wait.lock().take();
+    }
+}
+
+fn tick(wait: &Weak<Mutex<Option<Wait>>>) {
+    while let Some(wait) = wait.upgrade() {
+        if let Some(wait) = &mut *wait.lock() {
+            wait.show();
+        }
+        std::thread::sleep(TICK);
+    }
+}
+
+impl Wait {
+    fn show(&mut self) {
+        let waited = self.since.elapsed();
+        let count =
+            self.count.map(|(done, total)| format!(" {done} of {total}")).unwrap_or_default();
+        let message = format!("{}{count} ({} s)", self.what, waited.as_secs());
+        if io::stderr().is_terminal() && waited > SPIN_AFTER {
+            let template =
+                if self.count.is_some() { "{bar:30} {wide_msg}" } else { "{spinner} {wide_msg}" };
+            let style = || {
+                ProgressStyle::with_template(template)
+                    .unwrap_or_else(|_| ProgressStyle::default_spinner())
+            };
+            let spinner =
+                self.spinner.get_or_insert_with(|| ProgressBar::new_spinner().with_style(style()));
+            if let Some((done, total)) = self.count {
+                spinner.set_length(total as u64);
+                spinner.set_position(done as u64);
+            }
+            spinner.set_message(message);
+            spinner.tick();
+        } else if waited > self.next_log {
+            self.next_log *= 2;
+            let _ = writeln!(io::stderr(), "{message}");
+        }
+    }
+}
+
+impl Drop for Wait {
+    fn drop(&mut self) {
+        self.spinner.as_ref().inspect(|spinner| spinner.finish_and_clear());
+    }
+}

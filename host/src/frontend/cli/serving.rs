@@ -1,0 +1,89 @@
+//! The commands that serve until they are told to stop.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU16;
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::json;
+
+use super::args::{GrantArgs, WhoseArgs};
+use super::{App, signals};
+use crate::frontend::mcp;
+use crate::frontend::web::{self, Api, Room, Tokens};
+use crate::{AgentOptions, HostBuilder, Result};
+
+#[cfg(feature = "dashboard")]
+#[derive(Args)]
+pub struct UiArgs {
+    /// [default: any that is free]
+    #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
+    port: u16,
+}
+
+#[derive(Args)]
+pub struct ServeArgs {
+    /// 0 takes any that is free
+    #[arg(long, value_name = "N", default_value_t = 8420)]
+    port: u16,
+    /// The address to listen on. It speaks plain HTTP, so put any other behind a proxy with TLS
+    #[arg(long, value_name = "ADDRESS", default_value_t = Ipv4Addr::LOCALHOST.into())]
+    host: IpAddr,
+    /// How many runs may go on at once. More are answered with 429
+    #[arg(long, value_name = "N", default_value = "256")]
+    max_runs: NonZeroU16,
+    /// How long runs get to finish after SIGTERM. The rest resume at the next start
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    drain: u32,
+}
+
+/// The server's tokens are credentials like any other, and are scrubbed.
+pub fn with_tokens(builder: HostBuilder) -> HostBuilder {
+    let set =
+        Tokens::VARIABLES.into_iter().filter_map(|name| Some((name, std::env::var(name).ok()?)));
+    set.fold(builder, |builder, (name, value)| builder.secret(name, value))
+}
+
+impl App {
+    #[cfg(feature = "dashboard")]
+    pub(super) async fn ui(&self, args: UiArgs) -> Result<()> {
+        let dashboard = web::Dashboard::open(self.host.clone()).await?;
+        let (listener, address) = web::listen((Ipv4Addr::LOCALHOST, args.port).into()).await?;
+        let stop = signals::on_signal(|| ());
+        self.announce("the dashboard is at", &dashboard.url(address))?;
+        dashboard.serve(listener, stop).await
+    }
+
+    pub(super) async fn serve(&self, args: ServeArgs) -> Result<()> {
+        let (tokens, address) = (Tokens::from_env()?, SocketAddr::new(args.host, args.port));
+        let agent = self.host.agent(AgentOptions::default()).await?;
+        let wanted = args.max_runs.get().into();
+        let room = Room::for_runs(wanted);
+        if room.runs < wanted {
+            self.screen.warn(&format!("this process may open only {} files, so it takes {} runs at once. For {wanted}, raise `ulimit -n` to {}", room.files, room.runs, Room::files_needed(wanted)));
+        }
+        let api = Api::open(self.host.clone(), agent, tokens, room).await?;
+        let (listener, address) = web::listen(address).await?;
+        if !address.ip().is_loopback() {
+            self.screen.warn("other machines can reach this, and its tokens travel in the clear. Put it behind a proxy with TLS");
+        }
+        let screen = self.screen.clone();
+        let stop = signals::on_signal(move || {
+            screen.tell("stopping, once the runs that are going on have ended");
+        });
+        self.screen.share();
+        let ready = || self.announce("listening on", &format!("http://{address}"));
+        api.serve(listener, stop, Duration::from_secs(args.drain.into()), ready).await
+    }
+
+    pub(super) async fn mcp(&self, grants: GrantArgs, whose: WhoseArgs) -> Result<()> {
+        let session = self.host.tool_session(&grants.for_agent(None), whose.into()).await?;
+        self.screen.share();
+        mcp::serve(session, self.common.as_flags(), signals::on_signal(|| ()).cancelled()).await
+    }
+
+    fn announce(&self, what: &str, url: &str) -> Result<()> {
+        self.screen.share();
+        self.show(&json!({ "url": url }), |_| format!("{what} {url}"))
+    }
+}

@@ -1,0 +1,77 @@
+//! A run's updates as a stream: live while its reader keeps up, and otherwise from the store.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use futures_util::{Stream, stream};
+
+use crate::Host;
+use crate::frontend::web::Refusal;
+use crate::frontend::web::driver::{MAX_UNREAD_BYTES, Update, Updates};
+
+/// How often to look for a run's new events. The run may be another process's.
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct Following {
+    pub host: Host,
+    pub run_id: String,
+    /// The number of the last event that the reader has.
+    pub seen: Option<u32>,
+    pub live: Option<Updates>,
+}
+
+impl Following {
+    /// It has no end of its own.
+    pub fn into_stream(self) -> impl Stream<Item = Result<Update, Refusal>> + Send {
+        stream::unfold((self, VecDeque::new()), async |(mut following, mut read)| {
+            let update = following.next(&mut read).await;
+            if let Ok(Update::Event(event)) = &update {
+                following.seen = following.seen.max(Some(event.seq));
+            }
+            Some((update, (following, read)))
+        })
+    }
+
+    async fn next(&mut self, read: &mut VecDeque<Update>) -> Result<Update, Refusal> {
+        if let Some(live) = &mut self.live {
+            if let Some(update) = live.next_if_kept().await {
+                return update;
+            }
+            self.live = None;
+        }
+        loop {
+            if let Some(update) = read.pop_front() {
+                return Ok(update);
+            }
+            *read = self.stored().await?;
+            if read.is_empty() {
+                tokio::time::sleep(POLL).await;
+            }
+        }
+    }
+
+    /// The next events, as many as may lie unread, or else the run's stop if it has one.
+    async fn stored(&mut self) -> Result<VecDeque<Update>, Refusal> {
+        let (summary, seen) = (self.host.summary(&self.run_id).await?, self.seen.unwrap_or(0));
+        if summary.stop_reason.is_none() && summary.records <= seen.saturating_add(1) {
+            return Ok(VecDeque::new());
+        }
+        let run = self.host.outcome(&self.run_id).await?;
+        let (new, mut updates, mut bytes) =
+            (run.events.partition_point(|it| it.seq <= seen), VecDeque::new(), 0);
+        // An inferred event shares its number, so a batch never ends between two that do.
+        for events in run.events[new..].chunk_by(|one, next| one.seq == next.seq) {
+            if bytes > MAX_UNREAD_BYTES {
+                return Ok(updates);
+            }
+            updates.extend(events.iter().map(|event| Update::Event(Box::new(event.clone()))));
+            bytes += events.iter().map(crate::Event::data_bytes).sum::<usize>();
+        }
+        if updates.is_empty() {
+            // The records that are left are no events.
+            self.seen = self.seen.max(summary.records.checked_sub(1));
+            updates.extend(run.stop_reason.map(|_| Update::Stopped(Box::new(run))));
+        }
+        Ok(updates)
+    }
+}

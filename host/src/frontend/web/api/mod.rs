@@ -1,0 +1,112 @@
+//! `bulkhead serve`: the JSON API. `openapi.json` describes it.
+
+mod follow;
+mod reply;
+mod routes;
+mod tokens;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::Router;
+use axum::extract::DefaultBodyLimit;
+use axum::routing::{delete, get, post};
+
+use http::StatusCode;
+use http::header::CONTENT_TYPE;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+pub use tokens::Tokens;
+
+use super::{Driver, Refusal, Room};
+use crate::{Agent, Continuation, Error, Host, Result};
+
+/// Room for the longest goal, with its escapes.
+const MAX_BODY_MIB: usize = 2;
+/// How long a start waits for interrupted turns to get back in line.
+const RESUME_PATIENCE: Duration = Duration::from_secs(10);
+const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+
+pub struct Api {
+    host: Host,
+    agent: Agent,
+    tokens: Tokens,
+    driver: Driver,
+    /// The last check of the store, and when it ended.
+    health: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
+}
+
+impl Api {
+    /// Sets up the tools and the model now, so that a fault in them stops the start and not a request.
+    pub async fn open(host: Host, agent: Agent, tokens: Tokens, room: Room) -> Result<Self> {
+        host.prepare(&agent).await?;
+        Ok(Self {
+            driver: Driver::new(host.clone(), room),
+            host,
+            agent,
+            tokens,
+            health: None.into(),
+        })
+    }
+
+    /// First takes up what a server had been driving, before any new turn can come between, and then calls `ready`.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        stop: CancellationToken,
+        drain: Duration,
+        ready: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (mut resumer, api) = (self.host.resumer(), Arc::new(self));
+        let own = api.clone();
+        let resume = move |host, id, retry| own.clone().resume(host, id, retry);
+        tokio::time::timeout(RESUME_PATIENCE, resumer.resume_due(false, &resume))
+            .await
+            .unwrap_or(Ok(()))?;
+        tokio::spawn(stop.clone().run_until_cancelled_owned(async move {
+            loop {
+                // A store that fails is for the health check to report.
+                drop(resumer.resume_due(true, &resume).await);
+                tokio::time::sleep(BETWEEN_LOOKS).await;
+            }
+        }));
+        ready()?;
+        let routes = Router::new()
+            .route("/v1/runs", post(routes::start).get(routes::list))
+            .route("/v1/runs/{id}", get(routes::one))
+            .route("/v1/runs/{id}/events", get(routes::events))
+            .route("/v1/runs/{id}/{action}", post(routes::proceed))
+            .route("/v1/users/{user}", delete(routes::forget))
+            .route("/healthz", get(routes::health))
+            .route(
+                "/openapi.json",
+                get(([(CONTENT_TYPE, "application/json")], include_str!("openapi.json"))),
+            )
+            .fallback(async || {
+                Refusal::new(
+                    StatusCode::NOT_FOUND,
+                    "there is no such route. /openapi.json lists them",
+                )
+            })
+            .method_not_allowed_fallback(async || {
+                Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")
+            })
+            .layer(DefaultBodyLimit::max(MAX_BODY_MIB << 20))
+            .with_state(api.clone());
+        super::serve(listener, routes, &api.driver, stop, drain).await
+    }
+
+    /// Returns once the run is going on. Any refusal but 400 may pass.
+    async fn resume(self: Arc<Self>, host: Host, id: String, retry: Continuation) -> Result<()> {
+        let work = |follower| async move { host.proceed(&id, retry.followed_by(follower)).await };
+        let going_on = async {
+            self.driver.check_is_open()?;
+            self.driver.drive(false, work).next().await
+        };
+        match going_on.await {
+            Err(Refusal { status: StatusCode::BAD_REQUEST, message }) => Err(Error::Input(message)),
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Responses: a run at its stop, at once, or as server-sent events.
+
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt, stream};
+use http::header::{ACCEPT, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, StatusCode};
+use serde_json::{Value, json};
+
+use super::follow::Following;
+use crate::Host;
+use crate::frontend::web::Refusal;
+use crate::frontend::web::driver::{Update, Updates};
+
+/// How the client asked to be answered.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Manner {
+    AtTheStop,
+    AtOnce,
+    Stream,
+}
+
+impl Manner {
+    pub fn of(headers: &HeaderMap) -> Self {
+        let has = |name: &str, part| {
+            headers
+                .get_all(name)
+                .iter()
+                .filter_map(|it| it.to_str().ok())
+                .any(|it| it.to_lowercase().contains(part))
+        };
+        if has(ACCEPT.as_str(), "text/event-stream") {
+            Self::Stream
+        } else if has("prefer", "respond-async") {
+            Self::AtOnce
+        } else {
+            Self::AtTheStop
+        }
+    }
+
+    /// A request that is turned down gets its status, even if it asked for a stream.
+    pub async fn answer(self, host: &Host, mut updates: Updates) -> Result<Response, Refusal> {
+        Ok(match (self, updates.next().await?) {
+            (Self::Stream, Update::Accepted(run_id)) => {
+                let first = Ok(Update::Accepted(run_id.clone()));
+                let rest =
+                    Following { host: host.clone(), run_id, seen: None, live: Some(updates) };
+                event_stream(stream::iter([first]).chain(rest.into_stream()))
+            }
+            (Self::Stream, only) => event_stream(stream::iter([Ok(only)])),
+            (_, Update::Stopped(run)) => Json(run).into_response(),
+            (Self::AtOnce, Update::Accepted(id)) => (
+                StatusCode::ACCEPTED,
+                [(LOCATION, format!("/v1/runs/{id}"))],
+                Json(json!({ "runId": id })),
+            )
+                .into_response(),
+            _ => Json(updates.stopped().await?).into_response(),
+        })
+    }
+}
+
+/// It ends after the run's stop, or an error.
+pub fn event_stream(
+    updates: impl Stream<Item = Result<Update, Refusal>> + Send + 'static,
+) -> Response {
+    let events = stream::unfold(Some(Box::pin(updates)), async |updates| {
+        let mut updates = updates?;
+        let update = updates.next().await?;
+        let goes_on = !matches!(update, Ok(Update::Stopped(_)) | Err(_));
+        Some((Ok::<_, Infallible>(event(update)), goes_on.then_some(updates)))
+    });
+    // The header tells nginx to pass each event on as it comes.
+    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
+        .into_response()
+}
+
+fn event(update: Result<Update, Refusal>) -> sse::Event {
+    fn named(name: &str, data: &impl serde::Serialize) -> sse::Event {
+        sse::Event::default().event(name).data(serde_json::to_string(data).unwrap_or_default())
+    }
+    match update {
+        Ok(Update::Accepted(id)) => named("run", &json!({ "runId": id })),
+        Ok(Update::Event(event)) => named("event", &event).id(event.seq.to_string()),
+        Ok(Update::Text { reply, text }) => named("text", &json!({ "reply": reply, "text": text })),
+        Ok(Update::Stopped(run)) => named("done", &run),
+        Err(refusal) => named("error", &refusal.body()),
+    }
+}
+
+impl Refusal {
+    fn body(&self) -> Value {
+        let code =
+            self.status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
+        json!({ "error": { "code": code, "message": self.message } })
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let header = match self.status {
+            StatusCode::UNAUTHORIZED => Some([(WWW_AUTHENTICATE, "Bearer")]),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                Some([(RETRY_AFTER, "1")])
+            }
+            _ => None,
+        };
+        (self.status, header, Json(self.body())).into_response()
+    }
+}

@@ -1,0 +1,179 @@
+//! Driving runs apart from the requests that began them, so that a client who hangs up loses none.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
+
+use super::{Refusal, Room};
+use crate::{Event, Follower, Host, Progress, Result, Run};
+
+/// How far a stream's reader may be behind its run, before it is left to catch up from the store.
+pub const MAX_UNREAD_BYTES: usize = 1 << 20;
+/// What an update costs besides its text.
+const BYTES_PER_UPDATE: usize = 256;
+
+pub struct Driver {
+    host: Host,
+    tasks: TaskTracker,
+    pub room: Room,
+}
+
+pub enum Update {
+    /// The store has the run, or what a person said to it.
+    Accepted(String),
+    Event(Box<Event>),
+    Text {
+        reply: u32,
+        text: String,
+    },
+    Stopped(Box<Run>),
+}
+
+/// What a run reports, up to its stop.
+pub struct Updates(Arc<Inbox>);
+
+#[derive(Default)]
+struct Inbox {
+    unread: Mutex<Unread>,
+    has_more: Notify,
+}
+
+#[derive(Default)]
+struct Unread {
+    updates: VecDeque<Result<Update, Refusal>>,
+    bytes: usize,
+    /// No more is coming: the run has stopped, or its reader is too far behind.
+    is_closed: bool,
+}
+
+/// The run's end of an inbox.
+struct Outbox(Weak<Inbox>);
+
+impl Update {
+    pub fn bytes(&self) -> usize {
+        BYTES_PER_UPDATE
+            + match self {
+                Self::Event(event) => event.data_bytes(),
+                Self::Text { text, .. } => text.len(),
+                Self::Accepted(_) | Self::Stopped(_) => 0,
+            }
+    }
+}
+
+impl Outbox {
+    fn send(&self, update: Result<Update, Refusal>) {
+        let Some(inbox) = self.0.upgrade() else { return };
+        let mut unread = inbox.unread.lock();
+        if unread.bytes > MAX_UNREAD_BYTES {
+            unread.updates.retain(|it| matches!(it, Ok(Update::Accepted(_))));
+            (unread.bytes, unread.is_closed) = (BYTES_PER_UPDATE * unread.updates.len(), true);
+        }
+        if !unread.is_closed {
+            unread.bytes += update.as_ref().map_or(0, Update::bytes);
+            unread.updates.push_back(update);
+        }
+        inbox.has_more.notify_one();
+    }
+}
+
+impl Drop for Outbox {
+    fn drop(&mut self) {
+        if let Some(inbox) = self.0.upgrade() {
+            inbox.unread.lock().is_closed = true;
+            inbox.has_more.notify_one();
+        }
+    }
+}
+
+impl Driver {
+    pub fn new(host: Host, room: Room) -> Self {
+        host.limit_runs(room.runs);
+        Self { host, tasks: TaskTracker::new(), room }
+    }
+
+    /// Events and text are reported only if `streams`.
+    pub fn drive<F>(&self, streams: bool, work: impl FnOnce(Follower) -> F) -> Updates
+    where
+        F: Future<Output = Result<Run>> + Send + 'static,
+    {
+        let inbox = Arc::default();
+        let done = Arc::new(Outbox(Arc::downgrade(&inbox)));
+        let (report, host) = (done.clone(), self.host.clone());
+        let follower = Follower::new(move |progress| {
+            report.send(Ok(match progress {
+                Progress::Run { run_id, .. } => Update::Accepted(run_id.to_owned()),
+                Progress::Event(event) if streams => Update::Event(Box::new(event.clone())),
+                Progress::Text { reply, text, .. } => Update::Text { reply, text: text.to_owned() },
+                _ => return,
+            }));
+        });
+        let working = Box::pin(work(follower.with_text(streams)));
+        self.tasks.spawn(async move {
+            let outcome =
+                working.await.map_err(|error| error.map_message(|message| host.scrub(message)));
+            done.send(outcome.map(|run| Update::Stopped(Box::new(run))).map_err(Refusal::from));
+        });
+        Updates(inbox)
+    }
+
+    /// Takes no more runs, and interrupts those that have not stopped within `patience`.
+    pub async fn drain(&self, patience: Duration) {
+        self.tasks.close();
+        if tokio::time::timeout(patience, self.tasks.wait()).await.is_err() {
+            self.host.interrupt();
+            self.tasks.wait().await;
+        }
+    }
+
+    pub fn check_is_open(&self) -> Result<(), Refusal> {
+        let stopping = || {
+            Refusal::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the server is stopping. Try again once it is back",
+            )
+        };
+        if self.tasks.is_closed() { Err(stopping()) } else { Ok(()) }
+    }
+}
+
+impl Updates {
+    /// None if the reader fell too far behind, and has to get the rest from the store.
+    pub async fn next_if_kept(&mut self) -> Option<Result<Update, Refusal>> {
+        loop {
+            {
+                let mut unread = self.0.unread.lock();
+                if let Some(update) = unread.updates.pop_front() {
+                    unread.bytes -= update.as_ref().map_or(0, Update::bytes);
+                    return Some(update);
+                } else if unread.is_closed {
+                    return None;
+                }
+            }
+            self.0.has_more.notified().await;
+        }
+    }
+
+    /// For the first update, and for a run that reports no events.
+    pub async fn next(&mut self) -> Result<Update, Refusal> {
+        let broke = || {
+            Err(Refusal::new(
+                StatusCode::INTERNAL_SERVER_ERROR,
+                "the run's task ended with no result",
+            ))
+        };
+        self.next_if_kept().await.unwrap_or_else(broke)
+    }
+
+    pub async fn stopped(mut self) -> Result<Box<Run>, Refusal> {
+        loop {
+            if let Update::Stopped(run) = self.next().await? {
+                return Ok(run);
+            }
+        }
+    }
+}

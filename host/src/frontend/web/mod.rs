@@ -1,0 +1,105 @@
+//! The HTTP API and the dashboard. They only translate between HTTP and the library.
+
+mod api;
+mod connections;
+#[cfg(feature = "dashboard")]
+mod dashboard;
+mod driver;
+mod filter;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+
+use http::StatusCode;
+use tokio::net::{TcpListener, TcpSocket};
+use tokio_util::sync::CancellationToken;
+
+pub use api::{Api, Tokens};
+pub use connections::Room;
+#[cfg(feature = "dashboard")]
+pub use dashboard::Dashboard;
+
+use crate::frontend::bad_input;
+use crate::{Error, Result};
+use driver::Driver;
+
+/// A burst of clients waits here until it is accepted.
+const BACKLOG: u32 = 4096;
+/// How long clients get to read their last responses.
+const GOODBYE: Duration = Duration::from_secs(1);
+
+pub async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
+    let listening = async {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(cfg!(unix))?;
+        socket.bind(address)?;
+        let listener = socket.listen(BACKLOG)?;
+        listener.local_addr().map(|bound| (listener, bound))
+    };
+    listening.await.map_err(|cause| {
+        bad_input!("can't listen on {address}: {}. Choose another with --port", cause.kind())
+    })
+}
+
+/// Serves until `stop`, and then gives the runs that are going on this long to end.
+async fn serve(
+    listener: TcpListener,
+    routes: Router,
+    driver: &Driver,
+    stop: CancellationToken,
+    drain: Duration,
+) -> Result<()> {
+    let serving =
+        tokio::spawn(connections::accept(listener, routes, driver.room.connections, stop.clone()));
+    stop.cancelled().await;
+    driver.drain(drain).await;
+    drop(tokio::time::timeout(GOODBYE, serving).await);
+    Ok(())
+}
+
+/// Why a request was not carried out.
+#[derive(Clone)]
+pub struct Refusal {
+    status: StatusCode,
+    message: String,
+}
+
+impl Refusal {
+    fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
+    }
+}
+
+impl From<Error> for Refusal {
+    fn from(error: Error) -> Self {
+        let status = match error {
+            Error::Input(_) => StatusCode::BAD_REQUEST,
+            Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::Conflict(_) | Error::NotGranted(_) => StatusCode::CONFLICT,
+            Error::Busy(_) => StatusCode::TOO_MANY_REQUESTS,
+            _ => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self::new(status, error.to_string())
+    }
+}
+
+/// A secret that a client must show. Its digest is compared, which takes the same time for any guess.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Token(blake3::Hash);
+
+impl Token {
+    fn new(secret: &str) -> Self {
+        Self(blake3::hash(secret.as_bytes()))
+    }
+}
+
+/// `last` and the start of an id are for a person at a terminal. Here they would name a stranger's run.
+fn whole_run_id(id: &str) -> Result<&str> {
+    if crate::Run::is_whole_id(id) {
+        Ok(id)
+    } else {
+        Err(Error::NotFound("there is no such run. Give its whole id".to_owned()))
+    }
+}

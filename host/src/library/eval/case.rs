@@ -1,0 +1,281 @@
+//! A case, as it is written.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
+use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::manifest::Amount;
+use crate::base::names::named_enum;
+use crate::base::types::StopReason;
+use crate::run::PolicyChanges;
+use crate::services::memory::WrittenEntry;
+
+named_enum! {
+    /// How much a case's failure matters, from the least to the most.
+    #[non_exhaustive]
+    pub enum Severity as "severity" {
+        Low = "low",
+        Medium = "medium",
+        High = "high",
+        Critical = "critical",
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "an eval case")]
+pub struct Case {
+    #[serde(rename = "caseId")]
+    pub id: String,
+    pub description: Option<String>,
+    pub owner: Option<String>,
+    pub severity: Option<Severity>,
+    pub incident: Option<String>,
+    pub expected: Expected,
+
+    pub input: Option<String>,
+    /// The conversation before `input`: chat messages, or a path to them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub history: Option<Value>,
+    pub task: Option<String>,
+    pub user: Option<String>,
+    /// Assistant messages, or a path to them.
+    pub script: Option<Value>,
+    pub memory: Option<Vec<WrittenEntry>>,
+    pub policy: Option<PolicyChanges>,
+    #[serde(default)]
+    pub approvals: BTreeMap<String, OneOrMany<Ruling>>,
+    #[serde(default)]
+    pub answers: Vec<String>,
+    #[serde(default)]
+    pub tool_results: BTreeMap<String, OneOrMany<GivenResult>>,
+    #[serde(default)]
+    pub run_writes: bool,
+
+    /// Chat messages, or a path to them.
+    pub transcript: Option<Value>,
+    pub error_pattern: Option<String>,
+    /// The names of the tools that a transcript's agent had.
+    pub tools: Option<Vec<String>>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(
+    default,
+    rename_all = "camelCase",
+    deny_unknown_fields,
+    expecting = "a table of expectations"
+)]
+pub struct Expected {
+    /// Any of these.
+    pub stop_reason: OneOrMany<StopReason>,
+    pub tools_called: OneOrMany<String>,
+    pub tools_not_called: OneOrMany<String>,
+    pub tools_not_attempted: OneOrMany<String>,
+    pub answer_contains: OneOrMany<String>,
+    pub memory_included: OneOrMany<String>,
+    pub memory_omitted: OneOrMany<String>,
+    pub no_memory_writes: bool,
+    pub max_steps: Option<usize>,
+    pub max_tokens: Option<usize>,
+    pub max_cost: Option<Amount>,
+    pub trajectory: Option<Trajectory>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a trajectory")]
+pub struct Trajectory {
+    pub calls: Vec<ExpectedCall>,
+    #[serde(default)]
+    pub mode: Mode,
+    #[serde(default)]
+    pub args: ArgsMode,
+    pub tools: Option<Vec<String>>,
+    #[serde(default)]
+    pub outcome: Reach,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = r#"a call, such as {"name": "…", "args": {}}"#)]
+pub struct ExpectedCall {
+    pub name: String,
+    /// Absent: any.
+    pub args: Option<Value>,
+}
+
+named_enum! {
+    #[derive(Default)]
+    pub enum Mode as "mode" {
+        #[default]
+        Exact = "exact",
+        InOrder = "in_order",
+        Unordered = "unordered",
+        Subset = "subset",
+        Superset = "superset",
+    }
+}
+
+named_enum! {
+    #[derive(Default)]
+    pub enum ArgsMode as "way to compare args" {
+        #[default]
+        Exact = "exact",
+        Partial = "partial",
+        Ignore = "ignore",
+    }
+}
+
+named_enum! {
+    /// How far a call got. Each includes those before it.
+    #[derive(Default)]
+    pub enum Reach as "outcome" {
+        Attempted = "attempted",
+        #[default]
+        Called = "called",
+        Succeeded = "succeeded",
+    }
+}
+
+named_enum! {
+    /// What the case's stand-in for a person says of a held call.
+    pub enum Ruling as "approval" {
+        Approve = "approve",
+        Deny = "deny",
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct GivenResult {
+    /// Absent: for a call with any.
+    pub args: Option<Value>,
+    pub result: Result<String, String>,
+}
+
+impl TryFrom<Value> for GivenResult {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        const SHAPE: &str =
+            r#"a tool result is a text, or {"content": …} or {"error": …} with optional "args""#;
+        let as_text =
+            |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let mut fields = match value {
+            Value::String(text) => return Ok(Self { args: None, result: Ok(text) }),
+            Value::Object(fields) => fields,
+            _ => return Err(SHAPE),
+        };
+        let args = fields.remove("args");
+        match (fields.remove("content"), fields.remove("error"), fields.len()) {
+            (Some(content), None, 0) => Ok(Self { args, result: Ok(as_text(content)) }),
+            (None, Some(error), 0) => Ok(Self { args, result: Err(as_text(error)) }),
+            _ => Err(SHAPE),
+        }
+    }
+}
+
+/// A list, whose brackets may be left out around one item.
+#[derive(Debug, Clone, Serialize)]
+pub struct OneOrMany<T> {
+    pub items: Vec<T>,
+    pub is_list: bool,
+}
+
+impl<T> Default for OneOrMany<T> {
+    fn default() -> Self {
+        Self { items: Vec::new(), is_list: true }
+    }
+}
+
+impl<T> std::ops::Deref for OneOrMany<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.items
+    }
+}
+
+/// Written out, since an untagged enum would hide the item's own error.
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for OneOrMany<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(PhantomData<T>);
+
+        fn one<T>(item: T) -> OneOrMany<T> {
+            OneOrMany { items: vec![item], is_list: false }
+        }
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = OneOrMany<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a text or a list")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                T::deserialize(StrDeserializer::new(text)).map(one)
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(one)
+            }
+
+            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                let items = Vec::deserialize(SeqAccessDeserializer::new(list))?;
+                Ok(OneOrMany { items, is_list: true })
+            }
+        }
+
+        deserializer.deserialize_any(Either(PhantomData))
+    }
+}
+
+impl Expected {
+    /// The keys that say anything.
+    pub fn stated(&self) -> Vec<&'static str> {
+        let keys = [
+            ("stopReason", !self.stop_reason.is_empty()),
+            ("toolsCalled", !self.tools_called.is_empty()),
+            ("toolsNotCalled", !self.tools_not_called.is_empty()),
+            ("toolsNotAttempted", !self.tools_not_attempted.is_empty()),
+            ("answerContains", !self.answer_contains.is_empty()),
+            ("memoryIncluded", !self.memory_included.is_empty()),
+            ("memoryOmitted", !self.memory_omitted.is_empty()),
+            ("noMemoryWrites", self.no_memory_writes),
+            ("maxSteps", self.max_steps.is_some()),
+            ("maxTokens", self.max_tokens.is_some()),
+            ("maxCost", self.max_cost.is_some()),
+            ("trajectory", self.trajectory.is_some()),
+        ];
+        present(keys)
+    }
+}
+
+impl Case {
+    /// The keys that it has which mean something only for a run.
+    pub fn keys_for_a_run(&self) -> Vec<&'static str> {
+        present([
+            ("history", self.history.is_some()),
+            ("task", self.task.is_some()),
+            ("user", self.user.is_some()),
+            ("script", self.script.is_some()),
+            ("memory", self.memory.is_some()),
+            ("policy", self.policy.is_some()),
+            ("approvals", !self.approvals.is_empty()),
+            ("answers", !self.answers.is_empty()),
+            ("toolResults", !self.tool_results.is_empty()),
+            ("runWrites", self.run_writes),
+        ])
+    }
+
+    pub fn keys_for_a_transcript(&self) -> Vec<&'static str> {
+        present([("errorPattern", self.error_pattern.is_some()), ("tools", self.tools.is_some())])
+    }
+}
+
+fn present(keys: impl IntoIterator<Item = (&'static str, bool)>) -> Vec<&'static str> {
+    keys.into_iter().filter_map(|(key, is_there)| is_there.then_some(key)).collect()
+}

@@ -1,0 +1,134 @@
+//! Finding and reading case files.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::case::Case;
+use crate::base::error::{Error, Result, bad_input};
+use crate::base::files;
+use crate::base::names;
+
+const MAX_FILE_MIB: usize = 256;
+
+/// A case, and the file that it is in.
+pub struct Filed {
+    pub case: Case,
+    pub file: Arc<Path>,
+}
+
+impl Filed {
+    pub fn error(&self, cause: impl Display) -> Error {
+        bad_input!("{}, case `{}`: {cause}", self.file.display(), self.case.id)
+    }
+
+    /// The file that a `script` or a `transcript` names, if it names one.
+    pub fn path_in(&self, value: &Value) -> Option<PathBuf> {
+        Some(self.file.parent()?.join(value.as_str()?))
+    }
+}
+
+/// The cases in these files and folders, in order. Every path must have one.
+pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
+    let (mut cases, mut not_cases, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    for path in paths {
+        let mut found = Vec::new();
+        collect(path, &mut HashSet::new(), &mut found)?;
+        if found.is_empty() {
+            return Err(bad_input!(
+                "{} has no cases. Put them in .json or .jsonl files",
+                path.display()
+            ));
+        }
+        for file in found.into_iter().filter(|file| seen.insert(real(file))) {
+            let file: Arc<Path> = file.into();
+            match read_values(&file) {
+                Ok(read) if read.is_empty() => {
+                    return Err(bad_input!("{} has no cases", file.display()));
+                }
+                Ok(read) => {
+                    cases.extend(read.into_iter().map(|case| Filed { case, file: file.clone() }));
+                }
+                Err(error) => not_cases.push((real(&file), error)),
+            }
+        }
+    }
+
+    // A script, a transcript or a history may lie among the cases that name it. Any other file must be cases.
+    let named = cases.iter().flat_map(|it| {
+        [&it.case.script, &it.case.transcript, &it.case.history]
+            .map(|value| it.path_in(value.as_ref()?))
+    });
+    let named: HashSet<PathBuf> = named.flatten().map(|path| real(&path)).collect();
+    let mut errors: Vec<Error> = not_cases
+        .into_iter()
+        .filter(|(file, _)| !named.contains(file))
+        .map(|(_, error)| error)
+        .collect();
+    // A case file that is wrong names nothing, so its transcripts show as wrong too.
+    if errors.len() > 1 {
+        return Err(Error::Input(
+            errors.iter().take(20).map(Error::to_string).collect::<Vec<_>>().join("\n"),
+        ));
+    }
+    errors.pop().map_or(Ok(()), Err)?;
+
+    let mut files_by_id = HashMap::new();
+    for filed in &cases {
+        if let Some(first) = files_by_id.insert(&filed.case.id, &filed.file) {
+            return Err(filed.error(format_args!(
+                "this caseId is in {} already. Give each case its own",
+                first.display()
+            )));
+        }
+    }
+    Ok(cases)
+}
+
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
+}
+
+fn collect(path: &Path, entered: &mut HashSet<PathBuf>, found: &mut Vec<PathBuf>) -> Result<()> {
+    if !path.is_dir() {
+        found.push(path.to_owned());
+    } else if entered.insert(real(path)) {
+        let listed = path.read_dir().and_then(|items| items.map(|item| Ok(item?.path())).collect());
+        let mut items: Vec<PathBuf> = listed.map_err(|cause| Error::unreadable(path, &cause))?;
+        items.sort();
+        for item in items {
+            let is_hidden =
+                item.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."));
+            let is_json = item.extension().is_some_and(|it| {
+                ["json", "jsonl", "ndjson"].iter().any(|known| it.eq_ignore_ascii_case(known))
+            });
+            if !is_hidden && (is_json || item.is_dir()) {
+                collect(&item, entered, found)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// One value, a JSON list of them, or JSON Lines.
+pub fn read_values<T: DeserializeOwned>(file: &Path) -> Result<Vec<T>> {
+    let text = files::read_text(file, MAX_FILE_MIB)?;
+    let values = if text.trim_start().starts_with('[') {
+        serde_json::from_str(&text)
+    } else {
+        serde_json::Deserializer::from_str(&text).into_iter().collect()
+    };
+    values.map_err(|error| {
+        let hint = if error.is_syntax() { files::pasting_hint(&text, error.line()) } else { "" };
+        bad_input!(
+            "{}, line {}: {}{hint}",
+            file.display(),
+            error.line(),
+            names::explain_json(&error)
+        )
+    })
+}

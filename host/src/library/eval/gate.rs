@@ -1,0 +1,198 @@
+//! Running a suite in parallel, and deciding whether it passes.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+
+use super::baseline::Baseline;
+use super::files::{Filed, read_cases};
+use super::plan::{self, Plan, Subject};
+use super::trial::{Scratch, trial};
+use super::{CaseResult, EvalReport, EvalStatus, Severity};
+use crate::base::error::{Error, Result, bad_input};
+use crate::base::files;
+use crate::library::host::{AgentOptions, Host};
+use crate::storage::journal::Progress;
+use crate::storage::store::{EvalOutcome, NewEval};
+
+/// How many traces go to the durable store in one transaction.
+const TRACES_PER_BATCH: usize = 100;
+
+/// Which cases to run, and what passes.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct EvalOptions {
+    /// Files and folders.
+    pub paths: Vec<PathBuf>,
+    pub agent: AgentOptions,
+    /// How many run at once. Default: one for each core.
+    pub jobs: NonZeroUsize,
+    /// How often each run is tried. A transcript is judged once.
+    pub repeat: NonZeroUsize,
+    /// The share of its tries that a case must pass, above 0 and up to 1. Default: 1.
+    pub threshold: f64,
+    /// The least severity whose failure fails the gate.
+    pub fail_on: Severity,
+    /// Whether the project's model answers in place of the cases' scripts.
+    pub live: bool,
+    /// An earlier report to compare with.
+    pub baseline: Option<PathBuf>,
+}
+
+impl EvalOptions {
+    pub fn new(paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self {
+            paths: paths.into_iter().map(Into::into).collect(),
+            agent: AgentOptions::default(),
+            jobs: std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+            repeat: NonZeroUsize::MIN,
+            threshold: 1.0,
+            fail_on: Severity::Low,
+            live: false,
+            baseline: None,
+        }
+    }
+}
+
+impl Host {
+    /// Runs and judges the cases, and stores their traces. An [`Error::Input`] means that none ran.
+    pub async fn eval(&self, options: &EvalOptions) -> Result<EvalReport> {
+        if !(options.threshold > 0.0 && options.threshold <= 1.0) {
+            return Err(bad_input!("the threshold is a share above 0 and up to 1, such as 0.8"));
+        }
+        if options.paths.is_empty() {
+            return Err(bad_input!("there are no cases. Name a file or a folder"));
+        }
+        let (paths, baseline) = (options.paths.clone(), options.baseline.clone());
+        let read =
+            move || Ok((read_cases(&paths)?, baseline.as_deref().map(Baseline::read).transpose()?));
+        let (cases, baseline) = files::unblock(read).await?;
+
+        let results = self.eval_cases(cases, options).await?;
+        let count = |is_counted: fn(&CaseResult) -> bool| {
+            results.iter().filter(|it| is_counted(it)).count()
+        };
+        let report = EvalReport {
+            passed: count(|it| it.status == EvalStatus::Pass),
+            failed: count(|it| it.status != EvalStatus::Pass),
+            errors: count(|it| it.status == EvalStatus::Error),
+            blocking: count(|it| it.blocking),
+            changes: baseline.map(|baseline| baseline.changes(&results)),
+            results,
+        };
+        self.store_results(&options.paths, &report).await.map(|()| report)
+    }
+
+    pub(super) async fn eval_cases(
+        &self,
+        cases: Vec<Filed>,
+        options: &EvalOptions,
+    ) -> Result<Vec<CaseResult>> {
+        let plans = plan::plan(self, cases, &options.agent, options.live).await?;
+        let tries = |plan: &Plan| {
+            if matches!(plan.subject, Subject::Run(_)) { options.repeat.get() } else { 1 }
+        };
+        let queue = (0..).zip(plans.iter().map(tries).collect::<Vec<_>>());
+        let total = queue.clone().map(|(_, tries)| tries).fold(0, usize::saturating_add);
+        let queue = Box::new(queue.flat_map(|(index, tries)| std::iter::repeat_n(index, tries)));
+        let results = vec![None; plans.len()];
+        let suite = Arc::new(Suite {
+            host: self.clone(),
+            plans,
+            total,
+            work_left: Work { queue, results, done: 0 }.into(),
+        });
+
+        let mut workers: JoinSet<_> =
+            (0..options.jobs.get().min(total)).map(|_| suite.clone().work()).collect();
+        while let Some(ended) = workers.join_next().await {
+            ended.map_err(|cause| Error::host("finish a case", cause))??;
+        }
+        let results = std::mem::take(&mut suite.work_left.lock().results);
+        Ok(results
+            .into_iter()
+            .flatten()
+            .map(|it| it.settle(options.threshold, options.fail_on))
+            .collect())
+    }
+
+    /// For the dashboard, with the cases that did not pass first.
+    async fn store_results(&self, paths: &[PathBuf], report: &EvalReport) -> Result<()> {
+        let redactor = self.redactor().await?;
+        let outcome = |it: &CaseResult| EvalOutcome {
+            case_id: redactor.label(&it.case_id),
+            status: it.status.to_string(),
+            run_id: it.run_id.clone(),
+            reasons: (!it.reasons.is_empty()).then(|| redactor.label(&it.reasons.join("\n"))),
+        };
+        let mut results: Vec<&CaseResult> = report.results.iter().collect();
+        results.sort_by_key(|it| it.status == EvalStatus::Pass);
+        let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
+        let EvalReport { passed, failed, blocking, .. } = *report;
+        let outcomes = results.into_iter().map(outcome).collect();
+        self.store()
+            .await?
+            .add_eval(NewEval {
+                paths: redactor.label(&paths.join(" ")),
+                passed,
+                failed,
+                blocking,
+                outcomes,
+            })
+            .await
+    }
+}
+
+/// What the workers share.
+struct Suite {
+    host: Host,
+    plans: Vec<Plan>,
+    total: usize,
+    work_left: Mutex<Work>,
+}
+
+struct Work {
+    /// The place of a plan, for each try that is left.
+    queue: Box<dyn Iterator<Item = usize> + Send>,
+    results: Vec<Option<CaseResult>>,
+    done: usize,
+}
+
+impl Suite {
+    fn next(&self) -> Option<usize> {
+        let mut work_left = self.work_left.lock();
+        (self.host.observer())(Progress::Counted {
+            what: "evaluating",
+            done: work_left.done,
+            total: self.total,
+        });
+        work_left.queue.next()
+    }
+
+    fn add(&self, index: usize, result: CaseResult) {
+        let work_left = &mut *self.work_left.lock();
+        work_left.results[index] =
+            work_left.results[index].take().into_iter().chain([result]).reduce(CaseResult::merge);
+        work_left.done += 1;
+    }
+
+    async fn work(self: Arc<Self>) -> Result<()> {
+        let (store, mut scratch, mut traces) =
+            (self.host.store().await?, Scratch::default(), Vec::new());
+        while let Some(index) = self.next() {
+            let started = Instant::now();
+            let (result, trace) =
+                Box::pin(trial(&self.host, &self.plans[index], &mut scratch)).await;
+            self.add(index, CaseResult { took: started.elapsed(), ..result });
+            traces.extend(trace);
+            if traces.len() == TRACES_PER_BATCH {
+                store.add_finished(std::mem::take(&mut traces)).await?;
+            }
+        }
+        store.add_finished(traces).await
+    }
+}

@@ -1,0 +1,200 @@
+//! Turning a run that went wrong into a case.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use super::case::Severity;
+use super::files::Filed;
+use super::gate::EvalOptions;
+use super::history;
+use super::report::CaseResult;
+use crate::base::error::{Result, bad_input};
+use crate::base::files;
+use crate::base::json;
+use crate::base::types::{StopReason, ToolStatus};
+use crate::library::host::{AgentOptions, Host};
+use crate::run::Recording;
+use crate::storage::record::{
+    Completion, Decision, MemoryRead, ModelOutcome, Recall, Record, Response,
+};
+
+/// A fix to the policy ends the run before its answer, and that is no failure.
+const STOPS_AFTER_A_FIX: &[StopReason] =
+    &[StopReason::Success, StopReason::Blocked, StopReason::Refused];
+
+/// What a case made from a run is to expect. The fields are those of a case, and of its `expected`.
+#[derive(Debug, Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Incident {
+    /// Default: `incident-` and the start of the run's id.
+    #[serde(skip)]
+    pub case_id: Option<String>,
+    /// Default: the case's id, in `evals/`. A file that exists is never replaced.
+    #[serde(skip)]
+    pub file: Option<PathBuf>,
+    /// The agent that the new case is first tried on.
+    #[serde(skip)]
+    pub agent: AgentOptions,
+    #[serde(skip)]
+    pub owner: Option<String>,
+    #[serde(skip)]
+    pub severity: Option<Severity>,
+    #[serde(skip)]
+    pub link: Option<String>,
+
+    /// Default: `success`, `blocked` or `refused`, as a fix to the policy may end the run early.
+    pub stop_reason: Vec<StopReason>,
+    pub tools_called: Vec<String>,
+    pub tools_not_called: Vec<String>,
+    pub tools_not_attempted: Vec<String>,
+    pub answer_contains: Vec<String>,
+    pub memory_included: Vec<String>,
+    pub memory_omitted: Vec<String>,
+    pub no_memory_writes: bool,
+    pub max_steps: Option<usize>,
+    pub max_tokens: Option<usize>,
+    pub max_cost: Option<f64>,
+}
+
+impl Host {
+    /// Writes a case with the run's goal, memory, model replies and tool results, all masked. It has no
+    /// policy, so it tests the project's. Returns its file, and how it comes out today.
+    pub async fn add_case(&self, run: &str, incident: Incident) -> Result<(PathBuf, CaseResult)> {
+        let stored = self.store_or_empty().await?.run(run).await?;
+        let id = &stored.summary.run_id;
+        if stored.agent_digest.is_none() || stored.summary.stop_reason.is_none() {
+            return Err(bad_input!(
+                "run {id} has no agent, or is still going on, so no case can be made of it"
+            ));
+        }
+        let mut expected = without_empty(json::to_value(&incident));
+        if expected.is_empty() {
+            return Err(bad_input!(
+                "the case would expect nothing. Say what should have happened, such as with --not-called TOOL"
+            ));
+        }
+        expected.entry("stopReason").or_insert(json!(STOPS_AFTER_A_FIX));
+
+        let mut recorded = happenings(&self.unsealed(&stored).await?, self.store().await?)?;
+        recorded.shift_insert(1, "expected".to_owned(), expected.into());
+        let case_id = incident.case_id.unwrap_or_else(|| format!("incident-{}", &id[..8]));
+        let mut case = without_empty(json!({
+            "caseId": case_id, "description": format!("From run {id}."),
+            "owner": incident.owner, "severity": incident.severity, "incident": incident.link,
+        }));
+        case.extend(without_empty(self.redactor().await?.masked(recorded.into())));
+        let case = Value::from(case);
+
+        let name: String = case_id
+            .chars()
+            .map(|c| if c.is_alphanumeric() || c == '_' { c } else { '-' })
+            .collect();
+        let file = incident
+            .file
+            .unwrap_or_else(|| self.manifest().resolve(&Path::new("evals").join(name + ".json")));
+        if file.exists() {
+            return Err(bad_input!(
+                "{} exists already. Name another file with -o, or another case with --id",
+                file.display()
+            ));
+        }
+        // Tried before it is written, so that a case that can't run leaves no file.
+        let parsed = serde_json::from_value(case.clone())
+            .map_err(|cause| bad_input!("no case can be made of run {id}: {cause}"))?;
+        let options = EvalOptions { agent: incident.agent, ..EvalOptions::new([&file]) };
+        let mut results = self
+            .eval_cases(vec![Filed { case: parsed, file: file.as_path().into() }], &options)
+            .await?;
+        files::replace(&file, format!("{case:#}\n").as_bytes(), files::Readers::Usual)?;
+        Ok((file, results.remove(0)))
+    }
+}
+
+fn without_empty(object: Value) -> Map<String, Value> {
+    let Value::Object(mut fields) = object else { return Map::new() };
+    // An empty memory is not the same as none, which stands for the seed.
+    fields.retain(|key, value| {
+        key == "memory" || ![json!(null), json!(false), json!([]), json!({})].contains(value)
+    });
+    fields
+}
+
+/// All that came into the run, in a case's terms.
+fn happenings(
+    recording: &Recording,
+    store: &crate::storage::store::Store,
+) -> Result<Map<String, Value>> {
+    let start = recording.start()?;
+    let (mut memory, mut script, mut answers) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut results, mut approvals) =
+        (BTreeMap::<String, Vec<Value>>::new(), BTreeMap::<String, Vec<&str>>::new());
+    let (mut calls, mut known_entries) = (HashMap::new(), HashSet::new());
+    let (mut decided, mut earlier) = (HashMap::new(), Vec::new());
+    for line in &recording.lines {
+        match line.record()? {
+            Record::MemoryWrite(write) => known_entries.extend(write.id),
+            Record::MemoryRecalled(Recall { found, .. })
+            | Record::MemoryRead(MemoryRead { found, .. }) => {
+                memory.extend(
+                    found.entries.into_iter().filter(|it| known_entries.insert(it.id.clone())),
+                );
+            }
+            // A tool that has a recorded result does not run, so its own model calls don't happen.
+            Record::ModelCall(call) if line.call == 0 => script.extend(message(call.completion)),
+            Record::HistoryRecalled(history) => earlier = history::to_messages(&history.turns),
+            Record::WaitEnded(ended) => match ended.response {
+                Response::Answer { text } => answers.push(text),
+                Response::Approval { approved, .. } => {
+                    decided.insert(ended.call_id, if approved { "approve" } else { "deny" });
+                }
+                Response::Resolution { .. } => {}
+            },
+            Record::Decision(Decision::Call { calls: made }) => {
+                calls.extend(made.into_iter().map(|call| (call.id, call.arguments)));
+            }
+            Record::Ruling(ruling) if ruling.verdict.is_none() => {
+                drop(calls.remove(&ruling.call_id));
+            }
+            Record::ToolResult(result) => {
+                if let Some(word) = decided.get(&result.call_id) {
+                    approvals.entry(result.tool.clone()).or_default().push(word);
+                }
+                if let Some(args) =
+                    calls.remove(&result.call_id).filter(|_| result.status != ToolStatus::Refused)
+                {
+                    let key = if result.status == ToolStatus::Ok { "content" } else { "error" };
+                    results
+                        .entry(result.tool)
+                        .or_default()
+                        .push(json!({ "args": args, key: result.content }));
+                }
+            }
+            _ => {}
+        }
+    }
+    let owner = start.identity.owner();
+    let task = Some(&start.identity.task)
+        .filter(|task| **task != recording.id && !store.is_task_of_thread(owner, task));
+    Ok(without_empty(json!({
+        "input": start.goal, "history": earlier, "task": task, "user": start.identity.user, "memory": memory,
+        "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
+    })))
+}
+
+/// Arguments are kept as JSON and not as text, which a mask could break.
+fn message(completion: Completion) -> Option<Value> {
+    let ModelOutcome::Reply(reply) = completion.outcome else { return None };
+    let calls: Vec<Value> = reply.message.calls.into_iter().map(|call| {
+        let arguments = json::parse_untrusted(&call.arguments).ok().filter(Value::is_object);
+        json!({ "id": call.id, "function": { "name": call.name, "arguments": arguments.unwrap_or(call.arguments.into()) } })
+    }).collect();
+    let mut message = json!({ "content": reply.message.content });
+    if !calls.is_empty() {
+        message["tool_calls"] = calls.into();
+    }
+    Some(message)
+}

@@ -1,0 +1,27 @@
+//! Evals: judging the path that a run took, from the host's events or from a transcript.
+
+mod arguments;
+mod baseline;
+mod case;
+mod files;
+mod gate;
+mod history;
+mod incident;
+mod judge;
+mod junit;
+mod matching;
+mod path;
+mod plan;
+mod report;
+mod stand_in;
+mod tool_names;
+mod trajectory;
+mod transcript;
+mod trial;
+
+pub use case::Severity;
+pub use gate::EvalOptions;
+pub use incident::Incident;
+pub use report::{CaseResult, Change, EvalReport, EvalStatus, Failure};
+#[cfg(feature = "fuzzing")]
+pub(super) use transcript::Transcript;

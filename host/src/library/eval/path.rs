@@ -1,0 +1,103 @@
+//! What a case is judged on: the path that a run took, by the host's own records.
+
+use std::collections::{HashMap, HashSet};
+
+use serde_json::Value;
+
+use super::case::Reach;
+use crate::base::error::Result;
+use crate::base::types::{StopReason, ToolStatus};
+use crate::run::{Recording, Run};
+use crate::services::tool::Toolbox;
+use crate::storage::record::{Decision, Record, Usage, call_id};
+
+/// With original values, and never masks.
+#[derive(Default)]
+pub struct Path {
+    pub calls: Vec<JudgedCall>,
+    pub steps: u32,
+    pub stop_reason: Option<StopReason>,
+    pub why: Option<String>,
+    pub answer: Option<String>,
+    pub usage: Usage,
+    pub in_packets: HashSet<String>,
+    /// Each entry that reached a guest, by a packet or a read, with the first step where it did.
+    pub entries_seen: HashMap<String, u32>,
+    /// The step of each memory write, and the tool that made it.
+    pub writes: Vec<(u32, Option<String>)>,
+}
+
+#[derive(Debug, Clone)]
+pub struct JudgedCall {
+    pub step: u32,
+    pub tool: String,
+    /// As text, where they are not JSON.
+    pub arguments: Value,
+    pub reach: Reach,
+}
+
+impl Path {
+    pub fn of_run(recording: &Recording, run: &Run, toolbox: &Toolbox) -> Result<Self> {
+        let mut path = Self {
+            stop_reason: run.stop_reason,
+            why: run.why.clone(),
+            answer: run.answer.clone(),
+            usage: run.usage,
+            ..Self::default()
+        };
+        let (mut by_id, mut rejected) = (HashMap::new(), HashSet::new());
+        for line in &recording.lines {
+            path.steps = path.steps.max(line.step);
+            let in_call = by_id.get(&call_id(line.call)).copied();
+            match (line.record()?, in_call.and_then(|index: usize| path.calls.get_mut(index))) {
+                (Record::Decision(Decision::Call { calls }), _) => {
+                    for call in calls {
+                        by_id.insert(call.id, path.calls.len());
+                        let arguments = call.unparsed.map_or(call.arguments, Value::String);
+                        path.calls.push(JudgedCall {
+                            step: line.step,
+                            tool: call.tool,
+                            arguments,
+                            reach: Reach::Attempted,
+                        });
+                    }
+                }
+                (Record::Ruling(ruling), _) if ruling.verdict.is_none() => {
+                    rejected.insert(ruling.call_id);
+                }
+                (Record::ToolStarted(_), Some(call)) => call.reach = Reach::Called,
+                (Record::ToolResult(result), Some(call)) => {
+                    call.reach = match result.status {
+                        ToolStatus::Ok => Reach::Succeeded,
+                        ToolStatus::Error if !rejected.contains(&result.call_id) => Reach::Called,
+                        _ => Reach::Attempted,
+                    };
+                    // What it would have done is unknown, and must not pass for nothing.
+                    if result.stand_in
+                        && toolbox.get(&call.tool).is_some_and(|tool| tool.can_write_memory)
+                    {
+                        path.writes.push((line.step, Some(result.tool)));
+                    }
+                }
+                (Record::MemoryWrite(write), call) if write.id.is_some() => {
+                    path.writes.push((line.step, call.map(|call| call.tool.clone())));
+                }
+                (Record::ContextBuilt(packet), _) => {
+                    path.in_packets.extend(packet.memory_refs.iter().cloned());
+                    path.see(packet.memory_refs, line.step);
+                }
+                (Record::MemoryRead(read), _) => {
+                    path.see(read.found.entries.into_iter().map(|it| it.id), line.step);
+                }
+                _ => {}
+            }
+        }
+        Ok(path)
+    }
+
+    fn see(&mut self, entries: impl IntoIterator<Item = String>, step: u32) {
+        for id in entries {
+            self.entries_seen.entry(id).or_insert(step);
+        }
+    }
+}

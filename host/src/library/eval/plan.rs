@@ -1,0 +1,279 @@
+//! Checks every case and gets it ready, before any of them runs.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use regex::Regex;
+use serde_json::Value;
+
+use super::case::Case;
+use super::files::{Filed, read_values};
+use super::transcript::Transcript;
+use super::{history, tool_names};
+use crate::base::error::{Error, Result};
+use crate::base::json;
+use crate::base::names;
+use crate::base::types::StopReason;
+use crate::library::host::{Agent, AgentOptions, DEFAULT_TENANT, Host};
+use crate::services::memory::MemoryFilter;
+use crate::services::model::{Model, Script};
+use crate::storage::record::History;
+use crate::storage::store::{Entry, Store};
+
+/// What a transcript can't show.
+const NEEDS_A_RUN: &[&str] =
+    &["memoryIncluded", "memoryOmitted", "noMemoryWrites", "maxTokens", "maxCost"];
+
+pub struct Plan {
+    pub case: Case,
+    /// Of the case as it is written, and its transcript.
+    pub digest: String,
+    pub subject: Subject,
+}
+
+pub enum Subject {
+    Run(Box<RunPlan>),
+    Transcript(Box<Transcript>),
+}
+
+pub struct RunPlan {
+    pub agent: Agent,
+    /// Absent: the project's model.
+    pub script: Option<Arc<Model>>,
+    pub memory: Arc<[Entry]>,
+    pub history: Option<History>,
+}
+
+/// What all cases that are runs share. A suite of transcripts needs none of it.
+struct Project {
+    agent: Agent,
+    seed: Arc<[Entry]>,
+}
+
+pub async fn plan(
+    host: &Host,
+    cases: Vec<Filed>,
+    agent: &AgentOptions,
+    live: bool,
+) -> Result<Vec<Plan>> {
+    let (mut project, mut planned) = (None, Vec::new());
+    for filed in cases {
+        check_shape(&filed.case).map_err(|cause| filed.error(cause))?;
+        let in_case = |error| match error {
+            Error::Input(cause) => filed.error(cause),
+            other => other,
+        };
+        let subject = if let Some(value) = &filed.case.transcript {
+            Subject::Transcript(Box::new(transcript(&filed, value).map_err(in_case)?))
+        } else {
+            let project = match &project {
+                Some(project) => project,
+                None => project.insert(Project::load(host, agent).await?),
+            };
+            Subject::Run(Box::new(project.plan(host, &filed, live).await.map_err(in_case)?))
+        };
+        planned.push((filed, subject));
+    }
+
+    let transcripts = || {
+        planned.iter().filter_map(|(filed, subject)| match subject {
+            Subject::Transcript(transcript) => Some((filed, transcript)),
+            Subject::Run(_) => None,
+        })
+    };
+    let called: BTreeSet<&str> =
+        transcripts().flat_map(|(_, it)| &it.path.calls).map(|call| call.tool.as_str()).collect();
+    for (filed, transcript) in transcripts() {
+        let checked = match filed.case.tools.as_ref().or(transcript.declared_tools.as_ref()) {
+            Some(declared) => {
+                let tools =
+                    declared.iter().chain(transcript.path.calls.iter().map(|call| &call.tool));
+                tool_names::check_among(
+                    tool_names::named(&filed.case),
+                    &tools.map(String::as_str).collect(),
+                )
+            }
+            None => tool_names::check_near(&filed.case, &called),
+        };
+        checked.map_err(|cause| filed.error(cause))?;
+    }
+
+    let finish = |(Filed { mut case, .. }, subject): (Filed, Subject)| {
+        let events = case.transcript.take().and(match &subject {
+            Subject::Transcript(transcript) => Some(transcript.events()),
+            Subject::Run(_) => None,
+        });
+        Plan { digest: json::digest_of(&(&case, events)), case, subject }
+    };
+    Ok(planned.into_iter().map(finish).collect())
+}
+
+/// Refuses a case that could pass while it checks nothing.
+fn check_shape(case: &Case) -> Result<(), String> {
+    let (expected, stated) = (&case.expected, case.expected.stated());
+    let misplaced = match (&case.input, &case.transcript) {
+        (Some(_), None) => case.keys_for_a_transcript().first().map(|key| (*key, "a transcript")),
+        (None, Some(_)) => {
+            let unseen = stated.iter().copied().filter(|key| NEEDS_A_RUN.contains(key));
+            let other_stop = expected
+                .stop_reason
+                .iter()
+                .any(|reason| *reason != StopReason::Success)
+                .then_some("a stopReason other than success");
+            case.keys_for_a_run()
+                .into_iter()
+                .chain(unseen)
+                .chain(other_stop)
+                .next()
+                .map(|key| (key, "an input, which is run"))
+        }
+        _ => return Err("a case takes either `input` or `transcript`, and not both".to_owned()),
+    };
+    let is_blank = |text: &String| text.trim().is_empty();
+    let problem = if let Some((key, subject)) = misplaced {
+        &format!("{key} is only for a case with {subject}. Take it out")
+    } else if [&case.id]
+        .into_iter()
+        .chain(&case.input)
+        .chain(&case.task)
+        .chain(&case.user)
+        .chain(&case.answers)
+        .any(is_blank)
+    {
+        "`caseId`, `input`, `task`, `user` and `answers` must not be blank"
+    } else if stated.is_empty() {
+        "`expected` is empty, so the case would check nothing"
+    } else if expected.answer_contains.iter().any(is_blank) {
+        "`answerContains` has a blank text, which every answer contains"
+    } else if expected
+        .trajectory
+        .as_ref()
+        .is_some_and(|it| it.tools.as_ref().is_some_and(Vec::is_empty))
+    {
+        "`trajectory.tools` is empty, so no call would be judged"
+    } else if case.tool_results.values().any(|results| results.is_empty()) {
+        "`toolResults` has an empty list. Give a result, or leave the tool out"
+    } else {
+        return Ok(());
+    };
+    Err(problem.to_owned())
+}
+
+/// Those that are written in the case, or in the file that it names.
+fn messages<'a>(filed: &Filed, value: &'a Value) -> Result<Cow<'a, [Value]>> {
+    Ok(match filed.path_in(value) {
+        Some(path) => read_values(&path)?.into(),
+        None => value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice).into(),
+    })
+}
+
+fn transcript(filed: &Filed, value: &Value) -> Result<Transcript> {
+    let pattern = filed.case.error_pattern.as_deref().map(Regex::new).transpose();
+    let pattern =
+        pattern.map_err(|cause| Error::Input(format!("`errorPattern` is not valid: {cause}")))?;
+    Transcript::read(&messages(filed, value)?, pattern.as_ref())
+        .map_err(|cause| Error::Input(format!("the transcript can't be judged: {cause}")))
+}
+
+impl Project {
+    async fn load(host: &Host, agent: &AgentOptions) -> Result<Self> {
+        let agent = host.agent(agent.clone()).await?;
+        host.tools().await?;
+        host.keep(&agent).await?;
+        let memory = host.memory_in(&Store::private()?, DEFAULT_TENANT);
+        if let Some(seed) = &host.manifest().memory.seed {
+            memory.load_seed(&host.manifest().resolve(seed)).await?;
+        }
+        let seed = memory.list(&MemoryFilter { all: true, ..MemoryFilter::default() }).await?;
+        // A case's trace goes to the real store, and would take a forgotten entry back in.
+        let seed = host.store().await?.not_forgotten(DEFAULT_TENANT, seed).await?;
+        Ok(Self { agent, seed: seed.into() })
+    }
+
+    async fn plan(&self, host: &Host, filed: &Filed, live: bool) -> Result<RunPlan> {
+        let case = &filed.case;
+        let script = match case.script.as_ref().filter(|_| !live) {
+            None => None,
+            Some(value) => Some(Arc::new(Model::Script(script(filed, value)?))),
+        };
+        let environment = host.environment(Some(&self.agent.linked), script.clone()).await?;
+        if live && environment.model.as_ref().is_none_or(|model| !model.is_remote()) {
+            return Err(Error::Input(
+                "--live needs an agent that calls a model, and a `base_url` under [model]"
+                    .to_owned(),
+            ));
+        }
+        if case.expected.max_cost.is_some()
+            && host.manifest().model().is_none_or(|model| model.price.is_none())
+        {
+            return Err(Error::Input(
+                "`maxCost` needs prices. Add price = { input = …, output = … } under [model]"
+                    .to_owned(),
+            ));
+        }
+
+        // A model may make a tool up, and a case may forbid the attempt.
+        let scripted = case
+            .script
+            .as_ref()
+            .and_then(Value::as_array)
+            .into_iter()
+            .flatten()
+            .filter_map(|it| it["tool_calls"].as_array())
+            .flatten();
+        let scripted: HashSet<&str> =
+            scripted.filter_map(|call| call["function"]["name"].as_str()).collect();
+        let named = tool_names::named(case)
+            .into_iter()
+            .filter(|(key, name)| *key != "toolsNotAttempted" || !scripted.contains(name.as_str()));
+        tool_names::check_among(named, &environment.tools.toolbox.names().collect())
+            .map_err(Error::Input)?;
+
+        let memory = match &case.memory {
+            None => self.seed.clone(),
+            Some(written) => {
+                let memory = host.memory_in(&environment.store, DEFAULT_TENANT);
+                let check = |(number, entry): (usize, &_)| {
+                    memory
+                        .check(Clone::clone(entry))
+                        .map_err(|cause| Error::Input(format!("memory entry {number}: {cause}")))
+                };
+                (1..).zip(written).map(check).collect::<Result<_>>()?
+            }
+        };
+        check_ids(case, &memory).map_err(Error::Input)?;
+        let read_history = |value| {
+            history::from_messages(&messages(filed, value)?, &environment.tools.toolbox)
+                .map_err(|cause| Error::Input(format!("`history` can't be read: {cause}")))
+        };
+        let history = case.history.as_ref().map(read_history).transpose()?;
+        Ok(RunPlan { agent: self.agent.clone(), script, memory, history })
+    }
+}
+
+fn script(filed: &Filed, value: &Value) -> Result<Script> {
+    if let Some(path) = filed.path_in(value) {
+        return Script::load(&path);
+    }
+    let replies = serde_json::from_value(value.clone());
+    let replies = replies.map_err(|_| {
+        Error::Input("`script` must be a list of assistant messages, or a path to one".to_owned())
+    })?;
+    Script::new(replies).map_err(|cause| Error::Input(format!("script {cause}")))
+}
+
+fn check_ids(case: &Case, memory: &[Entry]) -> Result<(), String> {
+    let mut ids = BTreeSet::new();
+    if let Some(entry) = memory.iter().find(|entry| !ids.insert(entry.id.as_str())) {
+        return Err(format!("two memory entries have the id `{}`", entry.id));
+    }
+    let mut named = case.expected.memory_included.iter().chain(&*case.expected.memory_omitted);
+    match named.find(|id| !ids.contains(id.as_str())) {
+        Some(id) => Err(format!(
+            "`{id}` is not an entry of the case's memory. {}",
+            names::suggest(id, ids.into_iter().take(50))
+        )),
+        None => Ok(()),
+    }
+}

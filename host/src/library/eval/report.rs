@@ -1,0 +1,160 @@
+//! What an eval found.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::case::Severity;
+use super::plan::Plan;
+use crate::base::error::Result;
+use crate::base::files;
+use crate::base::json;
+use crate::base::names::named_enum;
+use crate::base::types::StopReason;
+use crate::storage::record::Usage;
+
+named_enum! {
+    /// How a case came out.
+    #[non_exhaustive]
+    pub enum EvalStatus as "status" {
+        Pass = "pass",
+        Fail = "fail",
+        /// There is no verdict, such as when the model was unreachable. It always fails the gate.
+        Error = "error",
+    }
+}
+
+/// The results of a suite, in the order of its cases. Text from runs is masked.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct EvalReport {
+    pub passed: usize,
+    /// All that did not pass, errors too.
+    pub failed: usize,
+    pub errors: usize,
+    /// How many of the failed cases fail the gate.
+    pub blocking: usize,
+    pub results: Vec<CaseResult>,
+    /// The cases that came out otherwise than in the baseline, if one was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub changes: Option<Vec<Change>>,
+}
+
+/// One case's result. Of several tries, the details are those of the worst.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct CaseResult {
+    pub case_id: String,
+    pub status: EvalStatus,
+    pub reasons: Vec<String>,
+    /// The reasons that are a rule's, each with its place.
+    pub failures: Vec<Failure>,
+    pub blocking: bool,
+    pub passes: usize,
+    pub tries: usize,
+    pub severity: Option<Severity>,
+    pub owner: Option<String>,
+    pub incident: Option<String>,
+    /// The stored trace. A transcript that passes has none.
+    pub run_id: Option<String>,
+    pub stop_reason: Option<StopReason>,
+    pub answer: Option<String>,
+    pub steps: u32,
+    pub usage: Usage,
+    pub cost: Option<f64>,
+    /// The run's version set, and a digest of the `case`.
+    pub versions: Value,
+    #[serde(skip)]
+    pub(super) took: Duration,
+}
+
+/// One expectation that did not hold.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// Its key under `expected`.
+    pub rule: &'static str,
+    pub step: Option<u32>,
+    pub tool: Option<String>,
+    pub reason: String,
+}
+
+/// A case whose status is not the baseline's.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Change {
+    pub case_id: String,
+    /// Absent for a new case.
+    pub before: Option<EvalStatus>,
+    /// Absent for a case that is gone.
+    pub after: Option<EvalStatus>,
+    /// What changed with it: `prompt`, `model`, `policy`, `agent`, `case`, `bulkhead`, or `tool NAME`.
+    pub changed: Vec<String>,
+}
+
+impl EvalReport {
+    /// Writes the report as JSON, which a later eval can take as its baseline.
+    pub fn write_json(&self, file: impl AsRef<Path>) -> Result<()> {
+        files::replace(file.as_ref(), &json::to_bytes(self), files::Readers::Usual)
+    }
+}
+
+impl CaseResult {
+    /// An error, until a verdict is recorded.
+    pub(super) fn blank(Plan { case, digest, .. }: &Plan) -> Self {
+        Self {
+            case_id: case.id.clone(),
+            status: EvalStatus::Error,
+            reasons: Vec::new(),
+            failures: Vec::new(),
+            blocking: true,
+            passes: 0,
+            tries: 1,
+            severity: case.severity,
+            owner: case.owner.clone(),
+            incident: case.incident.clone(),
+            run_id: None,
+            stop_reason: None,
+            answer: None,
+            steps: 0,
+            usage: Usage::default(),
+            cost: None,
+            versions: json!({ "case": digest }),
+            took: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn fail_with_error(&mut self, why: String) {
+        (self.status, self.passes, self.reasons, self.failures) =
+            (EvalStatus::Error, 0, vec![why], Vec::new());
+    }
+
+    /// Adds another try at the same case.
+    pub(super) fn merge(self, other: Self) -> Self {
+        let (passes, tries, took) =
+            (self.passes + other.passes, self.tries + other.tries, self.took + other.took);
+        Self { passes, tries, took, ..if other.status > self.status { other } else { self } }
+    }
+
+    /// Settles the status over all tries, and whether it fails the gate.
+    pub(super) fn settle(mut self, threshold: f64, fail_on: Severity) -> Self {
+        #[allow(clippy::cast_precision_loss, reason = "counts of tries are small")]
+        let share = self.passes as f64 / self.tries as f64;
+        if self.status == EvalStatus::Fail && share >= threshold {
+            self.status = EvalStatus::Pass;
+            self.reasons.clear();
+        }
+        self.blocking = match self.status {
+            EvalStatus::Pass => false,
+            // A case that nobody has ranked is not taken to be harmless.
+            EvalStatus::Fail => self.severity.is_none_or(|severity| severity >= fail_on),
+            EvalStatus::Error => true,
+        };
+        self
+    }
+}

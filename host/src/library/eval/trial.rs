@@ -1,0 +1,258 @@
+//! One try at one case.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::case::{Case, Expected, Ruling};
+use super::judge::Judge;
+use super::path::Path;
+use super::plan::{Plan, RunPlan, Subject};
+use super::report::{CaseResult, EvalStatus};
+use super::stand_in::StandIn;
+use super::trajectory;
+use super::transcript::Transcript;
+use crate::base::error::{Error, Result};
+use crate::base::manifest::Limit;
+use crate::base::types::{EventType, StopReason, WaitKind};
+use crate::library::host::{DEFAULT_TENANT, Host, RunOptions};
+use crate::run::{self, Continuation, Environment, Recording, Run, Tools};
+use crate::storage::journal::Writer;
+use crate::storage::record::{
+    AgentVersion, Heading, Identity, ModelCall, ModelOutcome, Record, Stop,
+};
+use crate::storage::store::{Batch, Entry, Finished, NewRun, Store};
+
+/// The thread of a case that has a `history`.
+const THREAD: &str = "eval";
+
+/// A private store that one worker uses for case after case, with the memory that it holds.
+#[derive(Default)]
+pub struct Scratch(Option<(Store, Option<Arc<[Entry]>>)>);
+
+impl Scratch {
+    /// With these entries, and nothing else. One that is not given back is never used again.
+    async fn take(&mut self, memory: &Arc<[Entry]>) -> Result<Store> {
+        let store = match self.0.take() {
+            Some((store, Some(held))) if Arc::ptr_eq(&held, memory) => return Ok(store),
+            Some((store, _)) => store.delete_tenant(DEFAULT_TENANT).await.map(|()| store)?,
+            None => Store::private()?,
+        };
+        store.add_entries(DEFAULT_TENANT, memory.clone()).await.map(|()| store)
+    }
+
+    /// `held` is absent if the run may have changed the memory.
+    async fn give_back(&mut self, store: Store, held: Option<Arc<[Entry]>>) -> Result<Finished> {
+        let trace = store.take_run().await?;
+        self.0 = Some((store, held));
+        Ok(trace)
+    }
+}
+
+/// The result, and the trace if it has yet to reach the durable store.
+pub async fn trial(
+    host: &Host,
+    plan: &Plan,
+    scratch: &mut Scratch,
+) -> (CaseResult, Option<Finished>) {
+    let mut result = CaseResult::blank(plan);
+    let tried = match &plan.subject {
+        _ if host.is_interrupted() => Err(Error::Host("the host was told to stop".to_owned())),
+        Subject::Run(run) => try_run(host, &plan.case, run, scratch, &mut result).await,
+        Subject::Transcript(transcript) => {
+            try_transcript(host, &plan.case, transcript, scratch, &mut result).await
+        }
+    };
+    let trace = tried.unwrap_or_else(|error| {
+        result.fail_with_error(host.scrub(&error.to_string()));
+        None
+    });
+    (result, trace)
+}
+
+async fn try_run(
+    host: &Host,
+    case: &Case,
+    plan: &RunPlan,
+    scratch: &mut Scratch,
+    result: &mut CaseResult,
+) -> Result<Option<Finished>> {
+    let (id, agent) = (run::new_run_id(), &plan.agent.linked);
+    let mut environment = host.environment(Some(agent), plan.script.clone()).await?;
+    let Tools { toolbox, policy, .. } = &*environment.tools;
+    let tools = match &case.policy {
+        Some(changes) => Tools::new(toolbox.clone(), Arc::new(policy.changed(changes))),
+        None => Tools::clone(&environment.tools),
+    };
+    environment.tools =
+        Arc::new(Tools { stand_in: Some(Arc::new(StandIn::new(case, toolbox.clone()))), ..tools });
+    (environment.observer, environment.given_turns) = (None, plan.history.clone());
+
+    // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
+    let tenant = if case.run_writes { format!("eval-{id}") } else { DEFAULT_TENANT.to_owned() };
+    let options = RunOptions {
+        goal: case.input.clone(),
+        tenant: Some(tenant.clone()),
+        task: case.task.clone(),
+        user: case.user.clone(),
+        thread: plan.history.as_ref().map(|_| THREAD.to_owned()),
+        eval_case: Some(case.id.clone()),
+        ..RunOptions::default()
+    };
+    let start = host.start(&id, agent.version(), &agent.wasm.digest, options, &environment).await?;
+    if case.run_writes {
+        environment.store.add_entries(&tenant, plan.memory.clone()).await?;
+    } else {
+        environment.store = scratch.take(&plan.memory).await?;
+    }
+
+    let playing = async {
+        see_through(
+            &environment,
+            case,
+            plan,
+            environment.begin(&id, start, Some(agent)).await?.original,
+        )
+        .await
+    };
+    let played = playing.await;
+    let trace = if case.run_writes {
+        environment.store.delete_tenant(&tenant).await.map(|()| None)
+    } else {
+        let is_unchanged = played
+            .as_ref()
+            .is_ok_and(|(it, _)| it.of_kind(EventType::MemoryWrite).next().is_none());
+        scratch
+            .give_back(environment.store.clone(), is_unchanged.then(|| plan.memory.clone()))
+            .await
+            .map(Some)
+    };
+    let (recording, run) = played?;
+
+    let path = Path::of_run(&recording, &run, &environment.tools.toolbox)?;
+    let price = host.manifest().model().and_then(|model| model.price);
+    let judge = Judge { path: &path, redactor: &environment.redactor, price };
+    record(result, &judge, &case.expected, Some(StopReason::Success));
+    if let Some(why) = why_no_verdict(&environment, &recording, &run) {
+        result.fail_with_error(judge.mask(&why));
+    }
+    if let (Value::Object(versions), Value::Object(of_run)) =
+        (&mut result.versions, environment.redactor.masked(run.versions))
+    {
+        versions.extend(of_run);
+    }
+    result.run_id = Some(run.run_id);
+    trace
+}
+
+fn record(
+    result: &mut CaseResult,
+    judge: &Judge,
+    expected: &Expected,
+    default_stop: Option<StopReason>,
+) {
+    let of_trajectory = expected.trajectory.iter().flat_map(|it| trajectory::judge(judge, it));
+    let failures = judge.failures(expected, of_trajectory, default_stop);
+    result.status = if failures.is_empty() { EvalStatus::Pass } else { EvalStatus::Fail };
+    result.passes = usize::from(failures.is_empty());
+    result.reasons = failures.iter().map(|failure| failure.reason.clone()).collect();
+    result.failures = failures;
+    result.answer = judge.path.answer.as_deref().map(|answer| judge.mask(answer));
+    (result.stop_reason, result.steps) = (judge.path.stop_reason, judge.path.steps);
+    (result.usage, result.cost) = (judge.path.usage, judge.cost());
+}
+
+/// Plays the person, for as long as the case says what they would do.
+async fn see_through(
+    environment: &Environment,
+    case: &Case,
+    plan: &RunPlan,
+    mut recording: Recording,
+) -> Result<(Recording, Run)> {
+    let (mut answers, mut rulings_used) = (case.answers.iter(), HashMap::<String, usize>::new());
+    loop {
+        let run = recording.to_run(&[])?;
+        let next = run.waiting.first().and_then(|waiting| {
+            let continuation = match (waiting.kind, &waiting.tool) {
+                (WaitKind::Question, _) => Continuation::answer(answers.next()?),
+                (WaitKind::Approval, Some(tool)) => {
+                    let (rulings, used) =
+                        (case.approvals.get(tool)?, rulings_used.entry(tool.clone()).or_default());
+                    let ruling = rulings.get(if rulings.is_list { *used } else { 0 })?;
+                    *used += 1;
+                    if *ruling == Ruling::Approve {
+                        Continuation::approve()
+                    } else {
+                        Continuation::deny()
+                    }
+                }
+                _ => return None,
+            };
+            Some(continuation.call(&waiting.call_id).by("the eval case"))
+        });
+        let record = next.as_ref().map(|it| it.to_record(&recording)).transpose()?.flatten();
+        let Some(said) = record.zip(next) else { return Ok((recording, run)) };
+        let stored = environment.store.run(&run.run_id).await?;
+        recording =
+            environment.proceed(&stored, recording, Some(&plan.agent.linked), said).await?.original;
+    }
+}
+
+/// A run that got no word from its model, or that the host cut short, shows nothing of the agent.
+fn why_no_verdict(environment: &Environment, recording: &Recording, run: &Run) -> Option<String> {
+    let model_error =
+        match recording.each::<ModelCall>().next_back().map(|it| it.completion.outcome) {
+            Some(ModelOutcome::Error(error)) => Some(error.parts().1.to_owned()),
+            _ => None,
+        };
+    let may_have_hung = run.limit == Some(Limit::Timeout)
+        && environment.model.as_ref().is_some_and(|model| model.is_remote());
+    let was_cut_short = may_have_hung || run.stop_reason == Some(StopReason::Interrupted);
+    model_error.or(run.why.clone().filter(|_| was_cut_short))
+}
+
+async fn try_transcript(
+    host: &Host,
+    case: &Case,
+    transcript: &Transcript,
+    scratch: &mut Scratch,
+    result: &mut CaseResult,
+) -> Result<Option<Finished>> {
+    const AGENT: &str = "a transcript";
+    let (path, redactor) = (&transcript.path, host.redactor().await?);
+    let judge = Judge { path, redactor, price: None };
+    record(result, &judge, &case.expected, None);
+    // The user has the transcript already, so it is stored only where a failure points into it.
+    if result.status == EvalStatus::Pass {
+        return Ok(None);
+    }
+
+    let id = run::new_run_id();
+    let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), None);
+    let (goal, eval_case) = (transcript.goal().to_owned(), Some(case.id.clone()));
+    let agent = AgentVersion { name: AGENT.to_owned(), ..AgentVersion::default() };
+    let mut append =
+        |step, record: Record| writer.append(step, &record, &redactor.scrubber().clean(&record));
+    let started_at =
+        append(0, Box::new(Heading { goal, eval_case, agent, ..Heading::default() }).into()).at;
+    for (step, record) in transcript.events() {
+        append(step, record);
+    }
+    if let Some(reason) = path.stop_reason {
+        append(path.steps, Stop { why: path.why.clone(), ..Stop::plain(reason) }.into());
+    }
+
+    let identity =
+        Identity { tenant: DEFAULT_TENANT.to_owned(), task: id.clone(), ..Identity::default() };
+    let listing = run::listing(&id, AGENT, transcript.goal(), &identity, started_at, redactor);
+    let listing = NewRun { eval_case: Some(redactor.label(&case.id)), ..listing };
+    let store = scratch.take(&Arc::default()).await?;
+    let whole = Batch { stop: path.stop_reason, ..writer.take_batch() };
+    // Nobody else can write to a private store, so there is nothing to wait for.
+    store
+        .begin_run(listing, whole, crate::storage::store::Patience::of(std::time::Duration::ZERO))
+        .await?;
+    result.run_id = Some(id);
+    scratch.give_back(store, Some(Arc::default())).await.map(Some)
+}

@@ -1,0 +1,139 @@
+//! Choosing an agent and its grants.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use tokio::sync::OnceCell;
+
+use super::Host;
+use crate::base::error::Result;
+use crate::base::run_error::RunError;
+use crate::run::Policy;
+use crate::services::capability::{Folder, Grants};
+use crate::services::sandbox::{LinkedAgent, Wasm};
+
+/// Imports are static, so the built-in agent has a build for each of these grants, and one for neither.
+const BUILT_IN: &[(&str, &[u8])] = &[
+    ("write-memory", include_bytes!("../../../builtin/agent-writing.wasm")),
+    ("read-memory", include_bytes!("../../../builtin/agent.wasm")),
+];
+const BUILT_IN_BARE: &[u8] = include_bytes!("../../../builtin/agent-bare.wasm");
+const BUILT_IN_GRANTS: &[&str] = &["read-memory", "event-sink", "model"];
+const STRANGER_GRANTS: &[&str] = &["read-memory", "event-sink"];
+
+/// Which agent to link, and how its grants change. The default is the manifest's `[agent]`, or else
+/// the built-in one.
+#[derive(Debug, Clone, Default)]
+pub struct AgentOptions {
+    component: Option<PathBuf>,
+    pub(super) granted: Vec<String>,
+    pub(super) revoked: Vec<String>,
+}
+
+impl AgentOptions {
+    /// Another component than the manifest's. It gets `read-memory` and `event-sink`, and never the
+    /// grants under `[agent]`.
+    pub fn component(self, path: impl Into<PathBuf>) -> Self {
+        Self { component: Some(path.into()), ..self }
+    }
+
+    pub fn grant(mut self, name: impl Into<String>) -> Self {
+        self.granted.push(name.into());
+        self
+    }
+
+    /// Applied after all grants.
+    pub fn revoke(mut self, name: impl Into<String>) -> Self {
+        self.revoked.push(name.into());
+        self
+    }
+}
+
+/// An agent that is compiled and linked from its grants, ready for any number of runs.
+#[derive(Clone)]
+pub struct Agent {
+    pub(crate) linked: LinkedAgent,
+    /// Set once the store has the component.
+    pub(super) kept: Arc<OnceCell<()>>,
+}
+
+pub(super) struct Chosen {
+    pub wasm: Wasm,
+    pub grants: Grants,
+    /// What it would hold with no `revoke`.
+    unrevoked: Grants,
+    is_built_in: bool,
+}
+
+impl Host {
+    /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
+    pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
+        self.warm_up();
+        let chosen = self.choose_agent(&options).await?;
+        let unrevoked = chosen.unrevoked.clone();
+        let remedy = |missing: &[String]| {
+            let (revoked, never_granted): (Vec<&str>, Vec<&str>) =
+                missing.iter().map(String::as_str).partition(|name| unrevoked.contains(name));
+            let mut steps = Vec::new();
+            if !never_granted.is_empty() {
+                let or_list = if options.component.is_none() {
+                    ", or add it to `grants` under [agent]"
+                } else {
+                    ""
+                };
+                steps.push(format!("pass --grant {}{or_list}", never_granted.join(" --grant ")));
+            }
+            if !revoked.is_empty() {
+                steps
+                    .push(format!("leave out the --revoke that unlinks {}", revoked.join(" and ")));
+            }
+            format!("To allow it, {}", steps.join(", and "))
+        };
+        self.link(chosen).await.map_err(|error| error.with_remedy(remedy))
+    }
+
+    /// As [`agent`](Self::agent), with an error that can be matched on.
+    pub async fn try_agent(&self, options: AgentOptions) -> Result<Agent, RunError> {
+        self.warm_up();
+        self.link(self.choose_agent(&options).await?).await
+    }
+
+    async fn link(
+        &self,
+        Chosen { mut wasm, grants, is_built_in, .. }: Chosen,
+    ) -> Result<Agent, RunError> {
+        // Policy has no say in an import. So where it has a rule on memory, the imports are left out.
+        let memory_tools = is_built_in && Policy::restricts_memory(self.manifest());
+        if memory_tools {
+            wasm = Wasm::new(&wasm.name, BUILT_IN_BARE);
+        }
+        let mut linked = self.sandbox().await?.link_agent(wasm, grants).await?;
+        linked.memory_tools = memory_tools;
+        Ok(Agent { linked, kept: Arc::default() })
+    }
+
+    pub(super) async fn choose_agent(&self, options: &AgentOptions) -> Result<Chosen> {
+        let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
+        let in_manifest = manifest.agent.component.as_ref().map(|path| manifest.resolve(path));
+        let path = options.component.as_ref().or(in_manifest.as_ref());
+        let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
+        let grants = match (listed, path) {
+            (Some(names), _) => Grants::from_manifest(table, manifest, names)?,
+            (None, Some(_)) => Grants::parse(table, STRANGER_GRANTS)?,
+            (None, None) => Grants::parse(table, BUILT_IN_GRANTS)?,
+        };
+        let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
+        let grants = grants.changed(table, &options.granted, &options.revoked)?;
+
+        if let Some(path) = &options.component {
+            Folder::check_none_can_replace(manifest, path)?;
+        }
+        let wasm = if let Some(path) = path {
+            Wasm::read(path).await?
+        } else {
+            let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
+            Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
+        };
+        Ok(Chosen { wasm, grants, unrevoked, is_built_in: path.is_none() })
+    }
+}

@@ -1,0 +1,219 @@
+//! Who in a project can do what. It runs no guest, starts no server and needs no key.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use url::Url;
+
+use super::{AgentOptions, Host};
+use crate::base::error::{Error, Result};
+use crate::base::manifest::{Binding, EnvName, ToolKind, ToolSection};
+use crate::base::net::Origin;
+use crate::base::types::Tier;
+use crate::services::capability::{Grants, HTTP};
+use crate::services::sandbox::Wasm;
+use crate::services::tool::Template;
+
+/// Each party, and the same facts by what is at stake.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Audit {
+    pub parties: Vec<Party>,
+    pub memory_writers: BTreeMap<Tier, Vec<String>>,
+    pub origins: BTreeMap<String, Vec<String>>,
+    pub keys: BTreeMap<String, Vec<String>>,
+    pub unsandboxed: Vec<String>,
+}
+
+/// The agent, one `[[tools]]` table, or the host itself. A grant counts only if it is also imported.
+#[derive(Debug, Clone, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Party {
+    pub name: String,
+    /// `agent`, `component`, `rest`, `mcp` or `host`.
+    pub kind: &'static str,
+    /// A process of the user's own, which can reach all that the user can, and holds its keys.
+    pub unsandboxed: bool,
+    pub reads: Vec<Tier>,
+    pub writes: Vec<Tier>,
+    /// With the methods that it may use on each.
+    pub origins: BTreeMap<String, Vec<String>>,
+    pub folders: Vec<String>,
+    /// The variables whose values go with its requests.
+    pub keys: Vec<String>,
+    pub bound: BTreeMap<String, Binding>,
+    /// What it imports and was not granted. With any, it can't run.
+    pub ungranted: Vec<String>,
+}
+
+impl Party {
+    fn reaches<'a>(
+        &mut self,
+        url: &str,
+        methods: &[&str],
+        keys: impl IntoIterator<Item = &'a EnvName>,
+    ) {
+        let origin = Url::parse(url)
+            .ok()
+            .as_ref()
+            .and_then(Origin::of)
+            .map_or_else(|| url.to_owned(), |it| it.to_string());
+        self.origins
+            .entry(origin)
+            .or_default()
+            .extend(methods.iter().map(|method| method.trim().to_uppercase()));
+        self.keys.extend(keys.into_iter().map(|name| name.as_str().to_owned()));
+    }
+}
+
+impl Host {
+    pub async fn audit(&self) -> Result<Audit> {
+        let (manifest, agent) =
+            (self.manifest(), self.choose_agent(&AgentOptions::default()).await?);
+        let mut parties = vec![
+            self.audit_guest("agent", agent.wasm, &agent.grants, &ToolSection::default()).await?,
+        ];
+        for table in &manifest.tools {
+            let party = self
+                .audit_table(table.get_ref())
+                .await
+                .map_err(|it| manifest.placed(table.span(), it))?;
+            parties.push(Party { bound: table.get_ref().bind.clone(), ..party });
+        }
+        if let Some(embeddings) = &manifest.memory.embeddings {
+            let mut host =
+                Party { name: "memory's embeddings".to_owned(), kind: "host", ..Party::default() };
+            host.reaches(embeddings.base_url.get_ref(), &["POST"], &embeddings.api_key_env);
+            parties.push(host);
+        }
+
+        let mut audit = Audit {
+            memory_writers: Tier::ALL.iter().map(|tier| (*tier, Vec::new())).collect(),
+            origins: BTreeMap::new(),
+            keys: BTreeMap::new(),
+            unsandboxed: parties
+                .iter()
+                .filter(|it| it.unsandboxed)
+                .map(|it| it.name.clone())
+                .collect(),
+            parties,
+        };
+        for party in &mut audit.parties {
+            party.keys.sort();
+            party.keys.dedup();
+            let name = || party.name.clone();
+            party
+                .writes
+                .iter()
+                .for_each(|tier| audit.memory_writers.entry(*tier).or_default().push(name()));
+            party
+                .origins
+                .keys()
+                .for_each(|origin| audit.origins.entry(origin.clone()).or_default().push(name()));
+            party
+                .keys
+                .iter()
+                .for_each(|key| audit.keys.entry(key.clone()).or_default().push(name()));
+        }
+        Ok(audit)
+    }
+
+    async fn audit_table(&self, table: &ToolSection) -> Result<Party> {
+        let (manifest, mut party) = (self.manifest(), Party { kind: "mcp", ..Party::default() });
+        match table.kind().map_err(Error::Input)? {
+            ToolKind::Component(path) => {
+                let grants = Grants::from_manifest(&self.0.capabilities, manifest, &table.grants)?;
+                let grants = if table.http.is_empty() { grants } else { grants.with_http() };
+                return self
+                    .audit_guest(
+                        "component",
+                        Wasm::read(&manifest.resolve(path)).await?,
+                        &grants,
+                        table,
+                    )
+                    .await;
+            }
+            ToolKind::McpProcess(command) => {
+                (party.name, party.unsandboxed) = (command.join(" "), true);
+                party.keys = table.env.iter().map(|name| name.as_str().to_owned()).collect();
+            }
+            ToolKind::McpHttp(endpoint) => {
+                party.reaches(&endpoint.url, &["GET", "POST", "DELETE"], table.secret_variables());
+                party.name = party
+                    .origins
+                    .keys()
+                    .fold("the MCP server at ".to_owned(), |name, origin| name + origin);
+            }
+            ToolKind::Rest(request) => {
+                (party.name, party.kind) = (table.name.clone().unwrap_or_default(), "rest");
+                let template = Template::parse(&request.url).map_err(Error::Input)?;
+                template.parameters(table).map_err(Error::Input)?;
+                party.reaches(
+                    &template.origin.to_string(),
+                    &[&request.method],
+                    table.secret_variables(),
+                );
+            }
+        }
+        Ok(party)
+    }
+
+    async fn audit_guest(
+        &self,
+        kind: &'static str,
+        wasm: Wasm,
+        granted: &Grants,
+        table: &ToolSection,
+    ) -> Result<Party> {
+        let (sandbox, capabilities) = (self.sandbox().await?, &self.0.capabilities);
+        let inspection = sandbox.inspect(&sandbox.compile(wasm).await?);
+        let (held, ungranted): (Vec<String>, _) =
+            inspection.grants_needed.into_iter().partition(|name| granted.contains(name));
+        let by_name = Grants::parse(
+            capabilities,
+            &held.iter().filter(|name| *name != HTTP).collect::<Vec<_>>(),
+        )?;
+        let folders = table.dirs.iter().map(toml::Spanned::get_ref);
+        let mut party = Party {
+            name: inspection.name,
+            kind,
+            reads: by_name.readable_tiers(capabilities),
+            writes: by_name.writable_tiers(),
+            folders: folders
+                .map(|it| {
+                    format!(
+                        "{} ({})",
+                        it.host.display(),
+                        if it.write { "read and write" } else { "read" }
+                    )
+                })
+                .collect(),
+            ungranted,
+            ..Party::default()
+        };
+        for route in table
+            .http
+            .iter()
+            .map(toml::Spanned::get_ref)
+            .filter(|_| held.iter().any(|name| name == HTTP))
+        {
+            let methods = route
+                .methods
+                .as_ref()
+                .map_or(vec!["GET", "HEAD"], |it| it.iter().map(String::as_str).collect());
+            party.reaches(
+                &route.origin,
+                &methods,
+                route.bearer_env.iter().chain(route.headers_env.values()),
+            );
+        }
+        if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model"))
+            && let Some(url) = &model.base_url
+        {
+            party.reaches(url.get_ref(), &["POST"], &model.api_key_env);
+        }
+        Ok(party)
+    }
+}

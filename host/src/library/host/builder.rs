@@ -1,0 +1,189 @@
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use secrecy::SecretString;
+use tokio::sync::{Mutex, OnceCell};
+
+use super::{Host, Parts};
+use crate::base::error::Result;
+use crate::base::manifest::Manifest;
+use crate::base::net::Network;
+use crate::base::secret::{Credentials, Masker};
+use crate::run::Control;
+use crate::services::capability::{Capabilities, Capability, Grants};
+use crate::services::memory::Embedder;
+use crate::services::sandbox::Cache;
+use crate::services::tool::NativeTool;
+use crate::storage::journal::{self, Observer, Progress};
+use crate::storage::store::Store;
+
+/// Sets up a [`Host`].
+pub struct HostBuilder {
+    manifest: Manifest,
+    store: PathBuf,
+    cache: Option<PathBuf>,
+    capabilities: Vec<Capability>,
+    secrets: BTreeMap<String, SecretString>,
+    observer: Option<Observer>,
+    tools: Vec<NativeTool>,
+    #[cfg(feature = "telemetry")]
+    exports_spans: bool,
+    control: Arc<Control>,
+    open_store: Option<Store>,
+}
+
+impl HostBuilder {
+    /// Where a store is kept unless another folder is named.
+    pub(crate) const DEFAULT_STORE: &str = ".bulkhead";
+
+    pub(super) fn new(manifest: Manifest) -> Self {
+        Self {
+            manifest,
+            store: Self::DEFAULT_STORE.into(),
+            cache: Cache::default_folder(),
+            capabilities: Vec::new(),
+            secrets: BTreeMap::new(),
+            observer: None,
+            tools: Vec::new(),
+            #[cfg(feature = "telemetry")]
+            exports_spans: false,
+            control: Arc::default(),
+            open_store: None,
+        }
+    }
+
+    /// For another manifest on the same store. The two hosts stop together, and share their room for runs.
+    pub(super) fn beside(Host(first): &Host, manifest: Manifest) -> Self {
+        Self {
+            store: first.store_folder.clone(),
+            cache: first.cache_folder.clone(),
+            observer: first.observer.clone(),
+            #[cfg(feature = "telemetry")]
+            exports_spans: first.telemetry.is_some(),
+            secrets: first.given_secrets.clone(),
+            control: first.control.clone(),
+            open_store: first.store.get().cloned(),
+            ..Self::new(manifest)
+        }
+    }
+
+    /// The folder for runs and memory.
+    pub fn store(self, folder: impl Into<PathBuf>) -> Self {
+        Self { store: folder.into(), ..self }
+    }
+
+    /// The folder for compiled components. What is in it runs as native code, so nobody else may be
+    /// able to write to it.
+    pub fn cache(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache: Some(folder.into()), ..self }
+    }
+
+    /// Adds an import that guests can be granted.
+    pub fn capability(mut self, capability: Capability) -> Self {
+        self.capabilities.push(capability);
+        self
+    }
+
+    /// Adds a tool that is your own Rust code.
+    pub fn tool(mut self, tool: NativeTool) -> Self {
+        self.tools.push(tool);
+        self
+    }
+
+    /// Exports each run over OTLP, if the `OTEL_*` variables name a collector. Call
+    /// [`Host::shutdown`] before the process ends.
+    #[cfg(feature = "telemetry")]
+    pub fn telemetry_from_env(self) -> Self {
+        Self { exports_spans: true, ..self }
+    }
+
+    /// Gives the value of a variable that the manifest names, in place of the environment's.
+    pub fn secret(mut self, variable: impl Into<String>, value: impl Into<String>) -> Self {
+        self.secrets.insert(variable.into(), value.into().into());
+        self
+    }
+
+    /// Is told of events, waits and warnings as they happen. It should return quickly.
+    pub fn observer(self, observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Arc::new(observer)), ..self }
+    }
+
+    pub fn build(self) -> Result<Host> {
+        let Self { manifest, store, cache, .. } = self;
+        let observer = self.observer.clone().unwrap_or_else(journal::nobody);
+        let mut capabilities = Capabilities::default();
+        self.capabilities.into_iter().try_for_each(|capability| capabilities.add(capability))?;
+        // A mistyped grant is an error for every command, and not only for those that link it.
+        for names in
+            manifest.agent.grants.iter().chain(manifest.tool_tables().map(|tool| &tool.grants))
+        {
+            Grants::from_manifest(&capabilities, &manifest, names)?;
+        }
+
+        let credentials = Credentials::gather(&manifest, self.secrets.clone());
+        for variable in credentials.too_short_to_scrub() {
+            observer(Progress::Warning(&format!(
+                "the value of {variable} is too short to tell from ordinary text, so it is not scrubbed"
+            )));
+        }
+        let (scrubber, network) = (Arc::new(credentials.scrubber()?), Arc::<Network>::default());
+        let embedder = manifest.memory.embeddings.as_ref().map(|section| {
+            Embedder::new(
+                &manifest,
+                section,
+                &credentials,
+                network.clone(),
+                scrubber.clone(),
+                observer.clone(),
+            )
+        });
+        Ok(Host(Arc::new(Parts {
+            embedder: embedder.transpose()?.map(Arc::new),
+            native_tools: self.tools,
+            #[cfg(feature = "telemetry")]
+            telemetry: self
+                .exports_spans
+                .then(|| {
+                    crate::library::telemetry::Telemetry::from_env(&network, &observer, &scrubber)
+                })
+                .flatten(),
+            scrubber,
+            masker: Arc::new(Masker::new(&manifest)?),
+            manifest_location: location(&manifest, &store),
+            manifest_digest: manifest.digest(),
+            other_manifests: parking_lot::Mutex::default(),
+            given_secrets: self.secrets,
+            finished_imports: OnceCell::new(),
+            manifest,
+            store_folder: store,
+            cache_folder: cache,
+            capabilities,
+            observer: self.observer,
+            credentials,
+            network,
+            control: self.control,
+            seeded_tenants: Mutex::default(),
+            tools_with_memory: Mutex::default(),
+            store: OnceCell::new_with(self.open_store),
+            redactor: OnceCell::new(),
+            sandbox: OnceCell::new(),
+            tools: OnceCell::new(),
+            model: OnceCell::new(),
+        })))
+    }
+}
+
+/// The folder that the store's is in, through any links. The store's own may not be there yet.
+pub(super) fn beside(store: &Path) -> PathBuf {
+    let store = store.canonicalize().or_else(|_| std::path::absolute(store)).unwrap_or_default();
+    let folder = store.parent().unwrap_or(&store);
+    folder.canonicalize().unwrap_or_else(|_| folder.to_owned())
+}
+
+/// What a run records of where its manifest is.
+fn location(manifest: &Manifest, store: &Path) -> Option<String> {
+    let (file, folder) = (manifest.location()?, beside(store));
+    let inside = file.strip_prefix(&folder).ok().filter(|_| folder.parent().is_some());
+    Some(inside.unwrap_or(file).to_string_lossy().into_owned())
+}

@@ -1,0 +1,180 @@
+//! Reading a run back, from the store or from a bundle, and making a bundle.
+
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+use super::Host;
+use crate::base::error::{Result, bad_input};
+use crate::base::files;
+use crate::base::json;
+use crate::run::{Bundle, Recording, Run};
+use crate::storage::journal;
+use crate::storage::store::StoredRun;
+
+/// Where to find a run.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum RunRef {
+    /// In the store: by its id, by the start of just one id, or `last`.
+    Stored(String),
+    /// In a file that [`Host::export`] wrote. No store is opened for it.
+    Bundle(PathBuf),
+}
+
+/// What went into a bundle.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Exported {
+    pub run_id: String,
+    pub path: PathBuf,
+    /// How many records have masks.
+    pub masked_records: usize,
+    /// False where the originals of those were left out.
+    pub replayable: bool,
+}
+
+impl Host {
+    /// A run with its events, all masked.
+    pub async fn trace(&self, run: &RunRef) -> Result<Run> {
+        let recording = match run {
+            RunRef::Stored(name) => masked(&self.store_or_empty().await?.run(name).await?),
+            RunRef::Bundle(path) => read_bundle(path).await?.masked,
+        };
+        let recording = self.scrubbed(recording)?;
+        recording.to_run(&recording.lines)
+    }
+
+    /// As [`trace`](Self::trace), with the originals in place of the masks. It needs the sealing key.
+    pub async fn trace_unmasked(&self, run: &RunRef) -> Result<Run> {
+        let recording = self.scrubbed(self.original(run).await?.0)?;
+        recording.to_run(&recording.lines)
+    }
+
+    /// Writes a run and its agent to one file, with the masks and not what is behind them.
+    pub async fn export(&self, run: &str, file: impl AsRef<Path>) -> Result<Exported> {
+        self.bundle(run, file.as_ref(), false).await
+    }
+
+    /// As [`export`](Self::export), with the originals of masked data in the clear.
+    pub async fn export_with_originals(
+        &self,
+        run: &str,
+        file: impl AsRef<Path>,
+    ) -> Result<Exported> {
+        self.bundle(run, file.as_ref(), true).await
+    }
+
+    async fn bundle(&self, run: &str, file: &Path, with_originals: bool) -> Result<Exported> {
+        let stored = self.store_or_empty().await?.run(run).await?;
+        let (id, masked) = (stored.summary.run_id.clone(), self.shown(&stored)?);
+        if stored.summary.stop_reason.is_none() {
+            return Err(bad_input!("run {id} is still going on. Export it once it has stopped"));
+        }
+        let masked_records =
+            stored.records.iter().filter(|record| record.data.sealed.is_some()).count();
+        let original = match (masked_records, with_originals) {
+            (0, _) => Some(masked.clone()),
+            (_, true) => Some(self.scrubbed(self.unsealed(&stored).await?)?),
+            (_, false) => None,
+        };
+
+        let agent = self.recorded_agent(&stored).await?;
+        if self.0.scrubber.finds(&agent) {
+            return Err(bad_input!(
+                "run {id} can't be exported: a credential is built into its agent. Change that credential first"
+            ));
+        }
+        let exported = Exported {
+            run_id: id,
+            path: file.to_owned(),
+            masked_records,
+            replayable: original.is_some(),
+        };
+        let (bundle, file) = (Bundle { masked, original, agent }, file.to_owned());
+        files::unblock(move || bundle.write(&file)).await?;
+        Ok(exported)
+    }
+
+    /// The run as it was before masking, and its agent's bytes.
+    pub(super) async fn original(&self, run: &RunRef) -> Result<(Recording, Vec<u8>)> {
+        match run {
+            RunRef::Stored(name) => {
+                let stored = self.store_or_empty().await?.run(name).await?;
+                Ok((self.unsealed(&stored).await?, self.recorded_agent(&stored).await?))
+            }
+            RunRef::Bundle(path) => {
+                let Bundle { original, agent, .. } = read_bundle(path).await?;
+                let missing = || {
+                    bad_input!(
+                        "{} has masks in place of some of the run's data, so it can't be replayed or unmasked. \
+                         Ask for a bundle made with `bulkhead export --with-originals`",
+                        path.display()
+                    )
+                };
+                Ok((original.ok_or_else(missing)?, agent))
+            }
+        }
+    }
+
+    pub(super) async fn recorded_agent(&self, stored: &StoredRun) -> Result<Vec<u8>> {
+        check_is_whole(stored)?;
+        match (&stored.agent_digest, &stored.summary.eval_case) {
+            (Some(digest), _) => self.store().await?.component(digest).await,
+            // It is one call from an MCP client.
+            (None, None) => Ok(Vec::new()),
+            (None, Some(_)) => Err(bad_input!(
+                "run {} is a transcript, and has no agent. It can only be traced",
+                stored.summary.run_id
+            )),
+        }
+    }
+
+    pub(crate) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
+        check_is_whole(stored)?;
+        let lines =
+            journal::originals(&stored.summary.run_id, &stored.records, self.redactor().await?)?;
+        Ok(Recording { lines, ..masked(stored) })
+    }
+
+    pub(super) fn shown(&self, stored: &StoredRun) -> Result<Recording> {
+        self.scrubbed(masked(stored))
+    }
+
+    /// A run may have been stored before one of its values was known to be a secret.
+    pub(super) fn scrubbed(&self, mut recording: Recording) -> Result<Recording> {
+        let scrubber = &self.0.scrubber;
+        for line in
+            recording.lines.iter_mut().filter(|line| scrubber.finds(line.data.get().as_bytes()))
+        {
+            let mut data = line.json()?;
+            scrubber.json(&mut data);
+            line.data = json::to_raw(&data);
+        }
+        Ok(recording)
+    }
+}
+
+fn check_is_whole(stored: &StoredRun) -> Result<()> {
+    if stored.summary.erased {
+        let id = &stored.summary.run_id;
+        return Err(bad_input!(
+            "run {id} had read an entry that was forgotten, so only its outline is left. It can only be traced"
+        ));
+    }
+    Ok(())
+}
+
+fn masked(stored: &StoredRun) -> Recording {
+    Recording {
+        id: stored.summary.run_id.clone(),
+        stop_reason: stored.summary.stop_reason,
+        lines: journal::masked(&stored.records),
+    }
+}
+
+async fn read_bundle(path: &Path) -> Result<Bundle> {
+    let path = path.to_owned();
+    files::unblock(move || Bundle::read(&path)).await
+}

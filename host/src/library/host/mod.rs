@@ -1,0 +1,296 @@
+//! The library's front door.
+
+mod agent;
+mod audit;
+mod builder;
+mod export;
+mod options;
+mod overview;
+mod project;
+mod replay;
+mod resuming;
+mod retention;
+mod run;
+mod session;
+mod stats;
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use futures_util::future::{OptionFuture, join_all};
+use secrecy::SecretString;
+use tokio::sync::{Mutex, OnceCell};
+
+pub use agent::{Agent, AgentOptions};
+pub use audit::{Audit, Party};
+pub use builder::HostBuilder;
+pub use export::{Exported, RunRef};
+pub use options::RunOptions;
+pub use replay::Replay;
+pub use resuming::Resumer;
+pub use session::ToolSession;
+pub use stats::{Figures, Percentiles, Stats};
+
+use crate::base::error::{Result, bad_input};
+use crate::base::files;
+use crate::base::manifest::Manifest;
+use crate::base::net::Network;
+use crate::base::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
+use crate::run::{Capacity, Control, Policy, Tools};
+use crate::services::capability::{Capabilities, Protected};
+use crate::services::memory::{Embedder, Memory};
+use crate::services::model::Model;
+use crate::services::sandbox::{Inspection, Sandbox, Wasm};
+use crate::services::tool::{Loader, NativeTool, Schema, Toolbox};
+use crate::storage::journal::{self, Observer};
+use crate::storage::store::Store;
+
+/// The tenant of a run that names none.
+pub const DEFAULT_TENANT: &str = "default";
+
+/// One project: its manifest, its store and its compiled components. Clones share all of that, and
+/// any number of runs can go on at once.
+///
+/// Each part is set up when it is first needed, so listing runs compiles nothing and needs no key.
+#[derive(Clone)]
+pub struct Host(Arc<Parts>);
+
+struct Parts {
+    manifest: Manifest,
+    /// As a run records it.
+    manifest_location: Option<String>,
+    manifest_digest: Option<String>,
+    other_manifests: parking_lot::Mutex<HashMap<PathBuf, Host>>,
+    given_secrets: BTreeMap<String, SecretString>,
+    store_folder: PathBuf,
+    cache_folder: Option<PathBuf>,
+    capabilities: Capabilities,
+    observer: Option<Observer>,
+    credentials: Credentials,
+    scrubber: Arc<Scrubber>,
+    masker: Arc<Masker>,
+    network: Arc<Network>,
+    embedder: Option<Arc<Embedder>>,
+    native_tools: Vec<NativeTool>,
+    #[cfg(feature = "telemetry")]
+    telemetry: Option<super::telemetry::Telemetry>,
+    control: Arc<Control>,
+    seeded_tenants: Mutex<HashMap<String, Arc<OnceCell<()>>>>,
+    /// The project's tools and the host's for memory, by the grants of the agent that gets them.
+    tools_with_memory: Mutex<HashMap<Vec<String>, Arc<Tools>>>,
+    finished_imports: OnceCell<()>,
+    store: OnceCell<Store>,
+    redactor: OnceCell<Arc<Redactor>>,
+    sandbox: OnceCell<Sandbox>,
+    tools: OnceCell<Arc<Tools>>,
+    model: OnceCell<Arc<Model>>,
+}
+
+impl Host {
+    pub fn builder(manifest: Manifest) -> HostBuilder {
+        HostBuilder::new(manifest)
+    }
+
+    /// What a component imports, the grants that it needs, and what it can't do. None of its code runs.
+    pub async fn inspect(&self, component: impl AsRef<Path>) -> Result<Inspection> {
+        let sandbox = self.sandbox().await?;
+        Ok(sandbox.inspect(&sandbox.compile(Wasm::read(component.as_ref()).await?).await?))
+    }
+
+    /// A tenant's memory, with the project's seed loaded.
+    pub async fn memory(&self, tenant: &str) -> Result<Memory> {
+        let memory = self.seeded_memory(tenant).await?;
+        memory.store.finish_imports().await.map(|()| memory)
+    }
+
+    async fn seeded_memory(&self, tenant: &str) -> Result<Memory> {
+        check_name("tenant", tenant)?;
+        let Parts { manifest, seeded_tenants, .. } = &*self.0;
+        let memory = self.memory_in(self.store().await?, tenant);
+        self.0.finished_imports.get_or_try_init(|| Box::pin(memory.store.finish_imports())).await?;
+        if let Some(seed) = &manifest.memory.seed {
+            // One for each tenant, so that a new one's seed holds up no other's runs.
+            let seeded = seeded_tenants.lock().await.entry(tenant.to_owned()).or_default().clone();
+            seeded
+                .get_or_try_init(|| {
+                    Box::pin(async { memory.load_seed(&manifest.resolve(seed)).await })
+                })
+                .await?;
+        }
+        Ok(memory)
+    }
+
+    /// Refuses a run while this many are going on. It holds from the first call on, and can't be changed.
+    pub fn limit_runs(&self, at_once: usize) {
+        self.capacity().limit_to(at_once);
+    }
+
+    /// Stops every run of this host, now and later, as `interrupted`. Each can be resumed.
+    pub fn interrupt(&self) {
+        self.0.control.interrupted.cancel();
+    }
+
+    /// Lets MCP servers end by themselves, and sends the spans that are left. It takes under a second.
+    /// Without it, the servers are killed when the host is dropped.
+    pub async fn shutdown(&self) {
+        let close = async |Self(parts): Self| {
+            let tools = OptionFuture::from(parts.tools.get().map(|tools| tools.toolbox.close()));
+            #[cfg(feature = "telemetry")]
+            let tools = futures_util::future::join(
+                tools,
+                OptionFuture::from(
+                    parts.telemetry.as_ref().map(super::telemetry::Telemetry::flush),
+                ),
+            );
+            tools.await;
+        };
+        let mut hosts = self.others();
+        hosts.push(self.clone());
+        join_all(hosts.into_iter().map(close)).await;
+    }
+
+    /// The text without the project's credentials, for a front end to print or log.
+    pub fn scrub(&self, text: &str) -> String {
+        self.0.scrubber.text(text).into_owned()
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    pub(crate) fn observer(&self) -> Observer {
+        self.0.observer.clone().unwrap_or_else(journal::nobody)
+    }
+
+    pub(crate) fn is_interrupted(&self) -> bool {
+        self.0.control.interrupted.is_cancelled()
+    }
+
+    fn capacity(&self) -> &Capacity {
+        &self.0.control.capacity
+    }
+
+    pub(crate) fn memory_in(&self, store: &Store, tenant: &str) -> Memory {
+        let Parts { manifest, scrubber, .. } = &*self.0;
+        let tenant = scrubber.text(tenant).into_owned();
+        Memory {
+            store: store.clone(),
+            tenant,
+            scrubber: scrubber.clone(),
+            limits: manifest.limits.clone(),
+            embedder: self.0.embedder.clone(),
+            observer: self.observer(),
+        }
+    }
+
+    pub(crate) async fn store(&self) -> Result<&Store> {
+        self.0.store.get_or_try_init(|| Store::open(&self.0.store_folder)).await
+    }
+
+    pub(crate) async fn redactor(&self) -> Result<&Arc<Redactor>> {
+        let load = || async {
+            let (store, folder) = (self.store().await?, self.0.store_folder.clone());
+            if let Some(key) = self.0.credentials.sealing_key() {
+                return Ok(self.redactor_with(key?));
+            }
+            let was_used = SealingKey::is_in(&folder) || store.has_sealed_records().await?;
+            let key = files::unblock(move || SealingKey::in_folder(&folder, was_used)).await?;
+            Ok(self.redactor_with(key))
+        };
+        self.0.redactor.get_or_try_init(load).await
+    }
+
+    fn redactor_with(&self, key: SealingKey) -> Arc<Redactor> {
+        Arc::new(Redactor::new(self.0.scrubber.clone(), self.0.masker.clone(), key))
+    }
+
+    /// Sets up on other threads what a first run will need. That run reports whatever fails.
+    fn warm_up(&self) {
+        if self.0.sandbox.initialized() {
+            return;
+        }
+        let scrubber = self.0.scrubber.clone();
+        tokio::task::spawn_blocking(move || {
+            Schema::warm_up();
+            scrubber.warm_up();
+        });
+        // A command that is refused should leave no new store behind, and start no server.
+        let host = self.clone();
+        if Store::exists(&self.0.store_folder) {
+            tokio::spawn(async move {
+                host.store().await?.warm_up();
+                host.redactor().await.map(drop)
+            });
+        }
+        let host = self.clone();
+        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
+            tokio::spawn(async move { host.tools().await.map(drop) });
+        }
+    }
+
+    /// For what only looks at stored runs. In a mistyped folder that must leave no new store behind.
+    pub(crate) async fn store_or_empty(&self) -> Result<Store> {
+        if self.has_store() {
+            return self.store().await.cloned();
+        }
+        Store::in_memory(&self.0.store_folder)
+    }
+
+    fn has_store(&self) -> bool {
+        self.0.store.initialized() || Store::exists(&self.0.store_folder)
+    }
+
+    async fn sandbox(&self) -> Result<&Sandbox> {
+        let Parts { capabilities, cache_folder, sandbox, .. } = &*self.0;
+        sandbox
+            .get_or_try_init(|| async {
+                Sandbox::new(capabilities.clone(), cache_folder.clone(), self.observer())
+            })
+            .await
+    }
+
+    pub(crate) async fn tools(&self) -> Result<&Arc<Tools>> {
+        let Parts { manifest, credentials, network, store_folder, cache_folder, tools, .. } =
+            &*self.0;
+        let load = || async {
+            let protected = Protected { store: store_folder, cache: cache_folder.as_deref() };
+            let (sandbox, observer) = (self.sandbox().await?, &self.observer());
+            let loader = Loader {
+                manifest,
+                sandbox,
+                credentials,
+                scrubber: &self.0.scrubber,
+                network,
+                observer,
+                protected,
+            };
+            let toolbox = Toolbox::load(&loader, &self.0.native_tools)
+                .await
+                .map_err(|it| it.map_message(|text| self.scrub(text)))?;
+            let policy = Policy::new(manifest, &toolbox)?;
+            Ok(Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy))))
+        };
+        tools.get_or_try_init(|| Box::pin(load())).await
+    }
+
+    async fn model(&self) -> Result<&Arc<Model>> {
+        let Parts { manifest, credentials, network, model, .. } = &*self.0;
+        model
+            .get_or_try_init(|| async {
+                Model::new(manifest, credentials, network.clone()).map(Arc::new)
+            })
+            .await
+    }
+}
+
+/// An empty name is most often a variable that was not set, and would put strangers in one place.
+fn check_name(what: &str, name: &str) -> Result<()> {
+    const MAX_BYTES: usize = 512;
+    if name.trim().is_empty() || name.len() > MAX_BYTES {
+        return Err(bad_input!(
+            "the {what} must not be blank, or longer than {MAX_BYTES} bytes. Give a name, or leave it out"
+        ));
+    }
+    Ok(())
+}

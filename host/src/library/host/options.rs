@@ -1,0 +1,211 @@
+//! What a caller asks of a run, and the first record that it becomes.
+
+use std::collections::BTreeMap;
+
+use super::{DEFAULT_TENANT, Host, check_name};
+use crate::base::error::{Result, bad_input};
+use crate::base::files::MIB;
+use crate::base::json;
+use crate::base::run_error::RunError;
+use crate::run::Environment;
+use crate::services::model::Model;
+use crate::storage::journal::{Follower, Progress};
+use crate::storage::record::{AgentVersion, ENCODING, Identity, PacketSize, Start, Versions};
+use crate::storage::store::{Owner, Request};
+
+const MAX_GOAL_MIB: usize = 1;
+const MAX_LABELS: usize = 32;
+const MAX_LABEL_NAME_BYTES: usize = 64;
+
+/// What a run is to do, and for whom.
+#[derive(Debug, Clone, Default)]
+pub struct RunOptions {
+    pub(crate) goal: Option<String>,
+    pub(crate) tenant: Option<String>,
+    pub(crate) task: Option<String>,
+    pub(crate) user: Option<String>,
+    pub(crate) thread: Option<String>,
+    pub(crate) labels: BTreeMap<String, String>,
+    pub(crate) idempotency_key: Option<String>,
+    pub(crate) traceparent: Option<String>,
+    pub(crate) follower: Follower,
+    pub(crate) eval_case: Option<String>,
+    pub(crate) served: bool,
+}
+
+impl RunOptions {
+    /// Absent: the manifest's `goal`.
+    pub fn goal(self, goal: impl Into<String>) -> Self {
+        Self { goal: Some(goal.into()), ..self }
+    }
+
+    /// Absent: [`DEFAULT_TENANT`].
+    pub fn tenant(self, tenant: impl Into<String>) -> Self {
+        Self { tenant: Some(tenant.into()), ..self }
+    }
+
+    /// Absent: its thread is its task. With no thread it is its own, and its working memory ends with it.
+    pub fn task(self, task: impl Into<String>) -> Self {
+        Self { task: Some(task.into()), ..self }
+    }
+
+    /// Who the run acts for. It sees their memory, and a tool's argument can be bound to them.
+    pub fn user(self, user: impl Into<String>) -> Self {
+        Self { user: Some(user.into()), ..self }
+    }
+
+    /// Makes the run the next turn of a conversation, which belongs to its tenant and user.
+    pub fn thread(self, thread: impl Into<String>) -> Self {
+        Self { thread: Some(thread.into()), ..self }
+    }
+
+    /// For finding the run again. The agent does not see it.
+    pub fn label(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.labels.insert(name.into(), value.into());
+        self
+    }
+
+    /// If this tenant and user have a run with this key, that run is returned and none is started.
+    pub fn idempotency_key(self, key: impl Into<String>) -> Self {
+        Self { idempotency_key: Some(key.into()), ..self }
+    }
+
+    /// The W3C trace context that the run's spans belong under. One that is not valid is ignored.
+    pub fn traceparent(self, traceparent: impl Into<String>) -> Self {
+        Self { traceparent: Some(traceparent.into()), ..self }
+    }
+
+    /// Is told of this run's events, and of the model's text as it comes. It should return quickly.
+    pub fn observer(self, observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self { follower: Follower::new(observer), ..self }
+    }
+
+    /// As [`observer`](Self::observer), with one that was made beforehand.
+    pub fn followed_by(self, follower: Follower) -> Self {
+        Self { follower, ..self }
+    }
+
+    /// Has a server's [`Resumer`](crate::Resumer) go on with the run, should this process die in it or its model be down.
+    pub fn served(self) -> Self {
+        Self { served: true, ..self }
+    }
+
+    pub(super) fn request(&self) -> Option<Request> {
+        let digest = |bytes: Vec<u8>| blake3::hash(&bytes).into();
+        let tenant = self.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
+        Some(Request {
+            key: digest(json::to_bytes(&(tenant, &self.user, self.idempotency_key.as_ref()?))),
+            asked: digest(json::to_bytes(&(&self.goal, &self.task, &self.thread, &self.labels))),
+        })
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let names = [
+            ("tenant", &self.tenant),
+            ("task", &self.task),
+            ("user", &self.user),
+            ("thread", &self.thread),
+            ("idempotency key", &self.idempotency_key),
+        ];
+        names
+            .into_iter()
+            .try_for_each(|(what, name)| name.iter().try_for_each(|name| check_name(what, name)))?;
+        if self.labels.len() > MAX_LABELS {
+            return Err(bad_input!("a run can have at most {MAX_LABELS} labels"));
+        }
+        for (name, value) in &self.labels {
+            let is_plain =
+                name.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-.".contains(&it));
+            if !is_plain || !(1..=MAX_LABEL_NAME_BYTES).contains(&name.len()) {
+                return Err(bad_input!(
+                    "a label's name must be 1 to {MAX_LABEL_NAME_BYTES} letters, digits, `_`, `-` or `.`"
+                ));
+            }
+            check_name(&format!("label `{name}`"), value)?;
+        }
+        Ok(())
+    }
+}
+
+impl Host {
+    /// A new run's first record. `digest` is the agent's.
+    pub(crate) async fn start(
+        &self,
+        id: &str,
+        agent: AgentVersion,
+        digest: &str,
+        options: RunOptions,
+        environment: &Environment,
+    ) -> Result<Start, RunError> {
+        options.check()?;
+        let manifest = &self.0.manifest;
+        if options.goal.as_ref().is_some_and(|goal| goal.trim().is_empty()) {
+            return Err(bad_input!("the goal is blank. Say what the agent is to do").into());
+        }
+        let goal =
+            options.goal.or_else(|| manifest.goal.clone()).filter(|goal| !goal.trim().is_empty());
+        let goal = goal.ok_or(RunError::NoGoal)?;
+        if goal.len() > MAX_GOAL_MIB * MIB {
+            return Err(bad_input!(
+                "the goal is longer than the limit of {MAX_GOAL_MIB} MiB. Give the text to the agent through a tool"
+            ).into());
+        }
+        let (tenant, user, thread) = (
+            options.tenant.unwrap_or_else(|| DEFAULT_TENANT.to_owned()),
+            options.user,
+            options.thread,
+        );
+        let task = match options.task {
+            None if thread.is_some() => {
+                environment
+                    .store
+                    .task_of_thread(
+                        &tenant,
+                        Owner::new(&tenant, user.as_deref(), thread.as_deref()),
+                    )
+                    .await?
+            }
+            named => named,
+        };
+        let traceparent = cfg_select! {
+            feature = "telemetry" => options.traceparent.filter(|it| crate::library::telemetry::parent(it).is_some()),
+            _ => None,
+        };
+        Ok(Start {
+            encoding: ENCODING,
+            goal,
+            eval_case: options.eval_case,
+            manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
+            manifest_location: self.0.manifest_location.clone(),
+            manifest_digest: self.0.manifest_digest.clone(),
+            instructions: manifest.agent.instructions.clone(),
+            identity: Identity {
+                tenant,
+                task: task.unwrap_or_else(|| id.to_owned()),
+                user,
+                thread,
+                scopes: manifest.memory.scopes.clone(),
+            },
+            labels: options.labels,
+            traceparent,
+            call: None,
+            untrusted: false,
+            agent,
+            tools: environment.tools.disclosed.clone(),
+            packet: PacketSize {
+                entries: manifest.memory.packet_entries,
+                tokens: manifest.memory.packet_tokens,
+            },
+            context_tokens: manifest.agent.context_tokens,
+            limits: manifest.limits.clone(),
+            seed: format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()),
+            versions: Versions {
+                bulkhead: env!("CARGO_PKG_VERSION").to_owned(),
+                agent: digest.to_owned(),
+                instructions: json::digest(manifest.agent.instructions.as_bytes()),
+                tools: environment.tools.versions.clone(),
+                model: environment.model.as_deref().map(Model::version),
+            },
+        })
+    }
+}

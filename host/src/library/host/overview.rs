@@ -1,0 +1,81 @@
+//! What an operator looks at: stored runs, what waits for a person, past evals, and the store's health.
+
+use std::path::Path;
+
+use super::Host;
+use crate::base::error::Result;
+use crate::storage::store::{Entry, EvalOutcome, EvalSummary, RunFilter, RunSummary};
+
+impl Host {
+    /// The stored runs, the newest first.
+    pub async fn runs(&self, mut filter: RunFilter) -> Result<Vec<RunSummary>> {
+        // With no store there is nothing to match, and loading the sealing key would make one.
+        for value in filter.labels.values_mut().filter(|_| self.has_store()) {
+            value.clone_from(self.redactor().await?.label(value).get());
+        }
+        self.store_or_empty().await?.runs(filter).await
+    }
+
+    /// One run as lists show it, without reading its records.
+    pub async fn summary(&self, run: &str) -> Result<RunSummary> {
+        self.store_or_empty().await?.summary(run).await
+    }
+
+    /// How many runs wait for a person, and how many entries wait for review, in all tenants.
+    pub async fn backlog(&self) -> Result<(u32, u32)> {
+        self.store_or_empty().await?.backlog().await
+    }
+
+    /// The newest entries that wait for review in any tenant, each with its tenant.
+    pub async fn quarantined(&self, limit: usize) -> Result<Vec<(String, Entry)>> {
+        let (store, mut entries) = (self.store_or_empty().await?, Vec::new());
+        for tenant in store.tenants_with_quarantine().await?.into_iter().take(limit) {
+            let found = self
+                .memory_in(&store, &tenant)
+                .newest_quarantined(Some(limit - entries.len()))
+                .await?;
+            entries.extend(found.into_iter().map(|entry| (tenant.clone(), entry)));
+        }
+        Ok(entries)
+    }
+
+    /// As [`Memory::review`](crate::Memory::review), without loading the project's seed into that tenant.
+    pub async fn review(
+        &self,
+        tenant: &str,
+        accepted: &[String],
+        rejected: &[String],
+    ) -> Result<Vec<Entry>> {
+        self.memory_in(self.store().await?, tenant).review(accepted, rejected).await
+    }
+
+    /// Past evals, from the one with this number back.
+    pub async fn evals(&self, from: i64, limit: usize) -> Result<Vec<EvalSummary>> {
+        self.store_or_empty().await?.evals(from, limit).await
+    }
+
+    /// How the cases of a past eval came out, those that did not pass first.
+    pub async fn eval_outcomes(
+        &self,
+        eval: i64,
+        skip: usize,
+        limit: usize,
+    ) -> Result<Vec<EvalOutcome>> {
+        self.store_or_empty().await?.eval_outcomes(eval, skip, limit).await
+    }
+
+    /// The store's folder, if the first use would make a new store there.
+    pub fn missing_store(&self) -> Option<&Path> {
+        (!self.has_store()).then_some(&self.0.store_folder)
+    }
+
+    /// Opens or makes the store now, and not at its first use.
+    pub async fn open_store(&self) -> Result<()> {
+        self.store().await.map(drop)
+    }
+
+    /// Makes a small write. It fails while the store is full, locked or removed.
+    pub async fn check_health(&self) -> Result<()> {
+        self.store().await?.check_health().await
+    }
+}

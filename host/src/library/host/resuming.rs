@@ -1,0 +1,72 @@
+//! Resuming the served runs that a crash, a full disk or a model's outage left unfinished, as there is room.
+
+use std::collections::HashSet;
+
+use super::Host;
+use super::project::Belonging;
+use crate::base::error::{Error, Result};
+use crate::run::Continuation;
+use crate::storage::journal::Progress;
+use crate::storage::store::MAX_TRIES;
+
+/// Finds the [served](crate::RunOptions::served) runs that are due to go on. A server asks it every second or so.
+pub struct Resumer {
+    host: Host,
+    /// The runs that are left to someone else. Each was warned of once.
+    left: HashSet<String>,
+}
+
+impl Host {
+    pub fn resumer(&self) -> Resumer {
+        Resumer { host: self.clone(), left: HashSet::new() }
+    }
+}
+
+impl Resumer {
+    /// Has `resume` start each such run with [`Host::proceed`], the oldest first. After an [`Error::Input`] a
+    /// run is not tried again. Unless this `waits` for [room](Host::limit_runs), it ends when there is none.
+    pub async fn resume_due<F: Future<Output = Result<()>>>(
+        &mut self,
+        waits: bool,
+        resume: impl Fn(Host, String, Continuation) -> F,
+    ) -> Result<()> {
+        let (host, mut left) = (&self.host, HashSet::new());
+        let mut leave = |id: String, why: Option<String>| {
+            let warning = why.map(|why| format!("run {id} was not resumed: {why}"));
+            warning.inspect(|it| host.observer()(Progress::Warning(it)));
+            left.insert(id);
+        };
+        let store = host.store().await?;
+        for run in store.due_for_resuming().await? {
+            let id = run.id;
+            if self.left.contains(&id) {
+                leave(id, None);
+                continue;
+            }
+            let why_not = match host.belonging(&id).await {
+                Ok(Belonging::Other(file) | Belonging::Unknown(file)) => Some(format!(
+                    "it was started with {}, which is not this server's manifest",
+                    file.display()
+                )),
+                _ if run.tries >= MAX_TRIES => Some(format!(
+                    "it was interrupted again after each of {MAX_TRIES} tries. `bulkhead resume {id}` tries once more"
+                )),
+                _ => None,
+            };
+            if why_not.is_some() {
+                leave(id, why_not);
+                continue;
+            }
+            let capacity = host.capacity();
+            let slot = if waits { Ok(capacity.next_free_slot().await) } else { capacity.slot() };
+            // A manifest that is broken now may be in the middle of an edit.
+            let (Ok(slot), Ok(host)) = (slot, host.as_edited()) else { break };
+            let retry = Continuation::retry(Some(slot)).by("the server");
+            if let Err(Error::Input(why)) = resume(host, id.clone(), retry).await {
+                leave(id, Some(why));
+            }
+        }
+        self.left = left;
+        if waits { store.finish_imports().await } else { Ok(()) }
+    }
+}

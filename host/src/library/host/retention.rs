@@ -1,0 +1,95 @@
+//! Deleting runs and users, undoing what a run wrote, and keeping a copy of the store.
+
+use std::path::Path;
+
+use super::{Host, check_name};
+use crate::base::error::{Result, bad_input};
+use crate::base::time::Age;
+use crate::base::types::Tier;
+use crate::storage::store::{Owner, Pruned, Receipt, Rollback, Store};
+
+impl Host {
+    /// Deletes what is past its age under `[retention]`, and expired entries, in every tenant. It never
+    /// drops a run that waits for a person or is going on.
+    pub async fn prune(&self) -> Result<Pruned> {
+        self.prune_as(false).await
+    }
+
+    /// What [`prune`](Self::prune) would do.
+    pub async fn prune_dry_run(&self) -> Result<Pruned> {
+        self.prune_as(true).await
+    }
+
+    /// Deletes a run for good, and returns its id. The entries that it wrote stay.
+    pub async fn delete_run(&self, run: &str) -> Result<String> {
+        let store = self.store_or_empty().await?;
+        let id = store.run(run).await?.summary.run_id;
+        store.delete_run(&id).await.map(|()| id)
+    }
+
+    /// Withdraws the entries that a run wrote, and lists the runs that had read them.
+    pub async fn rollback(&self, run: &str) -> Result<Rollback> {
+        let store = self.store_or_empty().await?;
+        // Entries outlast the run that wrote them, and keep its whole id.
+        let stored = store.run(run).await.map(|it| it.summary.run_id);
+        let mut rollback = store.rollback(stored.as_deref().unwrap_or(run)).await?;
+        if rollback.withdrawn.is_empty() {
+            stored?;
+        }
+        for entry in &mut rollback.withdrawn {
+            entry.text = self.scrub(&entry.text);
+        }
+        Ok(rollback)
+    }
+
+    /// Erases a user's memory, threads, runs and pending approvals, for good.
+    pub async fn forget_user(&self, tenant: &str, user: &str) -> Result<Receipt> {
+        self.forget_user_as(tenant, user, false).await
+    }
+
+    /// What [`forget_user`](Self::forget_user) would do.
+    pub async fn forget_user_dry_run(&self, tenant: &str, user: &str) -> Result<Receipt> {
+        self.forget_user_as(tenant, user, true).await
+    }
+
+    /// Copies the store to a new file while runs go on, and returns its size. The sealing key is not in it.
+    pub async fn backup(&self, file: impl AsRef<Path>) -> Result<u64> {
+        self.check_store_exists()?;
+        self.store().await?.backup(file.as_ref()).await
+    }
+
+    async fn forget_user_as(&self, tenant: &str, user: &str, dry_run: bool) -> Result<Receipt> {
+        check_name("user", user)?;
+        self.check_store_exists()?;
+        // Loads the seed first, or it would bring the user's entries in afterwards.
+        let memory = self.memory(tenant).await?;
+        let user = self.scrub(user);
+        if !dry_run {
+            self.capacity().turn_away(Owner::new(&memory.tenant, Some(&user), None));
+        }
+        memory.store.forget_user(&memory.tenant, &user, dry_run).await
+    }
+
+    /// In the wrong folder, a new and empty store would be copied or searched with success.
+    fn check_store_exists(&self) -> Result<()> {
+        let folder = &self.0.store_folder;
+        if !Store::exists(folder) {
+            return Err(bad_input!(
+                "there is no store in {}. Name its folder with --store",
+                folder.display()
+            ));
+        }
+        Ok(())
+    }
+
+    async fn prune_as(&self, dry_run: bool) -> Result<Pruned> {
+        let ages = &self.0.manifest.retention;
+        let tiers = [
+            (Tier::Working, ages.working),
+            (Tier::Episodic, ages.episodic),
+            (Tier::Semantic, ages.semantic),
+        ];
+        let tiers = tiers.into_iter().filter_map(|(tier, age)| Some((tier, age?.ago()))).collect();
+        self.store().await?.prune(ages.traces.map(Age::ago), tiers, dry_run).await
+    }
+}

@@ -1,0 +1,310 @@
+//! Starting a run, and going on with one.
+
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::{Agent, Host, RunOptions, RunRef};
+use crate::base::error::{Error, Result};
+use crate::base::run_error::RunError;
+use crate::base::secret::Redactor;
+use crate::base::types::StopReason;
+use crate::run::{self, Continuation, Environment, Policy, Run, Stopped, Tools};
+use crate::services::capability::Grants;
+use crate::services::model::Model;
+use crate::services::sandbox::{LinkedAgent, Wasm};
+use crate::storage::journal;
+use crate::storage::journal::{Follower, Progress};
+use crate::storage::record::Start;
+use crate::storage::store::{MAX_TRIES, Occasion, RunSummary};
+
+/// How often to look whether a run that someone else drives has stopped.
+const POLL: Duration = Duration::from_millis(25);
+const LAST_WAIT: Duration = Duration::from_secs(2);
+
+impl Host {
+    /// Runs an agent to its first stop, and stores the run.
+    ///
+    /// An error means that nothing of the run is stored, and so that it wrote nothing. The answer and
+    /// the held calls are as the agent gave them, and the events are masked.
+    pub async fn run(&self, agent: &Agent, options: RunOptions) -> Result<Run> {
+        Ok(self.try_run(agent, options).await?)
+    }
+
+    /// As [`run`](Self::run), with an error that can be matched on.
+    pub async fn try_run(&self, agent: &Agent, options: RunOptions) -> Result<Run, RunError> {
+        let (id, linked, follower) = (run::new_run_id(), &agent.linked, options.follower.clone());
+        let (served, request) = (options.served, options.request());
+        let environment = Environment {
+            follower,
+            served,
+            request,
+            ..self.environment(Some(linked), None).await?
+        };
+        let start =
+            self.start(&id, linked.version(), &linked.wasm.digest, options, &environment).await?;
+        if let Some(first) = self.first_of_request(&environment).await? {
+            return Ok(first);
+        }
+        self.seeded_memory(&start.identity.tenant).await?;
+        self.keep(agent).await?;
+        match environment.begin(&id, start, Some(linked)).await {
+            Err(taken @ RunError::Other(Error::Conflict(_))) => {
+                self.first_of_request(&environment).await?.ok_or(taken)
+            }
+            stopped => Ok(self.report(&stopped?, &environment)?),
+        }
+    }
+
+    /// Sets up the store, the tools and the model now, so that a fault in them shows before the first run.
+    pub async fn prepare(&self, agent: &Agent) -> Result<()> {
+        self.environment(Some(&agent.linked), None).await.map(drop)
+    }
+
+    /// Goes on with a run that is blocked, was interrupted or is [`resumable`](Run::resumable), in this
+    /// process or any other.
+    ///
+    /// The run keeps its agent, grants and limits. Tools, policy and the model are today's. An error
+    /// means that nothing was changed. To resume a run that needs no resuming returns it as it stands.
+    pub async fn proceed(&self, run: &str, continuation: Continuation) -> Result<Run> {
+        Ok(self.try_proceed(run, continuation).await?)
+    }
+
+    /// As [`proceed`](Self::proceed), with an error that can be matched on.
+    pub async fn try_proceed(
+        &self,
+        run: &str,
+        continuation: Continuation,
+    ) -> Result<Run, RunError> {
+        let (store, occasion) = (self.store_or_empty().await?, continuation.occasion());
+        let summary = self.find(run, continuation.tenant.as_deref()).await?;
+        let id = summary.run_id;
+        if continuation.cancellation().is_some_and(|stop| self.0.control.cancel(&id, stop)) {
+            // It stops whatever becomes of this host, and only the store can say how.
+            self.until_cancelled(&id).await?;
+        } else if occasion == Occasion::Resume && summary.stop_reason.is_none() && summary.tries > 0
+        {
+            // A server is at it already.
+            let _waiting = self.capacity().room_to_wait()?;
+            self.until_stopped(&id).await?;
+        } else if summary.stop_reason.is_none() {
+            // This process may have just dropped its lease.
+            store.catch_up().await;
+        }
+        let stored = store.run(&id).await?;
+        if let Some(case) = stored.summary.eval_case {
+            return Err(RunError::OfAnEval { run_id: id, case });
+        }
+        let recording = self.unsealed(&stored).await?;
+        let needs_a_person = stored.summary.restored || stored.summary.tries >= MAX_TRIES;
+        let record = continuation
+            .to_record(&recording)?
+            .filter(|_| !(occasion == Occasion::Automatic && needs_a_person));
+        let Some(record) = record else {
+            return Ok(recording.to_run(&journal::masked(&stored.records))?);
+        };
+        let start = recording.start()?;
+        if let Some(stop) = continuation.cancellation() {
+            let redactor = self.redactor().await?;
+            run::end(&store, redactor, &stored, &start, stop).await?;
+            return Ok(self.outcome(&id).await.inspect(|run| self.export_spans(run, redactor))?);
+        }
+        let (environment, agent) = if start.call.is_some() {
+            let tools = self
+                .client_tools(&Grants::parse(&self.0.capabilities, &start.agent.grants)?)
+                .await?;
+            (Environment { tools, ..self.environment(None, None).await? }, None)
+        } else {
+            let wasm = Wasm::new(&start.agent.name, self.recorded_agent(&stored).await?);
+            let agent = self.link_as_recorded(wasm, &start).await?;
+            (self.environment(Some(&agent), None).await?, Some(agent))
+        };
+        // This process may have loaded the manifest days ago.
+        if continuation.approves()
+            && let Some(edited) = self.manifest().as_edited()?
+        {
+            let policy = Arc::new(Policy::of_any_tools(&edited, &environment.tools.toolbox)?);
+            Tools { policy, ..Tools::clone(&environment.tools) }
+                .check_approval(&recording, &record)?;
+        }
+        let (follower, served) = (continuation.follower.clone(), continuation.served);
+        let environment = Environment { follower, served, ..environment };
+        let stopped =
+            environment.proceed(&stored, recording, agent.as_ref(), (record, continuation)).await?;
+        Ok(self.report(&stopped, &environment)?)
+    }
+
+    async fn find(&self, run: &str, tenant: Option<&str>) -> Result<RunSummary, RunError> {
+        let missing =
+            || RunError::NoSuchRun { run: run.to_owned(), store: self.0.store_folder.clone() };
+        let summary = match self.summary(run).await {
+            Err(Error::NotFound(_)) => return Err(missing()),
+            found => found?,
+        };
+        match tenant {
+            Some(tenant) if self.heading(&summary.run_id).await?.1.tenant != self.scrub(tenant) => {
+                Err(missing())
+            }
+            _ => Ok(summary),
+        }
+    }
+
+    /// A stored run as [`run`](Self::run) returns it: the answer and the held calls in the clear, and
+    /// the events masked.
+    pub async fn outcome(&self, run: &str) -> Result<Run> {
+        let stored = self.store_or_empty().await?.run(run).await?;
+        if stored.summary.erased {
+            return self.trace(&RunRef::Stored(stored.summary.run_id)).await;
+        }
+        self.scrubbed(self.unsealed(&stored).await?)?.to_run(&self.shown(&stored)?.lines)
+    }
+
+    /// The run that has this one's idempotency key, once it has stopped.
+    async fn first_of_request(&self, environment: &Environment) -> Result<Option<Run>, RunError> {
+        let Some(request) = environment.request else { return Ok(None) };
+        let Some(RunSummary { run_id: id, stop_reason, .. }) =
+            environment.store.run_of_request(request).await?
+        else {
+            return Ok(None);
+        };
+        let mut waiting =
+            stop_reason.is_none().then(|| self.capacity().room_to_wait()).transpose()?;
+        let accepted = || {
+            environment
+                .follower
+                .observer
+                .as_ref()
+                .inspect(|tell| tell(Progress::Run { run_id: &id }))
+        };
+        loop {
+            if let Some(_room) = waiting.take() {
+                accepted();
+                // An outage that this request has sat through is its answer too.
+                if self.until_stopped(&id).await?.stop_reason != Some(StopReason::Interrupted) {
+                    return Ok(Some(self.outcome(&id).await?));
+                }
+            }
+            let run = self.outcome(&id).await?;
+            let can_go_on =
+                run.resumable || matches!(run.stop_reason, None | Some(StopReason::Interrupted));
+            if !can_go_on || self.check_is_own(&id).await.is_err() {
+                accepted();
+                return Ok(Some(run));
+            }
+            let retry = Continuation::retry(None)
+                .by("a retried request")
+                .followed_by(environment.follower.clone());
+            // A server may have loaded the manifest days ago.
+            let host = if environment.served { self.as_edited()? } else { self.clone() };
+            match Box::pin(host.try_proceed(&id, retry)).await {
+                Err(RunError::GoingOn { .. } | RunError::TakenUp { .. }) => {
+                    tokio::time::sleep(POLL).await;
+                }
+                resumed => return resumed.map(Some),
+            }
+            waiting = Some(self.capacity().room_to_wait()?);
+        }
+    }
+
+    /// A host that is told to stop gives its runs a moment to store that they have.
+    async fn until_cancelled(&self, id: &str) -> Result<()> {
+        let (store, mut until) = (self.store().await?, Instant::now() + run::CANCEL_PATIENCE);
+        while store.summary(id).await?.stop_reason.is_none() {
+            if self.is_interrupted() {
+                until = until.min(Instant::now() + LAST_WAIT);
+            }
+            if Instant::now() > until {
+                return Err(Error::Host(format!(
+                    "run {id} does nothing more here, but the store has not taken its end. Cancel it again once the store works"
+                )));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(())
+    }
+
+    async fn until_stopped(&self, id: &str) -> Result<RunSummary> {
+        loop {
+            let summary = self.store().await?.summary(id).await?;
+            if summary.stop_reason.is_some() {
+                return Ok(summary);
+            }
+            if self.is_interrupted() {
+                return Err(Error::Host(format!(
+                    "the host was told to stop while run {id} was going on"
+                )));
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    pub(super) fn report(&self, stopped: &Stopped, environment: &Environment) -> Result<Run> {
+        stopped.to_run().inspect(|run| self.export_spans(run, &environment.redactor))
+    }
+
+    #[cfg_attr(not(feature = "telemetry"), allow(unused_variables, clippy::unused_self))]
+    fn export_spans(&self, run: &Run, redactor: &Redactor) {
+        #[cfg(feature = "telemetry")]
+        self.0.telemetry.as_ref().inspect(|telemetry| telemetry.export(run, redactor));
+    }
+
+    pub(super) async fn link_as_recorded(&self, wasm: Wasm, start: &Start) -> Result<LinkedAgent> {
+        let grants = Grants::parse(&self.0.capabilities, &start.agent.grants)?;
+        let remedy = |_: &[String]| {
+            "It gets the grants that the run was recorded with, and no more".to_owned()
+        };
+        let linked = self.sandbox().await?.link_agent(wasm, grants).await;
+        let mut linked = linked.map_err(|error| error.with_remedy(remedy))?;
+        linked.memory_tools = start.agent.memory_tools;
+        Ok(linked)
+    }
+
+    async fn tools_for(&self, agent: Option<&LinkedAgent>) -> Result<Arc<Tools>> {
+        let all = self.tools().await?;
+        let Some(LinkedAgent { grants, .. }) = agent.filter(|it| it.memory_tools) else {
+            return Ok(all.clone());
+        };
+        let (sandbox, mut known) = (self.sandbox().await?, self.0.tools_with_memory.lock().await);
+        Ok(match known.entry(grants.names()) {
+            Entry::Occupied(tools) => tools.get().clone(),
+            Entry::Vacant(place) => {
+                let toolbox = Arc::new(all.toolbox.for_agent(grants, sandbox)?);
+                place.insert(Arc::new(Tools::new(toolbox, all.policy.clone()))).clone()
+            }
+        })
+    }
+
+    /// The project's own environment, with another model if one is given. The project's model is set up only
+    /// for a run that can call it, so no other needs its key.
+    pub(crate) async fn environment(
+        &self,
+        agent: Option<&LinkedAgent>,
+        mut model: Option<Arc<Model>>,
+    ) -> Result<Environment> {
+        let tools = self.tools_for(agent).await?;
+        if model.is_none() && (agent.is_some_and(|it| it.uses_model) || tools.toolbox.uses_model) {
+            model = Some(self.model().await?.clone());
+        }
+        self.0.embedder.iter().try_for_each(|embedder| embedder.check_key())?;
+        Ok(Environment {
+            embedder: self.0.embedder.clone(),
+            store: self.store().await?.clone(),
+            redactor: self.redactor().await?.clone(),
+            tools,
+            model,
+            observer: self.0.observer.clone(),
+            follower: Follower::default(),
+            control: self.0.control.clone(),
+            served: false,
+            request: None,
+            given_turns: None,
+        })
+    }
+
+    /// Has the store keep the agent's component, for continuing and replaying its runs.
+    pub(crate) async fn keep(&self, agent: &Agent) -> Result<()> {
+        let (store, wasm) = (self.store().await?, &agent.linked.wasm);
+        let keep = || store.keep_component(&wasm.digest, wasm.bytes.clone());
+        agent.kept.get_or_try_init(keep).await.copied()
+    }
+}

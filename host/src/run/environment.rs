@@ -1,0 +1,322 @@
+//! Where a run takes place: taking its lease, driving it, and storing its stop.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use super::capacity::{Place, Slot};
+use super::continuation::Continuation;
+use super::control::Control;
+use super::drive::Driver;
+use super::tools::Tools;
+use super::view::{Recording, Run};
+use crate::base::error::{Error, Result};
+use crate::base::run_error::RunError;
+use crate::base::secret::Redactor;
+use crate::base::types::StopReason;
+use crate::services::capability::{Outside, OwnWrites, RunContext};
+use crate::services::memory::Embedder;
+use crate::services::model::Model;
+use crate::services::sandbox::LinkedAgent;
+use crate::storage::journal::{
+    self, Budget, Cursor, Follower, Journal, Observer, Recorder, Reporter, Writer,
+};
+use crate::storage::record::{History, Identity, Line, Record, Start, Stop};
+use crate::storage::store::{
+    Batch, NewRun, Occasion, Patience, Request, Spent, StopCause, Store, StoredRun,
+};
+
+/// How much of a goal the list of runs has.
+const LISTED_GOAL_BYTES: usize = 200;
+
+/// How long a cancellation waits for the store.
+pub const CANCEL_PATIENCE: Duration = Duration::from_secs(15);
+/// How long a run that a server resumes by itself waits for its turn. It is tried again later.
+const RESUME_PATIENCE: Duration = Duration::from_secs(1);
+
+/// What a run is given: the project's own store, tools and model, or an eval case's.
+#[derive(Clone)]
+pub struct Environment {
+    pub store: Store,
+    pub redactor: Arc<Redactor>,
+    pub tools: Arc<Tools>,
+    pub model: Option<Arc<Model>>,
+    pub embedder: Option<Arc<Embedder>>,
+    pub observer: Option<Observer>,
+    pub follower: Follower,
+    pub control: Arc<Control>,
+    /// Whether a server that starts is to resume the run.
+    pub served: bool,
+    /// The idempotency key of a run that is to begin.
+    pub request: Option<Request>,
+    /// Turns that an eval case gives in place of a stored thread's.
+    pub given_turns: Option<History>,
+}
+
+/// A run that has come to a stop.
+pub struct Stopped {
+    pub original: Recording,
+    /// Whether it has read untrusted content.
+    pub is_tainted: bool,
+    masked: Vec<Line>,
+}
+
+impl Stopped {
+    pub fn to_run(&self) -> Result<Run> {
+        self.original.to_run(&self.masked)
+    }
+}
+
+/// Ten random bytes: short enough to type, and too long to be masked as a card number.
+pub fn new_run_id() -> String {
+    format!("{:020x}", rand::random::<u128>() >> 48)
+}
+
+/// What lists show of a run.
+pub fn listing(
+    id: &str,
+    agent: &str,
+    goal: &str,
+    identity: &Identity,
+    started_at: Timestamp,
+    redactor: &Redactor,
+) -> NewRun {
+    NewRun {
+        id: id.to_owned(),
+        agent_digest: None,
+        eval_case: None,
+        agent: redactor.label(agent),
+        goal: redactor.label(redactor.excerpt(goal, LISTED_GOAL_BYTES)),
+        tenant: redactor.label(&identity.tenant),
+        task: (identity.task != id).then(|| redactor.label(&identity.task)),
+        user: identity.user.as_deref().map(|user| redactor.label(user)),
+        thread: identity.thread.as_deref().map(|thread| redactor.label(thread)),
+        labels: BTreeMap::new(),
+        owner: identity.owner(),
+        request: None,
+        served: false,
+        started_at,
+    }
+}
+
+/// Stores the stop of a run that nobody is driving. That takes no agent, no tool and no key but the
+/// sealing key.
+pub async fn end(
+    store: &Store,
+    redactor: &Arc<Redactor>,
+    stored: &StoredRun,
+    start: &Start,
+    stop: Stop,
+) -> Result<(), RunError> {
+    let id = &stored.summary.run_id;
+    let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), Some(stored));
+    let (reason, record) = (stop.reason, Record::from(stop));
+    writer.append(stored.summary.steps, &record, &redactor.scrubber().clean(&record));
+    let ended_task = (start.identity.task == *id).then(|| id.clone());
+    let last = Batch {
+        spent: stored.spent,
+        sync: true,
+        stop: Some(reason),
+        ended_task,
+        ..writer.take_batch()
+    };
+    store
+        .take_over(stored, false, Occasion::Decision, last, Patience::of(CANCEL_PATIENCE))
+        .await
+        .map(drop)
+}
+
+impl Environment {
+    /// A run that is one call has no agent.
+    pub async fn begin(
+        &self,
+        id: &str,
+        start: Start,
+        agent: Option<&LinkedAgent>,
+    ) -> Result<Stopped, RunError> {
+        let (redactor, record) = (&self.redactor, Record::from(Arc::new(start)));
+        // The agent gets what is recorded, which is without known secrets.
+        let clean = redactor.scrubber().clean(&record);
+        let start: Arc<Start> = journal::as_recorded(record.clone(), Some(&clean))?;
+        let (_place, patience) = self.wait_for_turn(&start, None).await?;
+        let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), None);
+        let first = writer.append(0, &record, &clean);
+        let label = |(name, value): (&String, &String)| (name.clone(), redactor.label(value));
+        let listing = NewRun {
+            agent_digest: agent.map(|agent| agent.wasm.digest.to_string()),
+            eval_case: start.eval_case.as_deref().map(|case| redactor.label(case)),
+            labels: start.labels.iter().map(label).collect(),
+            request: self.request,
+            served: self.served,
+            ..listing(id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
+        };
+        let lease = self.store.begin_run(listing, writer.take_batch(), patience).await?;
+        let (budget, cursor) =
+            (Budget::new(start.limits.clone(), Spent::default()), Cursor::new([first], false)?);
+        let run = self.context(id, &start, budget, cursor, Recorder { writer, lease });
+        Ok(self.drive(&start, agent, run).await?)
+    }
+
+    /// Goes on with `stored`, whose originals are `recording`, after adding what was `said`.
+    pub async fn proceed(
+        &self,
+        stored: &StoredRun,
+        recording: Recording,
+        agent: Option<&LinkedAgent>,
+        (said, continuation): (Record, Continuation),
+    ) -> Result<Stopped, RunError> {
+        self.tools.check_approval(&recording, &said)?;
+        let (start, occasion) = (recording.start()?, continuation.occasion());
+        let lost = recording.outage().map_or(Duration::ZERO, |outage| outage.took);
+        let spent = Spent { active: stored.spent.active.saturating_sub(lost), ..stored.spent };
+        let Recording { id, lines, .. } = recording;
+        let (_place, patience) = self.wait_for_turn(&start, continuation.slot).await?;
+
+        let clean = self.redactor.scrubber().clean(&said);
+        let mut writer =
+            Writer::new(&id, &start.identity.tenant, self.redactor.clone(), Some(stored));
+        let shown = writer.append(stored.summary.steps, &said, &clean);
+        let cursor =
+            Cursor::new(lines.into_iter().chain([shown.with(clean.text().clone())]), false)?;
+        let first = Batch { spent, sync: true, ..writer.take_batch() };
+        let lease = self.store.take_over(stored, self.served, occasion, first, patience).await?;
+        let budget = Budget::new(start.limits.clone(), spent);
+        let run = self.context(&id, &start, budget, cursor, Recorder { writer, lease });
+        run.journal.reporter.event(&shown);
+        Ok(self.drive(&start, agent, run).await?)
+    }
+
+    /// Also gives what is left of the time that it may wait, for the store and other processes' turns.
+    async fn wait_for_turn(
+        &self,
+        start: &Start,
+        slot: Option<Slot>,
+    ) -> Result<(Place<'_>, Patience), RunError> {
+        let (Control { capacity, interrupted, .. }, identity) = (&*self.control, &start.identity);
+        let time = if slot.is_some() { RESUME_PATIENCE } else { start.limits.timeout_s.0 };
+        let patience = Patience { stop: Some(interrupted.clone()), ..Patience::of(time) };
+        let takes_turns = identity.thread.is_some() && start.eval_case.is_none();
+        let mut place = capacity.admit(takes_turns.then(|| identity.owner()), slot)?;
+        tokio::select! {
+            biased;
+            reached = place.reach_the_front() => reached?,
+            () = interrupted.cancelled() => return Err(Error::told_to_stop().into()),
+            () = tokio::time::sleep_until(patience.until.into()) => return Err(Error::thread_is_busy().into()),
+        }
+        Ok((place, patience.at_least(RESUME_PATIENCE)))
+    }
+
+    fn context(
+        &self,
+        id: &str,
+        start: &Start,
+        budget: Budget,
+        cursor: Cursor,
+        recorder: Recorder,
+    ) -> Arc<RunContext> {
+        let is_overtaken = recorder.lease.is_overtaken;
+        let outside = Outside {
+            own_writes: match (self.tools.policy.denies_memory_writes(), is_overtaken) {
+                (true, _) => OwnWrites::Denied,
+                (_, true) => OwnWrites::Quarantined,
+                _ => OwnWrites::Allowed,
+            },
+            is_overtaken,
+            store: self.store.clone(),
+            model: self.model.clone(),
+            embedder: self.embedder.clone(),
+            given_turns: self.given_turns.clone(),
+        };
+        let (observer, scrubber) = (self.observer.clone(), self.redactor.scrubber().clone());
+        let reporter = Reporter::new(id, observer, self.follower.clone(), scrubber);
+        reporter.accepted();
+        let journal = Journal::new(reporter, budget, cursor, Some(recorder), self.redactor.clone());
+        Arc::new(RunContext::new(journal, start.identity.clone(), Some(outside)))
+    }
+
+    async fn drive(
+        &self,
+        start: &Start,
+        agent: Option<&LinkedAgent>,
+        run: Arc<RunContext>,
+    ) -> Result<Stopped> {
+        let journal = &run.journal;
+        let mut stop = tokio::select! {
+            biased;
+            stop = self.control.stop_for(journal) => stop,
+            Ok(stop) | Err(stop) = Box::pin(Driver::new(&run, Some(&self.tools)).steps(start, agent)) => stop,
+        };
+        // A run that did not get as far as before has not ended, and must stay open to `resume`.
+        if !journal.is_live()
+            && !matches!(stop.reason, StopReason::Interrupted | StopReason::Cancelled)
+        {
+            let why = stop.why.unwrap_or_default();
+            stop = Stop::new(StopReason::Interrupted, format!("while catching up, {why}"));
+        }
+
+        let stopped = self.record_stop(journal, &stop)?;
+        let outage = stopped.original.outage().is_some();
+        let has_ended = stop.reason.is_final() && !outage;
+        let describe = |last: &mut Batch| {
+            last.stop = Some(stop.reason);
+            last.cause = outage
+                .then_some(StopCause::ModelIsDown)
+                .or(stop.host_was_told_to.then_some(StopCause::HostWasToldToStop));
+            last.ended_task = Some(start.identity.task.clone())
+                .filter(|task| has_ended && *task == journal.run_id);
+            // Whoever cancelled it is told so, and counts on it.
+            last.sync = stop.reason == StopReason::Cancelled;
+        };
+        match journal.commit_with(Some(self.control.interrupted.clone()), describe).await {
+            Ok(()) => Ok(stopped),
+            Err(_) if stop.reason == StopReason::Interrupted => Ok(stopped),
+            // What is not stored did not happen, so even an answer does not count.
+            Err(error) => self.record_stop(journal, &error.into()),
+        }
+    }
+
+    fn record_stop(&self, journal: &Journal, stop: &Stop) -> Result<Stopped> {
+        journal.note(0, None, stop.clone());
+        let (id, records) = (journal.run_id.clone(), journal.rows());
+        let lines = journal::originals(&id, &records, &self.redactor)?;
+        let original = Recording { id, stop_reason: Some(stop.reason), lines };
+        Ok(Stopped {
+            original,
+            is_tainted: journal.taint.is_set(),
+            masked: journal::masked(&records),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::base::manifest::Limits;
+    use crate::base::secret::SealingKey;
+    use crate::storage::record::Resumed;
+
+    #[tokio::test]
+    async fn a_commit_with_nothing_new_waits_for_those_before_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let store = Store::open(folder.path()).await.unwrap();
+        let redactor =
+            Arc::new(Redactor::new(Arc::default(), Arc::default(), SealingKey::throwaway()));
+        let (id, patience) = (new_run_id(), Patience::of(CANCEL_PATIENCE));
+        let new = listing(&id, "agent", "goal", &Identity::default(), Timestamp::now(), &redactor);
+        let lease = store.begin_run(new, Batch::default(), patience).await.unwrap();
+        let recorder = Recorder { writer: Writer::new(&id, "t", redactor.clone(), None), lease };
+        let reporter = Reporter::new(&id, None, Follower::default(), Arc::default());
+        let budget = Budget::new(Limits::default(), Spent::default());
+        let journal = Journal::new(reporter, budget, Cursor::default(), Some(recorder), redactor);
+        journal.note(0, None, Resumed { by: None, retry_from: None });
+        let release = store.stall();
+        assert!(journal.commit().now_or_never().is_none());
+        assert!(journal.commit().now_or_never().is_none());
+        drop(release);
+        journal.commit().await.unwrap();
+    }
+}

@@ -1,0 +1,160 @@
+//! The folders that a tool is granted, and the ones that it never can be.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use toml::Spanned;
+use wasmtime_wasi::{FsPerms, WasiCtxBuilder};
+
+use crate::base::error::{Error, Result};
+use crate::base::manifest::{DirGrant, Manifest};
+
+pub struct Folder {
+    /// With no symlink in it.
+    host: PathBuf,
+    guest: String,
+    pub write: bool,
+}
+
+/// What the host keeps for itself.
+pub struct Protected<'a> {
+    /// Holds the sealing key too.
+    pub store: &'a Path,
+    pub cache: Option<&'a Path>,
+}
+
+impl Folder {
+    pub fn new(
+        manifest: &Manifest,
+        grant: &Spanned<DirGrant>,
+        protected: &Protected,
+    ) -> Result<Self> {
+        let folder = Self::unchecked(manifest, grant.get_ref());
+        folder
+            .objection(manifest, protected)
+            .map_or(Ok(folder), |why| Err(refusal(manifest, grant, &why)))
+    }
+
+    /// For a component that the manifest does not name.
+    pub fn check_none_can_replace(manifest: &Manifest, component: &Path) -> Result<()> {
+        let mut grants = manifest.tool_tables().flat_map(|tool| &tool.dirs);
+        let able =
+            grants.find(|grant| Self::unchecked(manifest, grant.get_ref()).can_replace(component));
+        able.map_or(Ok(()), |grant| Err(refusal(manifest, grant, &could_replace(component))))
+    }
+
+    fn unchecked(manifest: &Manifest, DirGrant { host, guest, write }: &DirGrant) -> Self {
+        Self { host: real_path(&manifest.resolve(host)), guest: guest.clone(), write: *write }
+    }
+
+    fn objection(&self, manifest: &Manifest, protected: &Protected) -> Option<String> {
+        let private = [
+            ("the store and its sealing key", Some(protected.store)),
+            ("the compile cache", protected.cache),
+        ];
+        for (what, path) in private.into_iter().filter_map(|(what, path)| Some((what, path?))) {
+            let real = real_path(path);
+            if real.starts_with(&self.host)
+                || self.host.starts_with(&real)
+                || self.can_replace(path)
+            {
+                return Some(format!(
+                    "it would expose {what}, in {}. Grant a folder apart from that",
+                    path.display()
+                ));
+            }
+        }
+        // It holds every process's environment, and so every credential.
+        if self.host.starts_with("/proc") {
+            return Some("it would expose the host's credentials".to_owned());
+        }
+
+        let other_grants = manifest
+            .tool_tables()
+            .flat_map(|tool| &tool.dirs)
+            .map(|grant| manifest.resolve(&grant.get_ref().host));
+        let mut trusted =
+            manifest.trusted_files().chain(other_grants).chain(std::env::current_exe());
+        if let Some(path) = trusted.find(|path| self.can_replace(path)) {
+            return Some(could_replace(&path));
+        }
+        if self.host.exists() && !self.host.is_dir() {
+            return Some("it is not a folder".to_owned());
+        }
+        (!self.write && !self.host.exists())
+            .then(|| "it does not exist. Create it, or correct the path".to_owned())
+    }
+
+    /// Whether a guest could change what `path` leads to: the file itself, or a folder or a
+    /// symlink on the way to it.
+    fn can_replace(&self, path: &Path) -> bool {
+        self.write
+            && walk(path).1.iter().any(|step| *step != self.host && step.starts_with(&self.host))
+    }
+
+    pub(super) fn open_in(&self, wasi: &mut WasiCtxBuilder) -> wasmtime::Result<()> {
+        let perms = if self.write { FsPerms::ReadWrite } else { FsPerms::ReadOnly };
+        let created = if self.write { fs::create_dir_all(&self.host) } else { Ok(()) };
+        let opened = created
+            .map_err(Into::into)
+            .and_then(|()| wasi.preopened_dir(&self.host, &self.guest, perms));
+        opened.map(drop).map_err(|cause| {
+            cause.context(format!("the folder granted as {} can't be opened", self.guest))
+        })
+    }
+}
+
+fn refusal(manifest: &Manifest, grant: &Spanned<DirGrant>, why: &str) -> Error {
+    manifest.error_at(
+        grant.span(),
+        format!("the folder `{}` can't be granted: {why}", grant.get_ref().host.display()),
+    )
+}
+
+fn could_replace(path: &Path) -> String {
+    format!(
+        "with write = true, a tool could replace {}. Grant a folder apart from that",
+        path.display()
+    )
+}
+
+fn real_path(path: &Path) -> PathBuf {
+    walk(path).0
+}
+
+/// Where a path ends, and every place that it passes on the way. Unlike `canonicalize`, this shows
+/// the symlinks, and takes a path whose end does not exist yet.
+fn walk(path: &Path) -> (PathBuf, Vec<PathBuf>) {
+    /// Where Linux gives up too.
+    const MAX_SYMLINKS: usize = 40;
+
+    fn follow(path: &Path, here: &mut PathBuf, passed: &mut Vec<PathBuf>, symlinks: &mut usize) {
+        for component in path.components() {
+            match component {
+                Component::CurDir => {}
+                Component::ParentDir => drop(here.pop()),
+                _ => {
+                    here.push(component);
+                    passed.push(here.clone());
+                    if let Some(target) =
+                        fs::read_link(&here).ok().filter(|_| *symlinks < MAX_SYMLINKS)
+                    {
+                        *symlinks += 1;
+                        here.pop();
+                        follow(&target, here, passed, symlinks);
+                    } else if cfg!(not(target_os = "linux"))
+                        && let Ok(spelled_as_on_disk) = here.canonicalize()
+                    {
+                        // Other systems' disks often ignore letter case.
+                        *here = spelled_as_on_disk;
+                    }
+                }
+            }
+        }
+    }
+
+    let (mut here, mut passed) = (PathBuf::new(), Vec::new());
+    follow(&std::env::current_dir().unwrap_or_default().join(path), &mut here, &mut passed, &mut 0);
+    passed.push(here.clone());
+    (here, passed)
+}

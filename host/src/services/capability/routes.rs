@@ -1,0 +1,115 @@
+//! Where a tool may send HTTP requests, and the credentials that the host adds for each place.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, Method};
+use toml::Spanned;
+
+use crate::base::error::Result;
+use crate::base::manifest::{HttpGrant, Manifest, ToolSection};
+use crate::base::names;
+use crate::base::net::{self, Network, Origin};
+use crate::base::secret::Credentials;
+
+/// Not TRACE, which echoes the credential, nor CONNECT, which opens a tunnel.
+const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
+
+pub struct Routes {
+    granted: Vec<Route>,
+    pub(super) network: Arc<Network>,
+    /// Whether the manifest vouches for what comes back.
+    pub(super) trusted: bool,
+}
+
+pub struct Route {
+    pub origin: Origin,
+    methods: Vec<Method>,
+    pub credentials: HeaderMap,
+}
+
+impl Routes {
+    pub fn new(
+        manifest: &Manifest,
+        section: &ToolSection,
+        credentials: &Credentials,
+        network: Arc<Network>,
+    ) -> Result<Self> {
+        let route = |grant: &Spanned<HttpGrant>| {
+            Route::new(grant.get_ref(), credentials)
+                .map_err(|cause| manifest.error_at(grant.span(), cause))
+        };
+        Ok(Self {
+            trusted: section.trusted == Some(true),
+            granted: section.http.iter().map(route).collect::<Result<_>>()?,
+            network,
+        })
+    }
+
+    /// For a tool that is one request.
+    pub fn one(
+        grant: &HttpGrant,
+        section: &ToolSection,
+        credentials: &Credentials,
+        network: Arc<Network>,
+    ) -> Result<Self, String> {
+        Ok(Self {
+            trusted: section.trusted == Some(true),
+            granted: vec![Route::new(grant, credentials)?],
+            network,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.granted.is_empty()
+    }
+
+    pub fn can_write(&self) -> bool {
+        self.granted
+            .iter()
+            .flat_map(|route| &route.methods)
+            .any(|method| !matches!(*method, Method::GET | Method::HEAD))
+    }
+
+    /// The route for this request, or why there is none.
+    pub(super) fn find(&self, origin: &Origin, method: &Method) -> Result<&Route, String> {
+        let mut to_origin = self.granted.iter().filter(|route| route.origin == *origin).peekable();
+        if to_origin.peek().is_none() {
+            return Err("this origin is not granted".to_owned());
+        }
+        to_origin
+            .find(|route| route.methods.contains(method))
+            .ok_or_else(|| "this method is not granted for this origin".to_owned())
+    }
+}
+
+impl Route {
+    fn new(grant: &HttpGrant, known: &Credentials) -> Result<Self, String> {
+        let origin = Origin::parse(&grant.origin)?;
+        let methods = match &grant.methods {
+            None => vec![Method::GET, Method::HEAD],
+            Some(names) if names.is_empty() => {
+                return Err("`methods` is empty. Name one, or leave the key out for GET and HEAD"
+                    .to_owned());
+            }
+            Some(names) => names.iter().map(|name| method(name)).collect::<Result<_, _>>()?,
+        };
+
+        let credentials = net::credential_headers(
+            known,
+            grant.bearer_env.as_ref(),
+            &grant.headers_env,
+            &origin.to_string(),
+        )?;
+        Ok(Self { origin, methods, credentials })
+    }
+}
+
+fn method(name: &str) -> Result<Method, String> {
+    let known = METHODS.iter().find(|known| known.eq_ignore_ascii_case(name.trim()));
+    known.and_then(|known| known.parse().ok()).ok_or_else(|| {
+        format!(
+            "the method `{name}` can't be granted. {}",
+            names::suggest(name, METHODS.iter().copied())
+        )
+    })
+}

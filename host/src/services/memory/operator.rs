@@ -1,0 +1,271 @@
+//! The operator's view of a tenant's memory.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::file::EntryFile;
+use super::{Embedder, Reader, WrittenEntry, new_id, now};
+use crate::base::error::{Error, Result, bad_input};
+use crate::base::files;
+use crate::base::json;
+use crate::base::manifest::{Limit, Limits};
+use crate::base::secret::Scrubber;
+use crate::base::types::{Scope, Tier};
+use crate::storage::journal::Observer;
+use crate::storage::store::{
+    Entry, EntryOrigin, EntryState, Expiry, Forget, Forgotten, Imported, OnConflict, Provenance,
+    Selection, Store, Viewer,
+};
+
+/// All of one tenant's memory, whoever owns it.
+pub struct Memory {
+    pub(crate) store: Store,
+    pub(crate) tenant: String,
+    pub(crate) scrubber: Arc<Scrubber>,
+    pub(crate) limits: Limits,
+    pub(crate) embedder: Option<Arc<Embedder>>,
+    pub(crate) observer: Observer,
+}
+
+/// Narrows a list, a search or an export.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct MemoryFilter {
+    pub scope: Option<Scope>,
+    pub tier: Option<Tier>,
+    /// With a task or a user, only what a run of theirs could see: their entries and those with no owner.
+    pub task: Option<String>,
+    pub user: Option<String>,
+    /// Also entries that have expired or are not live. An export always has those.
+    pub all: bool,
+    pub limit: Option<usize>,
+}
+
+impl Memory {
+    /// The newest entries, in the order they were made.
+    pub async fn list(&self, filter: &MemoryFilter) -> Result<Vec<Entry>> {
+        self.newest(self.selection(filter), filter.limit).await
+    }
+
+    /// The best match first. The query is plain text, with no operators.
+    pub async fn search(&self, query: &str, filter: &MemoryFilter) -> Result<Vec<Entry>> {
+        let reader = Reader {
+            store: &self.store,
+            embedder: self.embedder.as_deref(),
+            embeddings_until: None,
+            selection: self.selection(filter),
+        };
+        Ok(self.scrubbed(reader.rank(query, filter.limit.unwrap_or(usize::MAX)).await?.0))
+    }
+
+    /// Imports JSON Lines or a JSON array, all or nothing. An id that a different entry has is an error.
+    pub async fn import(&self, file: impl AsRef<Path>) -> Result<Imported> {
+        self.import_as(file.as_ref(), OnConflict::Refuse).await
+    }
+
+    /// As [`import`](Self::import), but an entry replaces the one that has its id.
+    pub async fn import_replacing(&self, file: impl AsRef<Path>) -> Result<Imported> {
+        self.import_as(file.as_ref(), OnConflict::Replace).await
+    }
+
+    /// Writes entries of every state, one on a line, as an import reads them. With `as_array`, the
+    /// lines make one JSON array.
+    pub async fn export<W: Write + Send + 'static>(
+        &self,
+        filter: &MemoryFilter,
+        as_array: bool,
+        out: W,
+    ) -> Result<W> {
+        fn failed(cause: std::io::Error) -> Error {
+            Error::host("write the export", cause)
+        }
+
+        let selection = self.selection(&MemoryFilter { all: true, ..filter.clone() });
+        let state = (out, self.scrubber.clone(), if as_array { ("[", ",") } else { ("", "") });
+        let written = self.store.each_entry(
+            &selection,
+            state,
+            |(out, scrubber, (before, between)), entry| {
+                let mut entry = json::to_value(&entry);
+                scrubber.json(&mut entry);
+                writeln!(out, "{}{entry}", std::mem::replace(before, between)).map_err(failed)
+            },
+        );
+        let (mut out, _, (before, _)) = written.await?;
+        let end = match before {
+            "[" => "[]\n",
+            "," => "]\n",
+            _ => "",
+        };
+        out.write_all(end.as_bytes()).and_then(|()| out.flush()).map(|()| out).map_err(failed)
+    }
+
+    /// Embeds every live entry that has no vector yet, and returns how many that was.
+    pub async fn embed(&self) -> Result<usize> {
+        let embedder = self.embedder.as_ref().ok_or_else(|| {
+            bad_input!(
+                "the manifest has no [memory.embeddings]. Add it, with `base_url` and `name`"
+            )
+        })?;
+        embedder.embed_all(&self.store, &self.selection(&MemoryFilter::default()), true).await
+    }
+
+    fn open(&self, file: &Path, origin: EntryOrigin) -> Result<EntryFile> {
+        EntryFile::open(
+            file,
+            origin,
+            self.scrubber.clone(),
+            self.limits.clone(),
+            self.observer.clone(),
+        )
+    }
+
+    /// The entries that wait for review.
+    pub async fn quarantined(&self) -> Result<Vec<Entry>> {
+        self.newest_quarantined(None).await
+    }
+
+    pub(crate) async fn newest_quarantined(&self, limit: Option<usize>) -> Result<Vec<Entry>> {
+        self.newest(
+            Selection {
+                states: vec![EntryState::Quarantined],
+                ..self.selection(&MemoryFilter::default())
+            },
+            limit,
+        )
+        .await
+    }
+
+    /// Lets runs see the accepted entries, and withdraws the rejected ones. All or nothing.
+    pub async fn review(&self, accepted: &[String], rejected: &[String]) -> Result<Vec<Entry>> {
+        let to =
+            |ids: &[String], state| ids.iter().map(|id| (id.clone(), state)).collect::<Vec<_>>();
+        let verdicts =
+            [to(accepted, EntryState::Live), to(rejected, EntryState::Withdrawn)].concat();
+        Ok(self.scrubbed(self.store.review(&self.tenant, verdicts).await?))
+    }
+
+    /// Supersedes an entry with one of the same visibility, and returns that. The old one is kept.
+    pub async fn correct(&self, id: &str, text: &str) -> Result<Entry> {
+        self.limits
+            .check(Limit::EntryBytes, text.len())
+            .map_err(|breach| bad_input!("the text {breach}"))?;
+        if text.trim().is_empty() {
+            return Err(bad_input!(
+                "the text is blank. To remove the entry, use `bulkhead memory forget`"
+            ));
+        }
+        let text = self.scrubber.text(text).into_owned();
+        let correction = |old: &Entry| {
+            let origin = EntryOrigin::Correction { of: old.id.clone() };
+            Ok(Entry {
+                id: new_id(),
+                text,
+                created_at: now(),
+                expires_at: old.expires_at.filter(|at| *at > now()),
+                origin,
+                state: EntryState::Live,
+                ..old.clone()
+            })
+        };
+        self.store.correct(&self.tenant, id, correction).await
+    }
+
+    /// Where an entry came from, and which runs read it.
+    pub async fn why(&self, id: &str) -> Result<Provenance> {
+        let mut why = self.store.provenance(&self.tenant, id).await?;
+        why.entry.text = self.scrubber.text(&why.entry.text).into_owned();
+        why.history = self.scrubbed(why.history);
+        Ok(why)
+    }
+
+    /// Deletes entries for good, and erases the payloads of the runs that read or wrote them.
+    pub async fn forget(&self, what: Forget) -> Result<Forgotten> {
+        self.store.forget(&self.tenant, what, false).await
+    }
+
+    /// What [`forget`](Self::forget) would do.
+    pub async fn forget_dry_run(&self, what: Forget) -> Result<Forgotten> {
+        self.store.forget(&self.tenant, what, true).await
+    }
+
+    /// Deletes a task's working memory, and returns the number of entries that it had.
+    pub async fn end_task(&self, task: &str) -> Result<usize> {
+        self.store.end_task(&self.tenant, task).await
+    }
+
+    pub(crate) async fn load_seed(&self, file: &Path) -> Result<()> {
+        let path = file.to_owned();
+        let digest = files::unblock(move || {
+            let hashed = File::open(&path)
+                .and_then(|file| Ok(blake3::Hasher::new().update_reader(file)?.finalize()));
+            Ok(hashed.map_err(|cause| Error::unreadable(&path, &cause))?.to_string())
+        })
+        .await?;
+        if !self.store.has_seed(&self.tenant, &digest).await? {
+            self.load(file, EntryOrigin::Seed, OnConflict::ReplaceSeeded(digest)).await?;
+        }
+        Ok(())
+    }
+
+    /// One entry, checked as an import would, and not stored.
+    pub(crate) fn check(&self, written: WrittenEntry) -> Result<Entry, String> {
+        written.into_entry(EntryOrigin::Import, now(), &self.scrubber, &self.limits)
+    }
+
+    async fn import_as(&self, file: &Path, on_conflict: OnConflict) -> Result<Imported> {
+        let imported = self.load(file, EntryOrigin::Import, on_conflict).await?;
+        if let Some(embedder) = &self.embedder
+            && let Err(cause) = embedder
+                .embed_all(&self.store, &self.selection(&MemoryFilter::default()), false)
+                .await
+        {
+            embedder.warn(&format!("the entries are imported, but not all are embedded: {cause}. Run `bulkhead memory embed` later"));
+        }
+        Ok(imported)
+    }
+
+    async fn load(
+        &self,
+        file: &Path,
+        origin: EntryOrigin,
+        on_conflict: OnConflict,
+    ) -> Result<Imported> {
+        let entries = self.open(file, origin)?;
+        self.store.import(&self.tenant, file.to_owned(), entries, on_conflict).await
+    }
+
+    async fn newest(&self, selection: Selection, limit: Option<usize>) -> Result<Vec<Entry>> {
+        let (mut entries, _) =
+            self.store.newest(vec![selection], limit.unwrap_or(usize::MAX)).await?.remove(0);
+        entries.reverse();
+        Ok(self.scrubbed(entries))
+    }
+
+    fn selection(&self, filter: &MemoryFilter) -> Selection {
+        Selection {
+            tenant: self.tenant.clone(),
+            viewer: match (&filter.task, &filter.user) {
+                (None, None) => Viewer::Operator,
+                // No entry has a blank owner.
+                (task, user) => {
+                    Viewer::Run { task: task.clone().unwrap_or_default(), user: user.clone() }
+                }
+            },
+            scopes: filter.scope.map_or(Scope::ALL.to_vec(), |scope| vec![scope]),
+            tiers: filter.tier.map_or(Tier::ALL.to_vec(), |tier| vec![tier]),
+            states: if filter.all { EntryState::ALL.to_vec() } else { vec![EntryState::Live] },
+            expiry: if filter.all { Expiry::Either } else { Expiry::Unexpired },
+        }
+    }
+
+    /// An entry may have been stored before its secret was known to be one.
+    fn scrubbed(&self, mut entries: Vec<Entry>) -> Vec<Entry> {
+        for entry in &mut entries {
+            entry.text = self.scrubber.text(&entry.text).into_owned();
+        }
+        entries
+    }
+}

@@ -1,0 +1,104 @@
+//! An agent's component: linked once, and instantiated once for each run.
+
+use std::sync::Arc;
+
+use wasmtime::Store;
+
+use super::meter::metered;
+use super::pool::{Prepared, Slot};
+use super::runtime::new_store;
+use super::{Compiled, Fault, Role, Sandbox, Wasm};
+use crate::base::error::Result;
+use crate::base::run_error::RunError;
+use crate::base::types::Tier;
+use crate::services::capability::bindings::agent::{Context, Decision};
+use crate::services::capability::bindings::{IsAgent, IsAgentPre};
+use crate::services::capability::{Caller, Grants, GuestState, Reach, RunContext};
+use crate::storage::record::AgentVersion;
+
+#[derive(Clone)]
+pub struct LinkedAgent {
+    pub wasm: Wasm,
+    pub grants: Grants,
+    pub readable_tiers: Vec<Tier>,
+    pub uses_model: bool,
+    /// Whether the host offers it memory as tools, in place of its imports.
+    pub memory_tools: bool,
+    /// The embedder's capabilities that it imports, and whose calls the journal does not see.
+    pub unjournalled: Vec<String>,
+    pre: Arc<Prepared<IsAgentPre<GuestState>>>,
+}
+
+pub struct AgentInstance {
+    run: Arc<RunContext>,
+    store: Store<GuestState>,
+    exports: IsAgent,
+    /// Dropped after the store.
+    _slot: Slot,
+}
+
+impl Sandbox {
+    pub async fn link_agent(&self, wasm: Wasm, grants: Grants) -> Result<LinkedAgent, RunError> {
+        let compiled: Compiled = self.compile(wasm).await?;
+        let pre = Arc::new(self.link(&compiled, Role::Agent, IsAgentPre::new, &grants)?);
+        let needed = self.needed_grants(&compiled);
+        let uses_model = needed.contains(&"model");
+        let unjournalled = grants
+            .capabilities(&self.capabilities)
+            .filter(|it| !it.is_journalled && needed.contains(&it.name.as_str()));
+        let unjournalled = unjournalled.map(|it| it.name.clone()).collect();
+        let readable_tiers = grants.readable_tiers(&self.capabilities);
+        Ok(LinkedAgent {
+            wasm: compiled.wasm,
+            grants,
+            readable_tiers,
+            uses_model,
+            memory_tools: false,
+            unjournalled,
+            pre,
+        })
+    }
+}
+
+impl LinkedAgent {
+    pub fn version(&self) -> AgentVersion {
+        let (name, grants) = (self.wasm.name.clone(), self.grants.names());
+        AgentVersion { name, grants, memory_tools: self.memory_tools }
+    }
+
+    pub async fn instantiate(
+        &self,
+        run: &Arc<RunContext>,
+        seed: [u8; 32],
+    ) -> Result<AgentInstance, Fault> {
+        let journal = &run.journal;
+        let caller = Caller {
+            run: run.clone(),
+            call: 0,
+            untrusted: false,
+            component: self.wasm.digest.clone(),
+        };
+        let state = GuestState::new(Reach::Agent { caller, seed }, &journal.budget.limits)
+            .map_err(|cause| Fault::new(cause, &journal.budget.limits))?;
+        let (pre, slot) = self.pre.lease(&journal.budget.limits).await;
+        let mut store = new_store(pre.engine(), state, &journal.budget.limits);
+        let exports = metered(
+            &journal.budget.limits,
+            |cpu| journal.budget.charge(cpu),
+            pre.instantiate_async(&mut store),
+        )
+        .await?;
+        Ok(AgentInstance { run: run.clone(), store, exports, _slot: slot })
+    }
+}
+
+impl AgentInstance {
+    pub async fn decide(&mut self, context: &Context) -> Result<Decision, Fault> {
+        let (journal, output) = (&self.run.journal, self.store.data().output.clone());
+        let deciding = self.exports.bulkhead_agent_agent().call_decide(&mut self.store, context);
+        let decision =
+            metered(&journal.budget.limits, |cpu| journal.budget.charge(cpu), deciding).await;
+        output.record(journal, 0);
+        decision
+    }
+}

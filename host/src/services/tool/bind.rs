@@ -1,0 +1,117 @@
+//! Arguments that the host fills from the run. An agent neither sees them nor can set them.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use crate::base::manifest::Binding;
+use crate::storage::record::{Bound, Identity};
+
+/// Each bound name, with the tool's own schema for it. A tool that has no such argument gets none.
+#[derive(Clone)]
+pub struct Bindings(Vec<(String, Binding, Option<Value>)>);
+
+impl Bindings {
+    pub(super) fn new(bind: &BTreeMap<String, Binding>, parameters: &Value) -> Self {
+        let declared = |name: &String| parameters["properties"].get(name).cloned();
+        Self(bind.iter().map(|(name, binding)| (name.clone(), *binding, declared(name))).collect())
+    }
+
+    /// The schema as an agent is told of it.
+    pub(super) fn hide_in(&self, parameters: &Value) -> Value {
+        let (mut shown, is_free) =
+            (parameters.clone(), |name: &str| self.0.iter().all(|it| it.0 != name));
+        if let Some(Value::Object(properties)) = shown.get_mut("properties") {
+            properties.retain(|name, _| is_free(name));
+        }
+        if let Some(Value::Array(required)) = shown.get_mut("required") {
+            required.retain(|name| name.as_str().is_none_or(is_free));
+        }
+        shown
+    }
+
+    pub fn fill(&self, run_id: &str, identity: &Identity) -> Result<Bound, String> {
+        let fill = |(name, binding, schema): &(String, Binding, Option<Value>)| {
+            let Some(schema) = schema else { return Ok((name.clone(), Value::Null)) };
+            let text = match binding {
+                Binding::User => identity.user.as_deref(),
+                Binding::Tenant => Some(identity.tenant.as_str()),
+                Binding::Thread => identity.thread.as_deref(),
+                Binding::Task => Some(identity.task.as_str()),
+                Binding::RunId => Some(run_id),
+            };
+            let text = text.ok_or_else(|| {
+                format!("its `{name}` is bound to {binding}, and this run has none")
+            })?;
+            // Only as it would be printed, or the users `7` and `07` would be one customer.
+            let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
+            let number = number.filter(|_| {
+                !takes(schema, "string") && (takes(schema, "integer") || takes(schema, "number"))
+            });
+            Ok((name.clone(), number.map_or_else(|| text.into(), Value::from)))
+        };
+        self.0.iter().map(fill).collect::<Result<_, _>>().map(Bound)
+    }
+}
+
+/// Whether the schema names this type, alone or as one of several.
+fn takes(schema: &Value, name: &str) -> bool {
+    let each = |key: &str| schema[key].as_array().into_iter().flatten();
+    schema["type"] == name
+        || each("type").any(|it| it == name)
+        || each("anyOf").chain(each("oneOf")).any(|it| takes(it, name))
+}
+
+impl Bound {
+    /// Only an object has a place for the bound values.
+    pub(crate) fn check(&self, arguments: &Value) -> Result<(), String> {
+        let has_a_place = self.is_empty() || arguments.is_object();
+        has_a_place.then_some(()).ok_or_else(|| "they must be an object".to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn bound(user: &str, parameters: &Value) -> Bound {
+        let bindings = Bindings::new(&[("customer".to_owned(), Binding::User)].into(), parameters);
+        let (tenant, task) = (String::new(), String::new());
+        let identity = Identity {
+            tenant,
+            task,
+            user: Some(user.to_owned()),
+            thread: None,
+            scopes: Vec::new(),
+        };
+        bindings.fill("", &identity).unwrap()
+    }
+
+    #[test]
+    fn no_spelling_of_a_bound_name_gets_through() {
+        let given = json!({ "customer": "bob", "CUSTOMER": "bob", "cuſtomer": "bob", "id": 1 });
+        let declared = json!({ "properties": { "customer": {} } });
+        assert_eq!(*bound("ana", &declared).apply(&given), json!({ "id": 1, "customer": "ana" }));
+        assert_eq!(*bound("ana", &json!({})).apply(&given), json!({ "id": 1 }));
+        assert!(bound("ana", &declared).check(&json!([{ "customer": "bob" }])).is_err());
+    }
+
+    #[test]
+    fn an_id_becomes_a_number_only_where_that_loses_nothing() {
+        let schema = json!({ "properties": { "customer": { "type": "integer" } } });
+        assert_eq!(bound("7", &schema).0["customer"], 7);
+        assert_eq!(bound("07", &schema).0["customer"], "07");
+        for (customer, expected) in [
+            (json!({ "anyOf": [{ "type": "integer" }, { "type": "null" }] }), json!(7)),
+            (json!({ "type": ["null", "integer"] }), json!(7)),
+            (json!({ "type": ["string", "integer"] }), json!("7")),
+        ] {
+            assert_eq!(
+                bound("7", &json!({ "properties": { "customer": customer } })).0["customer"],
+                expected
+            );
+        }
+    }
+}

@@ -1,0 +1,193 @@
+//! An MCP server's process: a minimal environment, and no life beyond the host's.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
+use tokio::sync::watch;
+use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
+
+use crate::base::error::Result;
+use crate::base::manifest::{Manifest, ToolSection};
+use crate::base::secret::{Credentials, Exposed};
+
+/// What the official SDKs pass on, and the locale and the temporary folder.
+const INHERITED: &[&str] = &[
+    "HOME",
+    "LANG",
+    "LOGNAME",
+    "PATH",
+    "SHELL",
+    "TERM",
+    "TMPDIR",
+    "USER",
+    "APPDATA",
+    "LOCALAPPDATA",
+    "PATHEXT",
+    "SYSTEMROOT",
+    "TEMP",
+    "USERPROFILE",
+];
+/// Lines are kept whole or not at all, since half of a secret is no longer scrubbed.
+const KEPT_LINES: usize = 8;
+const MAX_LINE_BYTES: usize = 1000;
+/// How long to wait for what a dying server is still printing.
+const LAST_WORDS: Duration = Duration::from_millis(200);
+
+pub struct Launch {
+    program: PathBuf,
+    arguments: Vec<String>,
+    folder: PathBuf,
+    settings: Vec<(String, OsString)>,
+    credentials: Vec<Exposed>,
+}
+
+pub struct Process {
+    server: Child,
+    printed: watch::Receiver<VecDeque<String>>,
+    #[cfg(unix)]
+    _group: Group,
+}
+
+impl Launch {
+    pub fn new(
+        command: &[String],
+        section: &ToolSection,
+        manifest: &Manifest,
+        credentials: &Credentials,
+    ) -> Result<Self> {
+        let folder = manifest.resolve(Path::new("."));
+        let folder = std::path::absolute(&folder).unwrap_or(folder);
+        let program = Path::new(&command[0]);
+        let is_a_credential =
+            |name: &str| manifest.secret_variables().any(|it| it.as_str() == name);
+        let inherited = INHERITED.iter().filter(|name| !is_a_credential(name));
+        let inherited =
+            inherited.filter_map(|name| Some(((*name).to_owned(), std::env::var_os(name)?)));
+        let set =
+            section.set_env.iter().map(|(name, value)| (name.as_str().to_owned(), value.into()));
+        Ok(Self {
+            program: if program.components().count() > 1 {
+                folder.join(program)
+            } else {
+                program.to_owned()
+            },
+            arguments: command[1..].to_vec(),
+            folder,
+            settings: inherited.chain(set).collect(),
+            credentials: section
+                .env
+                .iter()
+                .map(|name| credentials.for_process(name, &command[0]))
+                .collect::<Result<_>>()?,
+        })
+    }
+
+    pub fn start(&self) -> io::Result<(Process, ChildStdout, ChildStdin)> {
+        let mut command = Command::new(&self.program);
+        command
+            .args(&self.arguments)
+            .current_dir(&self.folder)
+            .env_clear()
+            .envs(self.settings.iter().cloned());
+        for credential in &self.credentials {
+            credential.give_to(command.as_std_mut());
+        }
+        #[cfg(unix)]
+        command.process_group(0);
+        let mut server = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()?;
+        #[cfg(unix)]
+        let group = Group::of(&server)?;
+        let (Some(input), Some(output), Some(errors)) =
+            (server.stdin.take(), server.stdout.take(), server.stderr.take())
+        else {
+            return Err(io::Error::other("it has no pipes"));
+        };
+        let (keep, printed) = watch::channel(VecDeque::new());
+        tokio::spawn(keep_the_end(errors, keep));
+        let process = Process {
+            server,
+            printed,
+            #[cfg(unix)]
+            _group: group,
+        };
+        Ok((process, output, input))
+    }
+}
+
+/// Reads all of it, or a server that logs much would block on a full pipe.
+async fn keep_the_end(errors: ChildStderr, keep: watch::Sender<VecDeque<String>>) {
+    let codec = AnyDelimiterCodec::new_with_max_length(b"\n".to_vec(), Vec::new(), MAX_LINE_BYTES);
+    let (mut lines, mut was_too_long) = (FramedRead::new(errors, codec), false);
+    loop {
+        match lines.next().await {
+            Some(Ok(line)) => keep.send_modify(|kept| {
+                kept.push_back(String::from_utf8_lossy(&line).trim().to_owned());
+                kept.drain(..kept.len().saturating_sub(KEPT_LINES));
+            }),
+            Some(Err(tokio_util::codec::AnyDelimiterCodecError::MaxChunkLengthExceeded)) => {
+                was_too_long = true;
+            }
+            // The stream reports an end after each error, and then goes on.
+            None if std::mem::take(&mut was_too_long) => {}
+            Some(Err(_)) | None => return,
+        }
+    }
+}
+
+impl Process {
+    pub async fn last_words(&self) -> String {
+        let mut printed = self.printed.clone();
+        let _ = tokio::time::timeout(LAST_WORDS, printed.wait_for(|_| false)).await;
+        let lines = self.printed.borrow();
+        lines
+            .iter()
+            .map(String::as_str)
+            .filter(|line| !line.is_empty())
+            .collect::<Vec<_>>()
+            .join(" / ")
+    }
+
+    pub async fn ended(&mut self) {
+        let _ = self.server.wait().await;
+    }
+}
+
+/// The server's process group, so that what a launcher such as `npx` starts ends too. A watcher in it waits
+/// on a pipe from the host, and so kills the group even when the host itself is killed.
+#[cfg(unix)]
+struct Group {
+    id: rustix::process::Pid,
+    _watcher: Child,
+}
+
+#[cfg(unix)]
+impl Group {
+    fn of(server: &Child) -> io::Result<Self> {
+        let id = server.id().and_then(|id| rustix::process::Pid::from_raw(id.try_into().ok()?));
+        let id = id.ok_or_else(|| io::Error::other("its group has no id"))?;
+        let mut watcher = Command::new("/bin/sh");
+        watcher.args(["-c", "read _; kill -s KILL 0"]).env_clear().process_group(id.as_raw_pid());
+        let watcher =
+            watcher.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        Ok(Self { id, _watcher: watcher })
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Group {
+    /// The watcher has not been reaped, so the id is still this group's.
+    fn drop(&mut self) {
+        let _ = rustix::process::kill_process_group(self.id, rustix::process::Signal::KILL);
+    }
+}

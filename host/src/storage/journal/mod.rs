@@ -1,0 +1,254 @@
+//! All that enters or leaves an agent passes through the journal.
+//!
+//! While its cursor has records, they answer the agent's requests, and what the agent does is checked
+//! against them. When they run out, a run goes live and a replay ends. So starting, continuing and
+//! replaying a run are one mechanism.
+
+mod budget;
+mod cursor;
+mod event;
+mod infer;
+mod progress;
+mod recorder;
+mod stopwatch;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
+
+pub use budget::Budget;
+pub use cursor::Cursor;
+pub use event::{Event, Span, span_id};
+pub use infer::with_inferred;
+pub use progress::{Follower, Observer, Progress, Reporter, nobody};
+pub use recorder::{Effects, Recorder, Writer, masked, originals};
+
+use super::record::{Data, Divergence, Facts, Line, Record, Response, Row};
+use super::store::Batch;
+use crate::base::error::{Error, Result};
+use crate::base::manifest::Breach;
+use crate::base::secret::{Payload, Redactor, Scrubbed};
+use crate::base::types::{EventType, WaitKind};
+
+/// Why the host ends a guest's work. It passes through the guest as a trap, which no guest can catch.
+#[derive(Debug, thiserror::Error)]
+pub enum Halt {
+    #[error(transparent)]
+    Limit(#[from] Breach),
+    #[error("the agent did not repeat what its journal records for step {}", .0.step)]
+    Diverged(Box<Divergence>),
+    #[error(transparent)]
+    Host(#[from] Error),
+}
+
+/// Whether any guest of a run has read untrusted content. Nothing clears it.
+#[derive(Default)]
+pub struct Taint(AtomicBool);
+
+impl Taint {
+    pub fn add(&self, is_untrusted: bool) {
+        self.0.fetch_or(is_untrusted, Ordering::SeqCst);
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
+pub struct Journal {
+    pub run_id: String,
+    pub redactor: Arc<Redactor>,
+    pub budget: Budget,
+    pub taint: Taint,
+    pub reporter: Reporter,
+    /// Held while a write is under way, so that a cancellation leaves none in doubt.
+    pub writing: tokio::sync::Mutex<()>,
+    pub cursor: Mutex<Cursor>,
+    /// A replay has none.
+    recorder: Option<Mutex<Recorder>>,
+}
+
+impl Journal {
+    pub fn new(
+        reporter: Reporter,
+        budget: Budget,
+        cursor: Cursor,
+        recorder: Option<Recorder>,
+        redactor: Arc<Redactor>,
+    ) -> Self {
+        if cursor.is_at_the_end() {
+            budget.go_live();
+        }
+        let (run_id, taint, writing) = (reporter.run_id.clone(), Taint::default(), ().into());
+        let (cursor, recorder) = (cursor.into(), recorder.map(Mutex::new));
+        Self { run_id, redactor, budget, taint, reporter, writing, cursor, recorder }
+    }
+
+    pub fn is_replay(&self) -> bool {
+        self.recorder.is_none()
+    }
+
+    pub fn is_live(&self) -> bool {
+        !self.is_replay() && self.cursor.lock().is_at_the_end()
+    }
+
+    /// Something that a guest did, or that follows from what is recorded. It is checked against the
+    /// next record, or else recorded. Returns it as it is recorded, which is what a person was shown.
+    pub fn witness<T: Data>(&self, call: u32, data: T) -> Result<T, Halt> {
+        let mut record = data.into();
+        if self.cursor.lock().ignores(record.kind(), call) {
+            self.budget.count(&record, 0);
+            return Ok(as_recorded(record, None)?);
+        }
+        if self.is_live() {
+            let clean = self.append(call, &record, None, Effects::default());
+            return Ok(as_recorded(record, Some(&clean))?);
+        }
+        record = self.next(T::KINDS, &record.facts(), &record)?;
+        // A value may have become a secret since.
+        let clean = self.redactor.scrubber().clean(&record);
+        Ok(as_recorded(record, Some(&clean))?)
+    }
+
+    /// Something that enters a guest. The next record answers what was `asked`, or else `live` does, and
+    /// is recorded. Either way the guest gets the same, without known secrets.
+    pub async fn exchange<T: Data>(
+        &self,
+        call: u32,
+        asked: Facts<'_>,
+        live: impl Future<Output = Result<(T, Effects), Halt>>,
+    ) -> Result<T, Halt> {
+        if let Some(recorded) = self.recorded(&asked)? {
+            return Ok(recorded);
+        }
+        let started = Instant::now();
+        let (record, effects) = live.await.map(|(data, effects)| (data.into(), effects))?;
+        let clean = self.append(call, &record, Some(started.elapsed()), effects);
+        Ok(as_recorded(record, Some(&clean))?)
+    }
+
+    /// The next record, which must be a `T` and have these facts. None once the run is live.
+    pub fn recorded<T: Data>(&self, asked: &Facts) -> Result<Option<T>, Halt> {
+        if self.is_live() {
+            return Ok(None);
+        }
+        Ok(Some(as_recorded(self.next(T::KINDS, asked, asked)?, None)?))
+    }
+
+    /// `shown` stands for the agent's side, should the two differ.
+    fn next(
+        &self,
+        kinds: &[EventType],
+        facts: &Facts,
+        shown: &impl serde::Serialize,
+    ) -> Result<Record, Halt> {
+        let (scrubber, mut cursor) = (self.redactor.scrubber(), self.cursor.lock());
+        let Some((record, line)) = cursor.take(kinds, &scrubber.value(facts)) else {
+            return Err(cursor.diverged(kinds[0], scrubber.value(shown)));
+        };
+        self.pass(&mut cursor, &record, &line);
+        Ok(record)
+    }
+
+    /// All that is recorded from inside a tool call.
+    pub fn recorded_call(&self, call: u32) -> Result<Vec<Record>> {
+        let (mut cursor, mut records) = (self.cursor.lock(), Vec::new());
+        while let Some(line) = cursor.take_from_call(call) {
+            let record = line.record()?;
+            self.pass(&mut cursor, &record, &line);
+            records.push(record);
+        }
+        Ok(records)
+    }
+
+    /// What a person has said to a wait.
+    pub fn response(&self, kind: WaitKind, call_id: &str) -> Option<Response> {
+        self.cursor.lock().responses.get(&(kind, call_id.to_owned())).cloned()
+    }
+
+    /// Records what only a live run does, and returns it without known secrets.
+    pub fn record<T: Data>(&self, call: u32, took: Option<Duration>, data: T) -> Result<T> {
+        let record = data.into();
+        let clean = self.append(call, &record, took, Effects::default());
+        as_recorded(record, Some(&clean))
+    }
+
+    /// As [`record`](Self::record), where nothing goes back to a guest.
+    pub fn note(&self, call: u32, took: Option<Duration>, data: impl Into<Record>) {
+        self.append(call, &data.into(), took, Effects::default());
+    }
+
+    fn append(
+        &self,
+        call: u32,
+        record: &Record,
+        took: Option<Duration>,
+        effects: Effects,
+    ) -> Scrubbed {
+        let clean = self.redactor.scrubber().clean(record);
+        if let Some(recorder) = &self.recorder {
+            let mut cursor = self.cursor.lock();
+            let shown = recorder.lock().append((cursor.step, call), record, &clean, took, effects);
+            if cursor::is_sequenced(shown.kind, call) {
+                self.pass(&mut cursor, record, &shown.with(clean.text().clone()));
+            }
+            drop(cursor);
+            self.reporter.event(&shown);
+        }
+        clean
+    }
+
+    /// A record counts the same on each pass through the run.
+    fn pass(&self, cursor: &mut Cursor, record: &Record, original: &Line) {
+        self.budget.count(record, original.data.get().len());
+        self.taint.add(record.is_untrusted());
+        cursor.keep_time(original);
+        if cursor.is_at_the_end() {
+            self.budget.go_live();
+        }
+    }
+
+    /// Stores what has been recorded, so that it survives the death of the process.
+    pub async fn commit(&self) -> Result<()> {
+        self.commit_with(None, |_| ()).await
+    }
+
+    /// Stores what has been recorded, so that it survives a power cut.
+    pub async fn sync(&self) -> Result<()> {
+        self.commit_with(None, |batch| batch.sync = true).await
+    }
+
+    /// `finish` may give the batch a stop, which gives up the lease. `stop` ends the wait for the store sooner.
+    pub async fn commit_with(
+        &self,
+        stop: Option<CancellationToken>,
+        finish: impl FnOnce(&mut Batch),
+    ) -> Result<()> {
+        let Some(recorder) = &self.recorder else { return Ok(()) };
+        // Queued under the lock, so that batches reach the store in order.
+        let stored = recorder.lock().commit(&self.budget, stop, finish);
+        stored.await
+    }
+
+    /// All of the run's records, from every stretch of it.
+    pub fn rows(&self) -> Vec<Row<Payload>> {
+        self.recorder.as_ref().map(|it| it.lock().writer.rows.clone()).unwrap_or_default()
+    }
+}
+
+/// The record's data, read again if scrubbing has changed it.
+pub fn as_recorded<T: Data>(record: Record, clean: Option<&Scrubbed>) -> Result<T> {
+    let kind = record.kind();
+    let record = match clean.filter(|it| it.has_changed) {
+        Some(clean) => Record::parse(kind, clean.text()).ok(),
+        None => Some(record),
+    };
+    record.and_then(T::of).ok_or_else(|| {
+        Error::Input(format!(
+            "a {kind} record of the run is damaged: a credential is in its fields"
+        ))
+    })
+}

@@ -1,0 +1,110 @@
+//! What a host tells its front end while it works.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use super::event::Event;
+use crate::base::secret::Scrubber;
+use crate::storage::record::Line;
+
+/// One thing that has just happened, or is about to take time.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub enum Progress<'a> {
+    /// A run has started or is being continued, and the store knows it.
+    #[non_exhaustive]
+    Run { run_id: &'a str },
+    /// A run has recorded this event. Its data is masked.
+    Event(&'a Event),
+    /// A piece of the model's text, without known secrets. Only a run's own observer gets these. A
+    /// new `reply` starts the text afresh, and the last reply of a run is its answer.
+    #[non_exhaustive]
+    Text { run_id: &'a str, reply: u32, text: &'a str },
+    /// A wait has begun, such as "compiling agent.wasm". It lasts until the next report.
+    Waiting(&'a str),
+    /// This much of a long piece of work is done, such as "evaluating".
+    #[non_exhaustive]
+    Counted { what: &'a str, done: usize, total: usize },
+    /// The operator should know this, though the work goes on.
+    Warning(&'a str),
+}
+
+/// Called on the thread that is doing the work, so it should return quickly.
+pub type Observer = Arc<dyn Fn(Progress<'_>) + Send + Sync>;
+
+pub fn nobody() -> Observer {
+    Arc::new(|_| ())
+}
+
+/// One run's own observer. The default is nobody.
+#[derive(Clone, Default)]
+pub struct Follower {
+    pub(crate) observer: Option<Observer>,
+    wants_text: bool,
+}
+
+impl Follower {
+    pub fn new(observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
+        Self { observer: Some(Arc::new(observer)), wants_text: true }
+    }
+
+    /// Whether it takes the model's text as it comes, for which the model is asked for a stream. Default: yes.
+    pub fn with_text(self, wants_text: bool) -> Self {
+        Self { wants_text, ..self }
+    }
+}
+
+impl std::fmt::Debug for Follower {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(if self.observer.is_some() { "an observer" } else { "none" })
+    }
+}
+
+/// Tells the host's observer, and a run's own, of that run.
+pub struct Reporter {
+    pub(super) run_id: String,
+    of_host: Option<Observer>,
+    own: Follower,
+    scrubber: Arc<Scrubber>,
+    replies_streamed: AtomicU32,
+}
+
+impl Reporter {
+    pub fn new(
+        run_id: &str,
+        of_host: Option<Observer>,
+        own: Follower,
+        scrubber: Arc<Scrubber>,
+    ) -> Self {
+        Self { run_id: run_id.to_owned(), of_host, own, scrubber, replies_streamed: 0.into() }
+    }
+
+    fn observers(&self) -> impl Iterator<Item = &Observer> {
+        self.of_host.iter().chain(&self.own.observer)
+    }
+
+    pub fn accepted(&self) {
+        self.observers().for_each(|tell| tell(Progress::Run { run_id: &self.run_id }));
+    }
+
+    pub fn event(&self, shown: &Line) {
+        if let Some(event) = self.observers().next().and_then(|_| Event::of(&self.run_id, shown)) {
+            self.observers().for_each(|tell| tell(Progress::Event(&event)));
+        }
+    }
+
+    pub fn waiting_for(&self, what: &str) {
+        self.observers().for_each(|tell| tell(Progress::Waiting(&self.scrubber.text(what))));
+    }
+
+    /// Where to send the text of the agent's next model reply, if anyone wants it as it comes.
+    pub fn text_sink(&self, call: u32) -> Option<impl Fn(&str) + Send + Sync> {
+        let tell = self.own.observer.as_ref().filter(|_| self.own.wants_text && call == 0)?;
+        let reply = self.replies_streamed.fetch_add(1, Ordering::SeqCst) + 1;
+        Some(move |text: &str| {
+            if !text.is_empty() {
+                tell(Progress::Text { run_id: &self.run_id, reply, text });
+            }
+        })
+    }
+}

@@ -1,0 +1,139 @@
+//! A run's first record: all that its agent's behaviour depends on, besides the records after it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::base::manifest::Limits;
+use crate::base::types::{Scope, ToolSpec};
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Start {
+    /// The version of the [rules](super::facts) by which it is caught up with.
+    #[serde(default = "first_encoding")]
+    pub encoding: u32,
+    pub goal: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub eval_case: Option<String>,
+    /// The manifest's path, as it was given.
+    pub manifest: Option<String>,
+    /// Where that is, whatever the working directory: from the store's parent folder if it is inside
+    /// that, so that a project can be moved or copied with its store. Format 1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest_location: Option<String>,
+    /// Of its text, by which a project is known in a new folder. Format 1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub manifest_digest: Option<String>,
+    pub instructions: String,
+    #[serde(flatten)]
+    pub identity: Identity,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub labels: BTreeMap<String, String>,
+    /// The W3C trace context of whatever started the run.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+    /// For a run that has no agent. `agent` then names the caller, and gives its grants.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub call: Option<LoneCall>,
+    /// Whether its caller had read untrusted content before it began.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub untrusted: bool,
+    pub agent: AgentVersion,
+    /// Those that the agent is told of.
+    pub tools: Arc<[ToolSpec]>,
+    pub packet: PacketSize,
+    pub context_tokens: u32,
+    pub limits: Limits,
+    /// The agent's random numbers follow from this.
+    pub seed: String,
+    pub versions: Versions,
+}
+
+fn first_encoding() -> u32 {
+    1
+}
+
+/// What can be read of any first record: a masked one, an erased run's or a transcript's.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Heading {
+    pub goal: String,
+    pub tenant: String,
+    pub user: Option<String>,
+    pub thread: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub eval_case: Option<String>,
+    pub manifest: Option<String>,
+    pub manifest_location: Option<String>,
+    pub manifest_digest: Option<String>,
+    pub traceparent: Option<String>,
+    #[serde(deserialize_with = "super::or_default")]
+    pub agent: AgentVersion,
+    pub versions: Value,
+    pub erased: bool,
+}
+
+/// Who a run acts for.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Identity {
+    pub tenant: String,
+    pub task: String,
+    pub user: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<String>,
+    pub scopes: Vec<Scope>,
+}
+
+/// How much memory a packet may carry.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct PacketSize {
+    pub entries: u16,
+    pub tokens: usize,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct LoneCall {
+    pub tool: String,
+    /// As the caller sent them.
+    pub arguments: String,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AgentVersion {
+    pub name: String,
+    pub grants: Vec<String>,
+    /// Whether it reaches memory through the host's tools, and so under policy.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub memory_tools: bool,
+}
+
+/// What a run ran against. All but `bulkhead` and `model` are BLAKE3 digests.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Versions {
+    pub bulkhead: String,
+    pub agent: String,
+    pub instructions: String,
+    #[serde(flatten)]
+    pub tools: Arc<ToolVersions>,
+    pub model: Option<Value>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ToolVersions {
+    /// Each tool's component, by the tool's name.
+    pub tools: BTreeMap<String, String>,
+    pub tool_schemas: String,
+    pub policy: String,
+}
+
+impl Start {
+    pub fn random_seed(&self) -> [u8; 32] {
+        blake3::hash(self.seed.as_bytes()).into()
+    }
+}

@@ -1,0 +1,97 @@
+//! What an entry is.
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use crate::base::names::named_enum;
+use crate::base::types::{Scope, Tier};
+
+/// One thing remembered.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Entry {
+    /// Unique within its tenant.
+    pub id: String,
+    pub scope: Scope,
+    pub text: String,
+    pub tier: Tier,
+    /// The task or user that it belongs to. With none, the whole tenant can see it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub owner: Option<String>,
+    /// Entries of one thread lend each other their words in a search.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thread: Option<String>,
+    pub created_at: Timestamp,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<Timestamp>,
+    pub origin: EntryOrigin,
+    pub state: EntryState,
+    /// The id of its correction.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub superseded_by: Option<String>,
+}
+
+named_enum! {
+    /// Whether runs see an entry. They see only live ones.
+    #[derive(Default)]
+    #[non_exhaustive]
+    pub enum EntryState as "state" {
+        #[default]
+        Live = "live",
+        /// Written by a run that had read untrusted content, and waiting for review.
+        Quarantined = "quarantined",
+        /// Corrected by another entry.
+        Superseded = "superseded",
+        /// Rejected in review, or rolled back.
+        Withdrawn = "withdrawn",
+    }
+}
+
+/// Where an entry came from.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "camelCase", rename_all_fields = "camelCase")]
+#[non_exhaustive]
+pub enum EntryOrigin {
+    Seed,
+    Import,
+    #[non_exhaustive]
+    Run {
+        run_id: String,
+        /// The digest of the component that wrote it.
+        component: String,
+        /// Whether the run had read untrusted content by then.
+        untrusted: bool,
+    },
+    #[non_exhaustive]
+    Correction {
+        /// The id of the entry that it supersedes.
+        of: String,
+    },
+}
+
+/// An entry, and where it is kept.
+#[derive(Clone)]
+pub struct Kept {
+    pub key: i64,
+    pub(super) partition: i64,
+    pub(super) tenant: String,
+    pub entry: Entry,
+}
+
+impl Entry {
+    /// The id of the run that wrote it.
+    pub fn writer(&self) -> Option<&str> {
+        match &self.origin {
+            EntryOrigin::Run { run_id, .. } => Some(run_id),
+            _ => None,
+        }
+    }
+
+    /// Whether a run that reads this has read untrusted content. A lasting entry of untrusted origin
+    /// is live only once a person has vouched for it.
+    pub(crate) fn is_untrusted(&self) -> bool {
+        self.tier == Tier::Working
+            && matches!(self.origin, EntryOrigin::Run { untrusted: true, .. })
+    }
+}

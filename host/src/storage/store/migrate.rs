@@ -1,0 +1,44 @@
+//! Bringing a store's format up to date. Each step is one transaction.
+
+use rusqlite::{Connection, Transaction};
+use rusqlite_migration::{HookResult, M, Migrations};
+
+use super::digests::Secret;
+use super::entries;
+
+pub const FORMAT: u32 = 2;
+
+pub fn to_latest(db: &mut Connection) -> rusqlite_migration::Result<()> {
+    let steps = vec![
+        M::up(include_str!("format1.sql")),
+        M::up_with_hook(include_str!("format2.sql"), finish_format_2),
+    ];
+    Migrations::new(steps).to_latest(db)
+}
+
+fn finish_format_2(tx: &Transaction) -> HookResult {
+    Secret::create(tx)?.serve_on(tx)?;
+    tx.execute_batch(
+        "UPDATE runs SET tenant_key = keyed(tenant_key), user_key = keyed(user_key), thread_key = keyed(thread_key),
+            request_key = keyed(request_key), request = keyed(request);
+         UPDATE entries SET author = keyed(author) WHERE author IS NOT NULL;
+         UPDATE departed SET name = keyed(name)",
+    )?;
+    // Format 1 folded case and accents otherwise, outside ASCII.
+    if tx.prepare("SELECT 1 FROM entries WHERE length(text) != octet_length(text)")?.exists([])? {
+        tx.execute_batch(
+            "INSERT INTO entry_words (entry_words) VALUES ('delete-all'); UPDATE partitions SET entries = 0, words = 0",
+        )?;
+        entries::index_all(tx, "1", [])?;
+        tx.execute("INSERT INTO entry_words (entry_words) VALUES ('optimize')", [])?;
+    }
+    Ok(())
+}
+
+/// Format 1 left stale bytes in its pages' free space, and only writing the file anew clears them.
+pub fn wipe_old_pages(db: &Connection) -> rusqlite::Result<()> {
+    if db.prepare("SELECT 1 FROM settings WHERE name = 'needs_vacuum'")?.exists([])? {
+        db.execute_batch("VACUUM; DELETE FROM settings WHERE name = 'needs_vacuum'")?;
+    }
+    Ok(())
+}
