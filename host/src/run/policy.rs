@@ -8,10 +8,9 @@ use serde_json::{Value, json};
 
 use super::condition::Condition;
 use crate::base::error::Result;
-use crate::base::json;
 use crate::base::manifest::{Either, Manifest, Unknown};
-use crate::base::names;
 use crate::base::types::{SideEffect, Verdict};
+use crate::base::{json, names};
 use crate::services::tool::{Kind, MEMORY_TOOLS, MEMORY_WRITE, Tool, Toolbox};
 
 #[derive(Clone)]

@@ -24,8 +24,7 @@ pub use tools::{
 };
 
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::files;
-use crate::base::names;
+use crate::base::{files, names};
 
 const MAX_MIB: usize = 4;
 

@@ -10,8 +10,7 @@ use serde_json::Value;
 
 use super::case::Case;
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::files;
-use crate::base::names;
+use crate::base::{files, names};
 
 const MAX_FILE_MIB: usize = 256;
 

@@ -12,9 +12,8 @@ use super::gate::EvalOptions;
 use super::history;
 use super::report::CaseResult;
 use crate::base::error::{Result, bad_input};
-use crate::base::files;
-use crate::base::json;
 use crate::base::types::{StopReason, ToolStatus};
+use crate::base::{files, json};
 use crate::library::host::{AgentOptions, Host};
 use crate::run::Recording;
 use crate::storage::record::{

@@ -9,10 +9,9 @@ use serde_json::{Value, json};
 use super::case::Severity;
 use super::plan::Plan;
 use crate::base::error::Result;
-use crate::base::files;
-use crate::base::json;
 use crate::base::names::named_enum;
 use crate::base::types::StopReason;
+use crate::base::{files, json};
 use crate::storage::record::Usage;
 
 named_enum! {

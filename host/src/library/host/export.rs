@@ -6,8 +6,7 @@ use serde::Serialize;
 
 use super::Host;
 use crate::base::error::{Result, bad_input};
-use crate::base::files;
-use crate::base::json;
+use crate::base::{files, json};
 use crate::run::{Bundle, Recording, Run};
 use crate::storage::journal;
 use crate::storage::store::StoredRun;

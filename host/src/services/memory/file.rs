@@ -12,10 +12,9 @@ use serde_json::value::RawValue;
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::files::{self, MIB};
 use crate::base::manifest::{Limit, Limits};
-use crate::base::names;
 use crate::base::secret::Scrubber;
-use crate::base::time;
 use crate::base::types::{Scope, Tier};
+use crate::base::{names, time};
 use crate::storage::journal::{Observer, Progress};
 use crate::storage::store::{Entry, EntryOrigin, EntryState, Incoming};
 

@@ -8,11 +8,10 @@ use std::sync::Arc;
 use super::file::EntryFile;
 use super::{Embedder, Reader, WrittenEntry, new_id, now};
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::files;
-use crate::base::json;
 use crate::base::manifest::{Limit, Limits};
 use crate::base::secret::Scrubber;
 use crate::base::types::{Scope, Tier};
+use crate::base::{files, json};
 use crate::storage::journal::Observer;
 use crate::storage::store::{
     Entry, EntryOrigin, EntryState, Expiry, Forget, Forgotten, Imported, OnConflict, Provenance,

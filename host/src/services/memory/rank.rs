@@ -5,8 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use crate::base::error::Result;
 use crate::base::files;
-use crate::storage::store::tokenizer;
-use crate::storage::store::{Entry, Kept, Postings, Selection, Store};
+use crate::storage::store::{Entry, Kept, Postings, Selection, Store, tokenizer};
 
 const K1: f64 = 1.2;
 const B: f64 = 0.5;

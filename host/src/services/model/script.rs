@@ -6,8 +6,7 @@ use serde_json::{Map, Value};
 
 use super::{Chat, wire};
 use crate::base::error::{Result, bad_input};
-use crate::base::files;
-use crate::base::json;
+use crate::base::{files, json};
 use crate::storage::record::{Completion, Finish, ModelError, ModelOutcome, Reply, Usage};
 
 pub const NAME: &str = "script";

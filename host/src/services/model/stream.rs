@@ -7,10 +7,9 @@ use futures_util::StreamExt;
 use http::{HeaderMap, StatusCode};
 use serde_json::{Map, Value, json};
 
-use super::MAX_REPLY_BYTES;
 use super::calls::Calls;
 use super::merge::merge;
-use super::wire;
+use super::{MAX_REPLY_BYTES, wire};
 use crate::base::json::{parse_untrusted, with_lone_halves};
 use crate::base::net::{self, Arriving, NetError, Response};
 use crate::base::secret::{Scrubber, StreamScrubber};

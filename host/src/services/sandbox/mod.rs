@@ -25,10 +25,8 @@ pub use tool::LinkedTool;
 
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::run_error::RunError;
+use crate::base::{files, json};
 use crate::services::capability::{Capabilities, Grants, GuestState};
-
-use crate::base::files;
-use crate::base::json;
 use crate::storage::journal::{Observer, Progress};
 use pool::{Pool, Prepared};
 use runtime::Runtime;

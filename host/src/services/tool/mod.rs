@@ -28,8 +28,7 @@ use crate::base::secret::{Credentials, Scrubber};
 use crate::base::types::ToolSpec;
 use crate::services::capability::{Grants, Protected, RunContext};
 use crate::services::sandbox::Sandbox;
-use crate::storage::journal::Observer;
-use crate::storage::journal::{Halt, Journal};
+use crate::storage::journal::{Halt, Journal, Observer};
 
 use bind::Bindings;
 use source::Source;

@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use super::{Bindings, Kind, Runner, Schema, Tool};
-use crate::base::json;
 use crate::base::manifest::{Either, ToolSection};
-use crate::base::names;
 use crate::base::types::{SideEffect, ToolSpec};
+use crate::base::{json, names};
 
 /// The tools that one runner offers, in its own words.
 #[allow(clippy::struct_excessive_bools, reason = "facts that don't depend on each other")]

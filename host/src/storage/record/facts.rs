@@ -30,7 +30,11 @@ pub enum Facts<'a> {
         kind: &'static str,
         text: &'a str,
     },
-    Calls(Vec<(&'a str, &'a Value, Option<&'a str>)>),
+    Calls(Vec<([&'a str; 2], &'a Value, Option<&'a str>)>),
+    Question {
+        call_id: &'a str,
+        question: &'a str,
+    },
     Call {
         call_id: &'a str,
     },
@@ -80,14 +84,17 @@ impl Record {
             Self::Decision(Decision::Answer { answer }) => {
                 Facts::Said { kind: "answer", text: answer }
             }
-            Self::Decision(Decision::Ask { question, .. }) => {
-                Facts::Said { kind: "ask", text: question }
+            Self::Decision(Decision::Ask { call_id, question }) => {
+                Facts::Question { call_id, question }
             }
             Self::Decision(Decision::Stop { stop_reason, why }) => {
                 Facts::Said { kind: stop_reason.as_str(), text: why }
             }
             Self::Decision(Decision::Call { calls }) => Facts::Calls(
-                calls.iter().map(|it| (&*it.tool, &it.arguments, it.unparsed.as_deref())).collect(),
+                calls
+                    .iter()
+                    .map(|it| ([&*it.id, &it.tool], &it.arguments, it.unparsed.as_deref()))
+                    .collect(),
             ),
             Self::Ruling(it) => Facts::Call { call_id: &it.call_id },
             Self::ToolResult(it) => Facts::Call { call_id: &it.call_id },

@@ -6,9 +6,8 @@ use jiff::Timestamp;
 use rusqlite::{Connection, params};
 
 use super::columns::micros;
-use super::departures;
 use super::jobs::Weight;
-use super::{Counts, Entry, Owner, Spent, StoreError, entries};
+use super::{Counts, Entry, Owner, Spent, StoreError, departures, entries};
 use crate::base::error::{Error, Result};
 use crate::base::secret::{Payload, Redacted};
 use crate::base::types::StopReason;
@@ -101,7 +100,7 @@ pub(super) fn no_longer_held() -> Error {
     )
 }
 
-pub(super) fn insert(tx: &Connection, run: &NewRun, holder: &str) -> Result<i64, StoreError> {
+pub(super) fn insert(tx: &Connection, run: &NewRun, process: &str) -> Result<i64, StoreError> {
     let mut insert = tx.prepare_cached(
         "INSERT INTO runs (id, component, eval_case, agent, goal, tenant, task, user, thread, labels,
              tenant_key, user_key, thread_key, request_key, request, served, started_us, holder)
@@ -130,7 +129,7 @@ pub(super) fn insert(tx: &Connection, run: &NewRun, holder: &str) -> Result<i64,
         run.request.map(|it| it.asked),
         run.served,
         run.started_at.as_microsecond(),
-        holder
+        process
     ])?;
     if inserted == 0 {
         return Err(Error::Conflict("a run has this idempotency key already".to_owned()).into());
@@ -141,7 +140,7 @@ pub(super) fn insert(tx: &Connection, run: &NewRun, holder: &str) -> Result<i64,
 pub(super) fn write(
     tx: &Connection,
     run: i64,
-    holder: &str,
+    process: &str,
     batch: &Batch,
 ) -> Result<(), StoreError> {
     let (last, counts) = (batch.records.last(), &batch.counts);
@@ -154,7 +153,7 @@ pub(super) fn write(
         )?
         .execute(params![
             run,
-            holder,
+            process,
             batch.after,
             last.map(|record| record.seq),
             last.map(|record| record.step),

@@ -37,7 +37,7 @@ impl Store {
     pub async fn delete_run(&self, id: &str) -> Result<()> {
         let (id, folder) = (id.to_owned(), self.0.folder.clone());
         self.erase(false, move |tx| {
-            let dead = json::to_value(&runs::dead_holders(tx, &folder)?).to_string();
+            let dead = json::to_value(&runs::dead_processes(tx, &folder)?).to_string();
             let sql = &format!("DELETE FROM runs WHERE id = ?1 AND {IS_IDLE}");
             if tx.execute(sql, (&id, dead))? == 0 {
                 return Err(bad_input!("run {id} is still going on. Stop it first").into());
@@ -72,7 +72,7 @@ impl Store {
 
         let folder = self.0.folder.clone();
         let dead = self
-            .read(move |db| Ok(json::to_value(&runs::dead_holders(db, &folder)?).to_string()))
+            .read(move |db| Ok(json::to_value(&runs::dead_processes(db, &folder)?).to_string()))
             .await?;
         let (run_values, entry_values) = ((runs_before, dead), (Some(now), cut_offs));
         let kept_waiting = self.keys("runs", &waiting_runs, run_values.clone()).await?.len();

@@ -8,10 +8,9 @@ use serde::Serialize;
 
 use super::departures::{Forget, author_digest, departed, was_forgotten};
 use super::digests::Secret;
-use super::entries;
 use super::entry::Kept;
 use super::listing::WAITS;
-use super::{Entry, Owner, Store, history};
+use super::{Entry, Owner, Store, entries, history};
 use crate::base::error::Result;
 use crate::base::json;
 
@@ -252,15 +251,15 @@ fn forget_entries(
 ) -> rusqlite::Result<Forgotten> {
     let entries = doomed.iter().map(|it| it.entry.id.clone()).collect();
     let mut report = Forgotten { dry_run, entries, ..Forgotten::default() };
-    let mut holders = holding_the_text(tx, doomed)?;
-    holders.extend(departed);
+    let mut readers = holding_the_text(tx, doomed)?;
+    readers.extend(departed);
     // A turn's packet has a copy of the turns before it.
     let later_turns = "SELECT later.id FROM (SELECT min(key) AS first, thread_key, user_key, tenant_key FROM runs
             WHERE id IN (SELECT value FROM json_each(?1)) AND eval_case IS NULL GROUP BY 2, 3, 4) AS it
         JOIN runs AS later ON later.thread_key = it.thread_key AND later.user_key IS it.user_key
             AND later.tenant_key = it.tenant_key AND later.key > it.first";
-    holders.extend(ids(tx, later_turns, [json::to_value(&holders).to_string()])?);
-    for id in holders {
+    readers.extend(ids(tx, later_turns, [json::to_value(&readers).to_string()])?);
+    for id in readers {
         let mut query = tx.prepare_cached(&format!(
             "SELECT {IS_OPEN} AND eval_case IS NULL FROM runs WHERE id = ?1"
         ))?;

@@ -5,10 +5,9 @@ use std::collections::BTreeMap;
 use rusqlite::Connection;
 use serde::Serialize;
 
-use super::entries;
 use super::entries::ENTRY_IS_SEEN;
 use super::entry::Kept;
-use super::{Entry, EntryOrigin, EntryState, Store, StoreError};
+use super::{Entry, EntryOrigin, EntryState, Store, StoreError, entries};
 use crate::base::error::{Result, bad_input};
 
 /// Where an entry came from, and where it went.

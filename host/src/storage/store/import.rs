@@ -11,15 +11,13 @@ use rusqlite::{Connection, OptionalExtension};
 use serde::Serialize;
 
 use super::columns::{Json, count};
-use super::departures;
 use super::entry::Kept;
 use super::liveness::ProcessLock;
 use super::staging::TURN;
-use super::{Entry, EntryOrigin, EntryState, Store, StoreError, entries};
+use super::{Entry, EntryOrigin, EntryState, Store, StoreError, departures, entries};
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::files;
-use crate::base::json;
 use crate::base::types::Scope;
+use crate::base::{files, json};
 
 /// How much of a file is read and indexed at a time. A file of no more is small.
 const CHUNK_BYTES: usize = 256 << 10;
@@ -126,8 +124,8 @@ impl Store {
                 .await;
         };
         // With a lock of its own, it counts as abandoned however this ends.
-        let holder = ProcessLock::register(&self.0.folder)?;
-        let name = holder.name.clone();
+        let process = ProcessLock::register(&self.0.folder)?;
+        let name = process.name.clone();
         let import = self
             .when_no_import_is_open(import, move |tx, import| {
                 let sql = "INSERT INTO imports (tenant, holder) VALUES (?1, ?2)";

@@ -1,4 +1,6 @@
-//! Writing runs. Only the holder of a run's lease can, and each write checks that it still is.
+//! Writing runs. Only the process that has a run's lease can, and each write checks that it still does.
+//!
+//! In the tables, `holder` is that process, by the name of its [lock file](super::liveness).
 
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
@@ -53,7 +55,7 @@ impl Store {
     /// Waits until no other turn of its thread is going on.
     pub async fn begin_run(&self, run: NewRun, first: Batch, patience: Patience) -> Result<Lease> {
         let in_thread = run.owner.thread.is_some();
-        let take = move |tx: &Connection, holder: &str| Ok((insert(tx, &run, holder)?, false));
+        let take = move |tx: &Connection, process: &str| Ok((insert(tx, &run, process)?, false));
         self.lease(first, in_thread, patience, take).await
     }
 
@@ -61,13 +63,13 @@ impl Store {
     pub fn warm_up(&self) {
         let state = self.state();
         self.0.worker.give(move |writer| {
-            drop(state.holder());
+            drop(state.process_name());
             open::start_wal(&writer.db);
         });
     }
 
     fn state(&self) -> Arc<LeaseState> {
-        let (folder, process) = (self.0.folder.clone(), self.0.holder.clone());
+        let (folder, process) = (self.0.folder.clone(), self.0.process.clone());
         let (stored_records, stopped) = Default::default();
         Arc::new(LeaseState { folder, process, run: OnceLock::new(), stored_records, stopped })
     }
@@ -103,13 +105,13 @@ impl Store {
         let (key, records) = (run.key, first.after);
         let was_idle = run.summary.stop_reason.is_some();
         let takes_a_turn = run.summary.thread.is_some() && first.stop.is_none();
-        let taken = self.lease(first, takes_a_turn, patience, move |tx, holder| {
+        let taken = self.lease(first, takes_a_turn, patience, move |tx, process| {
             let is_late = takes_a_turn && threads::has_gone_on(tx, key)?;
             let mut take = tx.prepare_cached(
                 "UPDATE runs SET holder = ?1, served = served OR ?4, restored = 0, overtaken = overtaken OR ?5,
                     tries = iif(?6, tries + 1, 0) WHERE key = ?2 AND records = ?3 RETURNING overtaken",
             )?;
-            let values = (holder, key, records, served, is_late, occasion == Occasion::Automatic);
+            let values = (process, key, records, served, is_late, occasion == Occasion::Automatic);
             match take.query_row(values, |row| row.get(0)).optional()? {
                 Some(is_overtaken) if was_idle => Ok((key, is_overtaken)),
                 _ => Err(Error::Conflict(String::new()).into()),
@@ -134,12 +136,12 @@ impl Store {
         loop {
             let (state, work, progress) = (lease.state.clone(), work.clone(), work.0.progress());
             let write_first = move |tx: &Connection| {
-                let ((first, take), holder) = (&*work, state.holder()?);
-                let (run, is_overtaken) = take(tx, holder)?;
+                let ((first, take), process) = (&*work, state.process_name()?);
+                let (run, is_overtaken) = take(tx, process)?;
                 if takes_a_turn && threads::is_busy(tx, &state.folder, run)? {
                     return Err(StoreError::ThreadBusy);
                 }
-                write(tx, run, holder, first).map(|()| (run, is_overtaken))
+                write(tx, run, process, first).map(|()| (run, is_overtaken))
             };
             let state = lease.state.clone();
             let note = move |&(run, _): &(i64, bool)| state.note(run, progress);
@@ -166,9 +168,9 @@ impl Store {
 }
 
 impl LeaseState {
-    fn holder(&self) -> Result<&str> {
-        if let Some(holder) = self.process.get() {
-            return Ok(&holder.name);
+    fn process_name(&self) -> Result<&str> {
+        if let Some(process) = self.process.get() {
+            return Ok(&process.name);
         }
         let new = ProcessLock::register(&self.folder)?;
         Ok(&self.process.get_or_init(|| new).name)
@@ -196,7 +198,7 @@ impl Lease {
         let (weight, store, own) = (batch.weight(), self.store.clone(), state.clone());
         let write_batch = move |tx: &Connection| {
             let run = *state.run.get().ok_or_else(no_longer_held)?;
-            write(tx, run, state.holder()?, &batch).map(|()| run)
+            write(tx, run, state.process_name()?, &batch).map(|()| run)
         };
         let written =
             store.queue(weight, patience, write_batch, move |run| own.note(*run, progress));
@@ -215,11 +217,11 @@ impl Drop for Lease {
         let state = self.state.clone();
         self.store.owe(move |tx| {
             // After its stop, the run may be held again by this same process.
-            if let (Some(run), Some(holder)) = (state.run.get(), state.process.get())
+            if let (Some(run), Some(process)) = (state.run.get(), state.process.get())
                 && !state.stopped.load(Ordering::SeqCst)
             {
                 let sql = "UPDATE runs SET holder = NULL WHERE key = ?1 AND holder = ?2";
-                tx.prepare_cached(sql)?.execute((run, &holder.name))?;
+                tx.prepare_cached(sql)?.execute((run, &process.name))?;
             }
             Ok(())
         });

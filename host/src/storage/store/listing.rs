@@ -60,7 +60,7 @@ pub struct Sample {
 
 impl RunFilter {
     /// Each condition, with the value of its one parameter if it has one.
-    fn conditions(self, dead_holders: &[String]) -> Vec<(String, Option<Value>)> {
+    fn conditions(self, dead_processes: &[String]) -> Vec<(String, Option<Value>)> {
         let key = |name: Option<String>| name.map(|name| threads::key(&name).to_vec().into());
         let time = |at: Option<Timestamp>| at.map(|at| at.as_microsecond().into());
         let is_interrupted = self.stop_reason == Some(StopReason::Interrupted);
@@ -79,7 +79,7 @@ impl RunFilter {
             ),
             (
                 &format!("(stop_reason = 'interrupted' OR {ABANDONED})"),
-                is_interrupted.then(|| json::to_value(&dead_holders).to_string().into()),
+                is_interrupted.then(|| json::to_value(&dead_processes).to_string().into()),
             ),
             ("started_us >= ?", time(self.since)),
             ("started_us < ?", time(self.until)),
@@ -111,7 +111,7 @@ impl Store {
                 return Err(bad_input!("`before` names no run, or one that was deleted since. Start from the first page").into());
             }
             let (dead, limit) =
-                (runs::dead_holders(db, &folder)?, filter.limit.unwrap_or(usize::MAX));
+                (runs::dead_processes(db, &folder)?, filter.limit.unwrap_or(usize::MAX));
             let (conditions, values): (Vec<_>, Vec<_>) =
                 filter.conditions(&dead).into_iter().unzip();
             let sql = format!(
@@ -155,7 +155,7 @@ impl Store {
     pub async fn samples(&self, since: Timestamp) -> Result<Vec<Sample>> {
         let folder = self.0.folder.clone();
         self.read(move |db| {
-            let dead = runs::dead_holders(db, &folder)?;
+            let dead = runs::dead_processes(db, &folder)?;
             let mut query = db.prepare_cached(
                 "SELECT started_us, stop_reason, holder, active_us / 1e3, tool_errors, denials, input_tokens, output_tokens
                  FROM runs WHERE started_us >= ?1 AND eval_case IS NULL",

@@ -70,9 +70,9 @@ struct Shared {
     folder: PathBuf,
     /// A store in memory has none.
     readers: Option<Arc<reads::Readers>>,
-    /// Dropped early, so that queued jobs are done before the holder's lock is let go.
+    /// Dropped early, so that queued jobs are done before the process's lock is let go.
     worker: Worker,
-    holder: Arc<OnceLock<liveness::ProcessLock>>,
+    process: Arc<OnceLock<liveness::ProcessLock>>,
 }
 
 impl Store {
@@ -86,7 +86,7 @@ impl Store {
         let files = Arc::new(files);
         let (worker, readers) =
             (Worker::with_thread(connection, files.clone())?, Some(reads::Readers::new(files)));
-        Ok(Self(Arc::new(Shared { folder, readers, worker, holder: Arc::default() })))
+        Ok(Self(Arc::new(Shared { folder, readers, worker, process: Arc::default() })))
     }
 
     pub fn exists(folder: &Path) -> bool {
@@ -100,13 +100,13 @@ impl Store {
 
     /// As [`private`](Self::private). Errors name `folder` as its place.
     pub fn in_memory(folder: &Path) -> Result<Self> {
-        let (worker, holder) =
+        let (worker, process) =
             (Worker::without_thread(open::in_memory()?), liveness::ProcessLock::sole());
         Ok(Self(Arc::new(Shared {
             folder: folder.to_owned(),
             readers: None,
             worker,
-            holder: Arc::new(holder.into()),
+            process: Arc::new(process.into()),
         })))
     }
 }

@@ -56,7 +56,7 @@ impl Store {
     pub async fn due_for_resuming(&self) -> Result<Vec<Unfinished>> {
         let (folder, now) = (self.0.folder.clone(), Timestamp::now());
         self.read(move |db| {
-            let dead = json::to_value(&runs::dead_holders(db, &folder)?).to_string();
+            let dead = json::to_value(&runs::dead_processes(db, &folder)?).to_string();
             let sql = format!(
                 "SELECT id, tries, stop_reason IS NOT NULL, iif(outage_us IS NULL OR {HAS_HAD_A_REPLY}, NULL, outage_us),
                     coalesce((SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1), started_us)

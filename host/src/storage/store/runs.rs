@@ -88,7 +88,7 @@ impl Store {
     pub async fn summary(&self, name: &str) -> Result<RunSummary> {
         let (name, folder) = (name.to_owned(), self.0.folder.clone());
         self.read(move |db| {
-            let (dead, key) = (dead_holders(db, &folder)?, find(db, &name, &folder)?);
+            let (dead, key) = (dead_processes(db, &folder)?, find(db, &name, &folder)?);
             let mut query = db.prepare_cached("SELECT * FROM runs WHERE key = ?1")?;
             Ok(query.query_row([key], |row| summary(row, &dead))?)
         })
@@ -117,7 +117,7 @@ impl Store {
     pub async fn run(&self, name: &str) -> Result<StoredRun> {
         let (name, folder) = (name.to_owned(), self.0.folder.clone());
         self.read(move |db| {
-            let dead = dead_holders(db, &folder)?;
+            let dead = dead_processes(db, &folder)?;
             in_snapshot(db, |snapshot| {
                 let key = find(snapshot, &name, &folder)?;
                 let mut query =
@@ -153,7 +153,7 @@ impl Store {
 
 /// Asked before the runs are read. The other way round, a process that finished its run and left
 /// in between would seem to have died in it.
-pub(super) fn dead_holders(db: &Connection, folder: &Path) -> rusqlite::Result<Vec<String>> {
+pub(super) fn dead_processes(db: &Connection, folder: &Path) -> rusqlite::Result<Vec<String>> {
     let mut query =
         db.prepare_cached("SELECT DISTINCT holder FROM runs WHERE holder IS NOT NULL")?;
     let holders: Vec<String> = query.query_map([], |row| row.get(0))?.collect::<Result<_, _>>()?;
@@ -184,10 +184,10 @@ fn find(db: &Connection, name: &str, folder: &Path) -> Result<i64, StoreError> {
 /// A run that has no stop, and that no living process holds, was interrupted.
 pub(super) fn stop_reason(
     stored: Option<Named<StopReason>>,
-    holder: Option<String>,
-    dead_holders: &[String],
+    process: Option<String>,
+    dead_processes: &[String],
 ) -> Option<StopReason> {
-    let abandoned = holder.is_none_or(|name| dead_holders.contains(&name));
+    let abandoned = process.is_none_or(|name| dead_processes.contains(&name));
     stored.map(|it| it.0).or(abandoned.then_some(StopReason::Interrupted))
 }
 
@@ -195,10 +195,10 @@ fn tools(row: &SqlRow) -> rusqlite::Result<Vec<String>> {
     Ok(row.get::<_, String>("tools")?.split_whitespace().map(str::to_owned).collect())
 }
 
-pub(super) fn summary(row: &SqlRow, dead_holders: &[String]) -> rusqlite::Result<RunSummary> {
+pub(super) fn summary(row: &SqlRow, dead_processes: &[String]) -> rusqlite::Result<RunSummary> {
     Ok(RunSummary {
         run_id: row.get("id")?,
-        stop_reason: stop_reason(row.get("stop_reason")?, row.get("holder")?, dead_holders),
+        stop_reason: stop_reason(row.get("stop_reason")?, row.get("holder")?, dead_processes),
         thread: row.get("thread")?,
         labels: row.get::<_, Option<Json<_>>>("labels")?.map(|it| it.0).unwrap_or_default(),
         duration_ms: row.get::<_, f64>("active_us")? / 1e3,

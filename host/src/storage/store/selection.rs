@@ -8,7 +8,6 @@ use super::entries::{ENTRY_IS_SEEN, PARTITION_IS_SEEN, kept};
 use super::entry::Kept;
 use super::{Entry, EntryState, Store};
 use crate::base::error::Result;
-
 use crate::base::types::{Scope, Tier};
 
 /// Whose eyes a query looks through.

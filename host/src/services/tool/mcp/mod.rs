@@ -15,11 +15,10 @@ use url::Url;
 
 use super::{Kind, Loader, Schema, Source};
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::json;
 use crate::base::manifest::{McpEndpoint, ToolSection};
-use crate::base::names;
 use crate::base::net::{self, Origin};
 use crate::base::types::{SideEffect, ToolSpec};
+use crate::base::{json, names};
 use crate::storage::journal::Progress;
 use connection::{Address, Connection};
 use process::Launch;
