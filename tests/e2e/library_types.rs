@@ -58,7 +58,7 @@ async fn another_tenants_run_is_not_there() {
     // The list of runs has such a name only masked.
     let id = held(&host, &agent, "one@example.com").await.run_id;
     for word in [Continuation::approve(), Continuation::cancel(), Continuation::resume()] {
-        for (run, tenant) in [(&*id, "two@example.com"), ("last", "default"), (&id, "")] {
+        for (run, tenant) in [(&*id, "two@example.com"), ("last", "one@example.com"), (&id, "")] {
             let refused = host.try_proceed(run, word.clone().tenant(tenant)).await;
             assert!(matches!(refused, Err(RunError::NoSuchRun { .. })), "{refused:?}");
         }

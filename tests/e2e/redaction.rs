@@ -121,3 +121,12 @@ fn with_the_wrong_sealing_key_a_run_can_be_traced_and_not_continued() {
     project.json(&["approve", "last"]).stops("success");
     assert_eq!(project.sent()[0]["to"], ANA);
 }
+
+#[test]
+fn a_pattern_that_masks_the_hosts_own_words_hides_no_held_call() {
+    let project = Project::puppet(&format!("{OUTBOX}[redaction.patterns]\nword = 'blocked'"));
+    project.order(&json!([send("hi")])).stops("blocked");
+    let shown = project.json(&["trace", "last"]);
+    assert_contains(&shown.data("stop")[0]["stopReason"], "[word:");
+    assert_eq!(shown.value()["waiting"][0]["tool"], "send_message");
+}

@@ -77,6 +77,7 @@ fn the_cache_drops_its_own_files_after_a_month_of_no_use() {
         (format!("cache/{folder}/{name}.cwasm"), 31),
         (format!("cache/{folder}/{name}.json"), 29),
         (format!("cache/{folder}/notes.json"), 31),
+        (format!("cache/{folder}/{name}.jpg"), 31),
         (format!("cache/mine/{name}.json"), 31),
     ];
     for (path, days) in &files {
@@ -85,7 +86,12 @@ fn the_cache_drops_its_own_files_after_a_month_of_no_use() {
         let times = std::fs::FileTimes::new().set_accessed(then).set_modified(then);
         std::fs::File::open(project.path(path)).unwrap().set_times(times).unwrap();
     }
+    #[cfg(unix)]
+    std::os::unix::fs::symlink("mine", project.path("cache/cccccccccccccccc")).unwrap();
     project.write_wat("new.wasm", "(component)");
     project.cli(&["inspect", "new.wasm"]).exits(0);
-    assert_eq!(files.map(|(path, _)| project.path(&path).exists()), [false, true, true, true]);
+    assert_eq!(
+        files.map(|(path, _)| project.path(&path).exists()),
+        [false, true, true, true, true]
+    );
 }

@@ -115,7 +115,7 @@ impl Continuation {
         Self { call_id: Some(id.into()), ..self }
     }
 
-    /// Goes on only with a run of this tenant's. Any other counts as not there.
+    /// Goes on only with a run of this tenant's, named by its whole id. Any other counts as not there.
     pub fn tenant(self, tenant: impl Into<String>) -> Self {
         Self { tenant: Some(tenant.into()), ..self }
     }

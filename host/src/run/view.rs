@@ -12,7 +12,7 @@ use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason, WaitKind};
 use crate::storage::journal::{self, Event};
 use crate::storage::record::{
-    Data, Decision, ENCODING, Heading, Line, Ruling, Start, Stop, ToolCall, Usage, Wait,
+    Data, Decision, ENCODING, Heading, Line, Ruling, ShownStop, Start, ToolCall, Usage, Wait,
 };
 
 /// A run's journal, from a store or a bundle, either masked or original.
@@ -132,8 +132,8 @@ impl Recording {
     /// The outcome comes from these records, and the events from `shown`.
     pub fn to_run(&self, shown: &[Line]) -> Result<Run> {
         let start: Box<Heading> = self.first()?.read()?;
-        let stop = self.last_stop().and_then(|line| line.read().ok());
-        let Stop { why, limit, waiting, .. } = stop.unwrap_or(Stop::plain(StopReason::Interrupted));
+        let ShownStop { why, limit, waiting } =
+            self.last_stop().map(ShownStop::of).unwrap_or_default();
         let (mut usage, decision) = (Usage::default(), self.last_decision());
         self.of_kind(EventType::ModelCall).for_each(|line| usage.add(line.usage()));
 

@@ -27,6 +27,7 @@ pub struct RunOptions {
     pub(crate) thread: Option<String>,
     pub(crate) labels: BTreeMap<String, String>,
     pub(crate) idempotency_key: Option<String>,
+    #[cfg_attr(not(feature = "telemetry"), allow(dead_code))]
     pub(crate) traceparent: Option<String>,
     pub(crate) follower: Follower,
     pub(crate) eval_case: Option<String>,

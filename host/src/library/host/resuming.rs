@@ -59,8 +59,9 @@ impl Resumer {
             }
             let capacity = host.capacity();
             let slot = if waits { Ok(capacity.next_free_slot().await) } else { capacity.slot() };
+            let Ok(slot) = slot else { break };
             // A manifest that is broken now may be in the middle of an edit.
-            let (Ok(slot), Ok(host)) = (slot, host.as_edited()) else { break };
+            let Ok(host) = host.as_edited() else { continue };
             let retry = Continuation::retry(Some(slot)).by("the server");
             if let Err(Error::Input(why)) = resume(host, id.clone(), retry).await {
                 leave(id, Some(why));

@@ -137,6 +137,10 @@ impl Host {
     async fn find(&self, run: &str, tenant: Option<&str>) -> Result<RunSummary, RunError> {
         let missing =
             || RunError::NoSuchRun { run: run.to_owned(), store: self.0.store_folder.clone() };
+        // What `last` or the start of an id names depends on other tenants' runs.
+        if tenant.is_some() && !Run::is_whole_id(run) {
+            return Err(missing());
+        }
         let summary = match self.summary(run).await {
             Err(Error::NotFound(_)) => return Err(missing()),
             found => found?,

@@ -74,8 +74,11 @@ impl Cache {
             let name = path.file_stem().unwrap_or_default().as_encoded_bytes();
             name.len() == digits && name.iter().all(u8::is_ascii_hexdigit)
         };
-        let folders = root.into_iter().flat_map(inside).filter(|it| is_ours(it, 16));
-        for file in folders.flat_map(|it| inside(&it)).filter(|it| is_ours(it, 64)) {
+        let is_private = |it: &PathBuf| !it.is_symlink() && check_private(it).is_ok();
+        let is_kept = |it: &PathBuf| it.extension().is_some_and(|it| it == "cwasm" || it == "json");
+        let folders =
+            root.into_iter().flat_map(inside).filter(|it| is_ours(it, 16) && is_private(it));
+        for file in folders.flat_map(|it| inside(&it)).filter(|it| is_ours(it, 64) && is_kept(it)) {
             let last_use = file.metadata().and_then(|it| Ok(it.accessed()?.max(it.modified()?)));
             if last_use.is_ok_and(|it| it.elapsed().is_ok_and(|age| age > UNUSED_FOR)) {
                 let _ = fs::remove_file(file);

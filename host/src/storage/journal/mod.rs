@@ -21,7 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 pub use budget::Budget;
 pub use cursor::Cursor;
-pub use event::{Event, Span, span_id};
+pub use event::Event;
+#[cfg(feature = "telemetry")]
+pub use event::{Span, span_id};
 pub use infer::with_inferred;
 pub use progress::{Follower, Observer, Progress, Reporter, nobody};
 pub use recorder::{Effects, Recorder, Writer, masked, originals};

@@ -7,7 +7,7 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{CapabilityRequest, Decision, Lookup, MemoryWrite, ModelCall, Record};
+use super::{CapabilityRequest, Decision, Lookup, MemoryWrite, ModelCall, Reason, Record};
 use crate::base::types::{Scope, Tier};
 
 /// A run's first record has it. One of store format 1 has none, and is of encoding 1.
@@ -25,6 +25,7 @@ pub enum Facts<'a> {
         observed: Vec<&'a str>,
         tools: &'a [String],
         memory: &'a [String],
+        reasons: Vec<(&'a str, Reason)>,
     },
     Said {
         kind: &'static str,
@@ -80,6 +81,12 @@ impl Record {
                 observed: it.observations.iter().map(|it| it.call_id.as_str()).collect(),
                 tools: &it.tools_disclosed,
                 memory: &it.memory_refs,
+                reasons: it
+                    .memory_reasons
+                    .iter()
+                    .chain(&it.omitted_refs)
+                    .map(|it| (&*it.id, it.reason))
+                    .collect(),
             },
             Self::Decision(Decision::Answer { answer }) => {
                 Facts::Said { kind: "answer", text: answer }

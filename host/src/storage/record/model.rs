@@ -46,6 +46,7 @@ pub enum ModelOutcome {
 #[non_exhaustive]
 pub struct Reply {
     pub message: Assistant,
+    #[serde(deserialize_with = "or_default")]
     pub finish: Finish,
 }
 
@@ -71,10 +72,11 @@ pub struct RequestedCall {
     pub extra: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Finish {
+    #[default]
     Complete,
     Length,
     Filtered,

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Wait;
+use super::{Line, Wait, or_default};
 use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason};
 
@@ -33,6 +33,23 @@ impl Stop {
 
     pub(crate) fn new(reason: StopReason, why: impl Into<String>) -> Self {
         Self { why: Some(why.into()), ..Self::plain(reason) }
+    }
+}
+
+/// What a run's view takes from its stop, whichever of its words a user's pattern has masked.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct ShownStop {
+    pub why: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    pub limit: Option<Limit>,
+    #[serde(deserialize_with = "or_default")]
+    pub waiting: Vec<Wait>,
+}
+
+impl ShownStop {
+    pub fn of(line: &Line) -> Self {
+        serde_json::from_str(line.data.get()).unwrap_or_default()
     }
 }
 
