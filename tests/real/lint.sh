@@ -18,7 +18,7 @@ ruff check --no-cache --line-length 100 "${python[@]}"
 ruff format --no-cache --line-length 100 --check "${python[@]}"
 mypy --strict --cache-dir "$work/mypy" "${python[@]}"
 
-assets=host/src/web/dashboard/assets
+assets=host/src/frontend/web/dashboard/assets
 oxlint --deny-warnings "$assets/script.js"
 prettier --print-width 100 --check "$assets/script.js"
 tsc --allowJs --checkJs --strict --noEmit --target es2023 --types "" "$assets/script.js"
