@@ -137,7 +137,13 @@ impl Journal {
         if self.is_live() {
             return Ok(None);
         }
-        Ok(Some(as_recorded(self.next(T::KINDS, asked, asked)?, None)?))
+        let next = self.next(T::KINDS, asked, asked);
+        // An answer that can't be read is no fault of the agent's.
+        if next.is_err() {
+            let cursor = self.cursor.lock();
+            cursor.next().filter(|it| T::KINDS.contains(&it.kind)).map(Line::record).transpose()?;
+        }
+        Ok(Some(as_recorded(next?, None)?))
     }
 
     /// `shown` stands for the agent's side, should the two differ.
