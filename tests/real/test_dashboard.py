@@ -52,7 +52,7 @@ def hold_a_refund(shop: Shop) -> str:
 
 def tab_to(target: Locator) -> None:
     expect(target).to_be_visible()
-    for _ in range(40):
+    for _ in range(120):
         target.page.keyboard.press("Tab")
         if target.evaluate("it => it === document.activeElement"):
             return
