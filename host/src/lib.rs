@@ -25,7 +25,7 @@ mod storage;
 pub use wasmtime;
 
 pub use base::error::{Error, Result};
-pub use base::manifest::{Binding, Limit, Manifest, ManifestBuilder, Per};
+pub use base::manifest::{Binding, ContextName, Limit, Manifest, ManifestBuilder, Per};
 pub use base::run_error::RunError;
 pub use base::types::{
     EventType, Scope, SideEffect, Source, StopReason, Tier, ToolSpec, ToolStatus, Verdict, WaitKind,
@@ -42,7 +42,7 @@ pub use library::fuzzing;
 pub use library::host::{
     Agent, AgentOptions, Audit, DEFAULT_TENANT, Exported, Figures, Gateway, Host, HostBuilder,
     NewToken, Party, Percentiles, Replay, Resumer, Rotated, Rules, RunOptions, RunRef, Stats,
-    ToolRule, ToolSession, WaitingRun, WebhookSender,
+    ThreadSummary, ToolRule, ToolSession, Turn, WaitingRun, WebhookSender,
 };
 pub use library::init::create as create_project;
 pub use run::{
@@ -52,7 +52,7 @@ pub use services::capability::{CallInfo, Capability, GuestState, JournalledInter
 pub use services::memory::{Memory, MemoryFilter};
 pub use services::sandbox::{Import, Inspection, Role};
 pub use services::tool::{MCP_IDEMPOTENCY_KEY, NativeTool};
-pub use storage::journal::{Event, Follower, Progress};
+pub use storage::journal::{Event, Follower, Progress, Said};
 pub use storage::record::{self, Divergence, Happening, Plan, Record, Usage};
 pub use storage::store::{
     Copied, Entry, EntryOrigin, EntryState, EvalOutcome, EvalSummary, Forget, Forgotten, Imported,

@@ -6,6 +6,16 @@ pub fn are_alike(one: &str, other: &str) -> bool {
     fold(one) == fold(other)
 }
 
+/// For the name of a value of context, or of a user's credential.
+pub fn check_plain(what: &str, name: &str) -> Result<(), String> {
+    const MAX_BYTES: usize = 64;
+    let is_plain = name.bytes().all(|it| it.is_ascii_alphanumeric() || b"_-".contains(&it));
+    // Not quoted back: it may be the secret itself.
+    (is_plain && (1..=MAX_BYTES).contains(&name.len())).then_some(()).ok_or_else(|| {
+        format!("the name of {what} must be 1 to {MAX_BYTES} letters, digits, `_` or `-`")
+    })
+}
+
 /// Whether one may well be a slip for the other.
 pub fn are_near(one: &str, other: &str) -> bool {
     likeness(one, other) > 0.85

@@ -27,6 +27,8 @@ const SHOWN_SETTINGS: &[&str] = &[
     "request.url",
     "request.bearer_env",
     "request.headers_env",
+    "request.bearer_run",
+    "request.body",
     "bind",
 ];
 

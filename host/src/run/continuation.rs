@@ -11,6 +11,7 @@ use super::scope::TokenScope;
 use super::view::Recording;
 use crate::base::error::bad_input;
 use crate::base::run_error::RunError;
+use crate::base::secret::RunCredentials;
 use crate::base::time;
 use crate::base::types::{StopReason, WaitKind};
 use crate::storage::journal::{Follower, Progress};
@@ -34,6 +35,7 @@ pub struct Continuation {
     pub(crate) scope: Option<TokenScope>,
     pub(crate) follower: Follower,
     pub(crate) served: bool,
+    pub(crate) credentials: RunCredentials,
     /// The room that a server has set aside for a run that it resumes by itself.
     pub(crate) slot: Option<Slot>,
 }
@@ -50,7 +52,7 @@ enum Word {
 impl Continuation {
     fn new(word: Word) -> Self {
         let (call_id, by, reason, tenant, follower, served, slot) = Default::default();
-        let (edits, hold, accepts_changes, scope) = Default::default();
+        let (edits, hold, accepts_changes, scope, credentials) = Default::default();
         Self {
             word,
             call_id,
@@ -63,6 +65,7 @@ impl Continuation {
             scope,
             follower,
             served,
+            credentials,
             slot,
         }
     }
@@ -168,6 +171,7 @@ impl Continuation {
     }
 
     fn check_scope(&self, run: &Recording) -> Result<(), RunError> {
+        self.fresh_credentials()?.check()?;
         let Some(scope) = &self.scope else { return Ok(()) };
         let what = match &self.word {
             Word::Cancel if !has_an_open_write(&run.lines) => return Ok(()),
@@ -183,6 +187,21 @@ impl Continuation {
             _ => "approve, deny, resolve or resume",
         };
         Err(RunError::NotAllowed { what: what.to_owned() })
+    }
+
+    /// Replaces the run's [credential](crate::RunOptions::credential) of this name, which may have expired while it waited.
+    pub fn credential(mut self, name: impl Into<String>, value: impl AsRef<str>) -> Self {
+        self.credentials.set(name.into(), value.as_ref());
+        self
+    }
+
+    /// Under a user's token, those are the token's.
+    pub(crate) fn fresh_credentials(&self) -> Result<&RunCredentials, RunError> {
+        match &self.scope {
+            Some(_) if !self.credentials.is_empty() => Err(TokenScope::only_the_backend_gives()),
+            Some(scope) => Ok(&scope.credentials),
+            None => Ok(&self.credentials),
+        }
     }
 
     /// Records who decided.

@@ -13,10 +13,10 @@ use super::drive::Driver;
 use super::ending::{Ending, Stopped};
 use super::tools::Tools;
 use super::view::Recording;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, bad_input};
 use crate::base::manifest::Webhook;
 use crate::base::run_error::RunError;
-use crate::base::secret::Redactor;
+use crate::base::secret::{Redacted, Redactor, RunCredentials};
 use crate::base::types::{EventType, StopReason};
 use crate::services::capability::{Outside, OwnWrites, RunContext};
 use crate::services::memory::Embedder;
@@ -28,7 +28,7 @@ use crate::storage::journal::{
 };
 use crate::storage::record::{History, Identity, Record, Start, Stop};
 use crate::storage::store::{
-    Account, Admission, Batch, Budgets, NewRun, Patience, Request, Spent, Store, StoredRun,
+    Account, Admission, Batch, Budgets, NewRun, Patience, Request, Sealed, Spent, Store, StoredRun,
 };
 
 /// How much of a goal the list of runs has.
@@ -60,6 +60,8 @@ pub struct Environment {
     pub token: Option<[u8; 32]>,
     /// Turns that an eval case gives in place of a stored thread's.
     pub given_turns: Option<History>,
+    /// Set by [`with_credentials`](Self::with_credentials).
+    pub credentials: RunCredentials,
 }
 
 /// Ten random bytes: short enough to type, and too long to be masked as a card number.
@@ -97,6 +99,16 @@ pub fn listing(
 }
 
 impl Environment {
+    /// For the one run that has them. They are scrubbed from all that it records.
+    pub fn with_credentials(self, credentials: RunCredentials) -> Result<Self> {
+        credentials.check()?;
+        Ok(Self { redactor: self.redactor.with(&credentials), credentials, ..self })
+    }
+
+    fn sealed_credentials(&self, run_id: &str) -> Option<Redacted<Vec<u8>>> {
+        self.redactor.seal(&self.credentials, &Sealed::Credentials(run_id).place())
+    }
+
     /// A run that is one call has no agent.
     pub async fn begin(
         &self,
@@ -104,9 +116,21 @@ impl Environment {
         start: impl Into<Arc<Start>>,
         agent: Option<&LinkedAgent>,
     ) -> Result<Stopped, RunError> {
-        let (redactor, record) = (&self.redactor, Record::from(start.into()));
+        let (redactor, start): (_, Arc<Start>) = (&self.redactor, start.into());
+        let record = Record::from(start.clone());
         // The agent gets what is recorded, which is without known secrets.
         let clean = redactor.scrubber().clean(&record);
+        // A user may have chosen the value, and must not rub out a name or an instruction with it.
+        if clean.has_changed
+            && self.credentials.are_in(&(
+                &start.identity,
+                &start.instructions,
+                &start.tools,
+                &start.brief.plan,
+            ))
+        {
+            return Err(bad_input!("a credential is also in the run's names, context, plan, instructions or tools, so it is no secret").into());
+        }
         let start: Arc<Start> = journal::as_recorded(record.clone(), Some(&clean))?;
         let (_place, patience) = self.wait_for_turn(&start, None).await?;
         let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), None);
@@ -125,8 +149,8 @@ impl Environment {
         let account = self.account(&start);
         let admission =
             account.clone().map(|account| Admission { account, turns_away: self.served });
-        let mut lease =
-            self.store.begin_run(listing, admission, writer.take_batch(), patience).await?;
+        let batch = Batch { credentials: self.sealed_credentials(id), ..writer.take_batch() };
+        let mut lease = self.store.begin_run(listing, admission, batch, patience).await?;
         let overrun = lease.overrun.take();
         let (budget, cursor) =
             (Budget::new(start.limits.clone(), Spent::default()), Cursor::new([first], false)?);
@@ -137,6 +161,7 @@ impl Environment {
             cursor,
             Recorder { writer, lease, account, meter: self.control.meter.clone() },
         );
+        run.journal.reporter.said(0, || Some(start.clone().into()));
         Ok(match overrun {
             Some(overrun) => self.end(&start, &run.journal, overrun.breach.into()).await?,
             None => self.drive(&start, agent, run).await?,
@@ -149,6 +174,28 @@ impl Environment {
 
     /// Goes on with `stored`, whose originals are `recording`, after adding what was `said`.
     pub async fn proceed(
+        &self,
+        stored: &StoredRun,
+        recording: Recording,
+        agent: Option<&LinkedAgent>,
+        said: (Record, Continuation),
+    ) -> Result<Stopped, RunError> {
+        let (id, fresh) = (&stored.summary.run_id, said.1.fresh_credentials()?);
+        let open = |sealed| self.redactor.unseal(sealed, &Sealed::Credentials(id).place());
+        let kept = match stored.credentials.as_deref().map(open) {
+            Some(None) if fresh.is_empty() => {
+                return Err(bad_input!(
+                    "the sealing key does not open the credentials of run {id}. Give them again"
+                )
+                .into());
+            }
+            kept => kept.flatten().unwrap_or_default(),
+        };
+        let own = self.clone().with_credentials(kept.renewed(fresh))?;
+        Box::pin(own.take_up(stored, recording, agent, said)).await
+    }
+
+    async fn take_up(
         &self,
         stored: &StoredRun,
         recording: Recording,
@@ -171,7 +218,8 @@ impl Environment {
         let shown = writer.append(stored.summary.steps, &said, &clean);
         let cursor =
             Cursor::new(lines.into_iter().chain([shown.with(clean.text().clone())]), false)?;
-        let first = Batch { spent, entered, sync: true, ..writer.take_batch() };
+        let credentials = self.sealed_credentials(&id);
+        let first = Batch { spent, entered, credentials, sync: true, ..writer.take_batch() };
         let lease = self.store.take_over(stored, self.served, occasion, first, patience).await?;
         if stored.records.last().is_some_and(|last| last.kind != EventType::Stop) {
             self.control.meter.takeovers.inc();
@@ -191,6 +239,7 @@ impl Environment {
             },
         );
         run.journal.reporter.event(&shown);
+        run.journal.reporter.said(shown.seq, || shown.with(clean.text().clone()).record().ok());
         Ok(self.drive(&start, agent, run).await?)
     }
 
@@ -243,7 +292,8 @@ impl Environment {
         let reporter = Reporter::new(id, observer, self.follower.clone(), scrubber);
         reporter.accepted();
         let journal = Journal::new(reporter, budget, cursor, Some(recorder), self.redactor.clone());
-        Arc::new(RunContext::new(journal, start.identity.clone(), Some(outside)))
+        let context = RunContext::new(journal, start.identity.clone(), Some(outside));
+        Arc::new(RunContext { credentials: self.credentials.clone(), ..context })
     }
 
     async fn drive(

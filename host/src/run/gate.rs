@@ -61,6 +61,7 @@ pub async fn rule(
     }
     let (tools, asked) = (Tools::present(tools)?, Asked::of(run, call));
     let ruling = tools.judge(asked, inexact_number);
+    let ruling = tools.unless_it_lacks_a_credential(run, ruling);
     let may_run = ruling.verdict.is_some_and(|verdict| verdict != Verdict::Deny);
     let Some(tool) = tools.toolbox.get(&call.tool).filter(|_| may_run) else {
         return Ok(run.journal.record(0, None, ruling)?);
@@ -71,6 +72,21 @@ pub async fn rule(
 }
 
 impl Tools {
+    /// An eval's calls get their results from its case, and one that is really made fails without it.
+    fn unless_it_lacks_a_credential(&self, run: &RunContext, ruling: Ruling) -> Ruling {
+        let tool = self.toolbox.get(&ruling.tool).filter(|_| self.stand_in.is_none());
+        match tool.and_then(|it| it.needs.iter().find(|name| !run.credentials.has(name))) {
+            Some(name) if ruling.verdict != Some(Verdict::Deny) => {
+                let why = format!(
+                    "{} can't be called: it needs the user's credential `{name}`, and this run has none",
+                    ruling.tool
+                );
+                ruling.denied(why, None)
+            }
+            _ => ruling,
+        }
+    }
+
     fn judge(
         &self,
         Asked { run_id, identity, call, .. }: Asked,

@@ -115,22 +115,26 @@ impl Guards {
     ) -> LedgerCall {
         let (name, Identity { tenant, user, .. }) = (&tool.spec.name, identity);
         let thread = identity.conversation(ids.0);
-        // Every turn has another of these, so with one no call would be the same as any other.
-        let passes = |binding| {
-            binding == Binding::RunId
-                || (binding == Binding::Task && identity.has_passing_task(ids.0))
+        // Every turn has another of these, so with one no call would be the same as any other. Context may be
+        // such a value too, and only the operator knows.
+        let passes = |name: &str, binding| match binding {
+            Binding::Task => identity.has_passing_task(ids.0),
+            Binding::Context(_) => self.same.iter().flatten().all(|it| it.name != name),
+            other => other == Binding::RunId,
         };
-        let is_bound_to = |name: &str, fits: &dyn Fn(Binding) -> bool| {
-            tool.bindings.iter().any(|it| it.0 == name && fits(it.1))
+        let is_bound_to = |name: &str, fits: &dyn Fn(&str, Binding) -> bool| {
+            tool.bindings.iter().any(|it| it.0 == name && fits(name, it.1))
         };
-        let all_but = |left_out: &dyn Fn(Binding) -> bool| match arguments {
+        let all_but = |left_out: &dyn Fn(&str, Binding) -> bool| match arguments {
             Value::Object(fields) => {
                 canonical_object(fields.iter().filter(|(key, _)| !is_bound_to(key, left_out)))
             }
             other => canonical(other),
         };
         // The other bindings say nothing within a thread, so to add one while a call waits changes nothing.
-        let in_thread = all_but(&|binding| binding != Binding::Task || passes(binding));
+        let in_thread = all_but(&|name, binding| {
+            !matches!(binding, Binding::Task | Binding::Context(_)) || passes(name, binding)
+        });
         let mut fingerprints = vec![json::to_bytes(&(name, tenant, user, thread, in_thread))];
         // Also beside `same`, so that a change of that frees no call that is the same in all.
         if self.same.is_some() || self.once.is_some() {

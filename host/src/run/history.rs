@@ -7,8 +7,8 @@ use crate::services::capability::RunContext;
 use crate::services::capability::bindings::agent as wit;
 use crate::storage::journal;
 use crate::storage::record::{
-    Decision, EarlierTurns, Heading, History, Line, PastCall, PastReasoning, Record, Turn, Usage,
-    with_note,
+    Decision, EarlierTurns, Heading, History, Line, PastCall, PastReasoning, Record, Start, Turn,
+    Usage, with_note,
 };
 use crate::storage::store::RunSummary;
 
@@ -18,17 +18,32 @@ const TURNS_READ_AT_ONCE: usize = 16;
 const MESSAGE_BYTES: usize = 16;
 
 impl History {
-    /// The latest turns that fit in `tokens`.
-    pub(super) async fn recall(run: &RunContext, tokens: usize) -> Result<Self> {
-        let mut room = tokens.saturating_mul(Usage::BYTES_PER_TOKEN);
+    /// Turns take up to half of what the agent may send its model.
+    fn room(context_tokens: u32) -> usize {
+        (context_tokens as usize / 2).saturating_mul(Usage::BYTES_PER_TOKEN)
+    }
+
+    /// The latest of these turns that fit.
+    pub(crate) fn fitting(turns: &[Turn], context_tokens: u32) -> Self {
+        let (mut history, mut room) =
+            (Self { pruned_turns: turns.len(), ..Self::default() }, Self::room(context_tokens));
+        turns.iter().rev().all(|turn| history.take(turn.clone(), &mut room));
+        history.turns.reverse();
+        history
+    }
+
+    /// The latest of the run's earlier turns that fit.
+    pub(super) async fn recall(run: &RunContext, start: &Start) -> Result<Self> {
         if let Some(Self { turns, untrusted, .. }) = &run.outside()?.given_turns {
-            let mut history =
-                Self { pruned_turns: turns.len(), untrusted: *untrusted, ..Self::default() };
-            turns.iter().rev().all(|turn| history.take(turn.clone(), &mut room));
-            history.turns.reverse();
-            return Ok(history);
+            return Ok(Self {
+                untrusted: *untrusted,
+                ..Self::fitting(turns, start.context_tokens)
+            });
+        } else if !start.history.is_empty() {
+            return Ok(Self { turns: start.history.clone(), untrusted: true, ..Self::default() });
         }
 
+        let mut room = Self::room(start.context_tokens);
         let (store, journal) = (&run.outside()?.store, &run.journal);
         let (count, untrusted, unvetted) =
             store.thread_so_far(&journal.run_id, run.identity.owner()).await?;

@@ -8,6 +8,7 @@ mod capacity;
 mod claim;
 mod compare;
 mod condition;
+pub mod context;
 mod continuation;
 mod control;
 mod decision;

@@ -30,7 +30,7 @@ impl<'a> Packets<'a> {
             run_id: run.journal.run_id.clone(),
             step: 0,
             goal: start.goal.clone(),
-            instructions: start.instructions.clone(),
+            instructions: super::context::fill(&start.instructions, &start.identity.context),
             state_summary: String::new(),
             observations: Vec::new(),
             tools: start.tools.iter().map(Into::into).collect(),
@@ -49,7 +49,8 @@ impl<'a> Packets<'a> {
         observations: Vec<Observation>,
     ) -> Result<&wit::Context, Halt> {
         let journal = &self.run.journal;
-        let is_first_of_a_turn = step == 1 && self.start.identity.thread.is_some();
+        let is_first_of_a_turn =
+            step == 1 && (self.start.identity.thread.is_some() || !self.start.history.is_empty());
         let history = if is_first_of_a_turn { Some(self.load_history().await?) } else { None };
         let writes = Some(journal.budget.used().writes);
         if self.recalled_at != writes && !self.readable.is_empty() {
@@ -86,8 +87,8 @@ impl<'a> Packets<'a> {
     }
 
     async fn load_history(&mut self) -> Result<EarlierTurns, Halt> {
-        let (journal, tokens) = (&self.run.journal, self.start.context_tokens as usize / 2);
-        let live = async { Ok((History::recall(self.run, tokens).await?, Effects::default())) };
+        let journal = &self.run.journal;
+        let live = async { Ok((History::recall(self.run, self.start).await?, Effects::default())) };
         let live = journal.budget.before_deadline(Box::pin(live));
         let history = journal.exchange(0, Facts::None {}, live).await?;
         self.run.conversation.lock().remember(history.reasoning());

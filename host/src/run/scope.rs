@@ -1,8 +1,12 @@
 //! What a user's token allows.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::base::error::Error;
+use crate::base::run_error::RunError;
+use crate::base::secret::RunCredentials;
 use crate::storage::record::{Plan, Start};
 
 /// Whom a token acts as, and what it may reach.
@@ -19,6 +23,11 @@ pub struct TokenScope {
     pub goal: Option<String>,
     /// Its entries are used up once, by all that is done with the token.
     pub plan: Option<Plan>,
+    /// The [context](crate::RunOptions::context) of each run and call that it starts.
+    #[serde(default)]
+    pub context: BTreeMap<String, String>,
+    #[serde(skip)]
+    pub(crate) credentials: RunCredentials,
     /// The token's own, once there is one.
     #[serde(skip)]
     pub(crate) digest: Option<String>,
@@ -33,7 +42,26 @@ impl TokenScope {
             tools: None,
             goal: None,
             plan: None,
+            context: BTreeMap::new(),
+            credentials: RunCredentials::default(),
             digest: None,
+        }
+    }
+
+    /// Gives each run and call that it starts this [credential](crate::RunOptions::credential).
+    pub fn credential(mut self, name: impl Into<String>, value: impl AsRef<str>) -> Self {
+        self.credentials.set(name.into(), value.as_ref());
+        self
+    }
+
+    /// Whether it is for an agent that runs elsewhere, and not for the user's own hands.
+    pub(crate) fn is_briefed(&self) -> bool {
+        self.goal.is_some() || self.plan.is_some()
+    }
+
+    pub(crate) fn only_the_backend_gives() -> RunError {
+        RunError::NotAllowed {
+            what: "set `context` or `credentials`. Only the backend can".to_owned(),
         }
     }
 
@@ -65,8 +93,7 @@ impl TokenScope {
     /// An answer steers a run, so it must gain the token no tool. The holder of a token with a goal or a plan is not
     /// the user, and in any other run its answer would count as the user's words.
     pub(crate) fn may_steer(&self, run: &Start) -> bool {
-        let is_briefed = self.goal.is_some() || self.plan.is_some();
-        (!is_briefed || (self.digest.is_some() && run.brief.token == self.digest))
+        (!self.is_briefed() || (self.digest.is_some() && run.brief.token == self.digest))
             && run.tools.iter().all(|tool| self.allows(&tool.name))
             && (self.tools.is_none() || run.identity.only_tools.is_some())
     }

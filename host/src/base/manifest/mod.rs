@@ -1,5 +1,7 @@
 //! `bulkhead.toml`: reading it, and pointing at the line when it is wrong.
 
+mod auth;
+mod binding;
 mod budgets;
 mod builder;
 mod flow;
@@ -17,6 +19,8 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use toml::Spanned;
 
+pub use auth::{Auth, Basic, OAuth, SecretIn};
+pub use binding::{Binding, ContextName};
 pub use budgets::{Allowance, BudgetsSection};
 pub use builder::ManifestBuilder;
 pub use flow::FlowSection;
@@ -27,7 +31,7 @@ pub use sections::{
     RedactionSection, RetentionSection,
 };
 pub use tools::{
-    Binding, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind, ToolSection,
+    BodyKind, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind, ToolSection,
 };
 pub use webhooks::{Topic, Webhook};
 
@@ -201,7 +205,8 @@ impl Manifest {
 
     /// The files that decide what a run does, which no guest may be able to change.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
-        let components = self.tool_tables().flat_map(|tool| &tool.component);
+        let components =
+            self.tool_tables().flat_map(|tool| tool.component.iter().chain(&tool.openapi));
         // An MCP server's program or script runs with no sandbox.
         let commands = self.tool_tables().filter_map(|tool| match tool.kind() {
             Ok(ToolKind::McpProcess(command)) => Some(command),

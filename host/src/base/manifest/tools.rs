@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use toml::Spanned;
 
-use super::EnvName;
+use super::auth::with_credentials;
+use super::{Auth, Basic, Binding, EnvName, OAuth};
 use crate::base::names::named_enum;
 use crate::base::types::SideEffect;
 
@@ -32,29 +33,45 @@ pub struct ToolSection {
     pub prefix: Option<String>,
 
     pub request: Option<RestRequest>,
+    pub openapi: Option<PathBuf>,
+    /// The fields of a result to keep.
+    pub pick: Option<ByTool<Vec<String>>>,
     pub name: Option<String>,
     pub description: Option<String>,
     pub parameters: Option<Value>,
 
     pub bind: BTreeMap<String, Binding>,
-    /// The operator's word on the tools: one class for all, or one for each by name.
-    pub side_effect: Option<Either<SideEffect, BTreeMap<String, SideEffect>>>,
+    /// The operator's word on the tools.
+    pub side_effect: Option<ByTool<SideEffect>>,
     /// Whether what it returns is trusted. Absent: unless it comes from the network or from MCP.
     pub trusted: Option<bool>,
 }
+
+/// One value for all of a table's tools, or one for each by name.
+type ByTool<T> = Either<T, BTreeMap<String, T>>;
 
 pub enum ToolKind<'a> {
     Component(&'a PathBuf),
     McpProcess(&'a [String]),
     McpHttp(&'a McpEndpoint),
     Rest(&'a RestRequest),
+    OpenApi(&'a PathBuf),
 }
 
 impl ToolSection {
     /// A key that belongs to another kind is an error: `dirs` on an MCP server would confine nothing.
     pub fn kind(&self) -> Result<ToolKind<'_>, String> {
         const MCP_PROCESS: &str = "an `mcp` command";
-        let (kind, names): (_, &[&str]) = match (&self.component, &self.mcp, &self.request) {
+        const OF_SEVERAL: &str = "`mcp` or `openapi`";
+        const OF_REST: &str = "a `request` or `openapi`";
+        const ONE_REQUEST: &str = "a `request` and no `openapi`";
+        let rest = match (&self.openapi, &self.request) {
+            (Some(file), _) => Some((ToolKind::OpenApi(file), &[OF_SEVERAL, OF_REST])),
+            (None, request) => {
+                request.as_ref().map(|it| (ToolKind::Rest(it), &[ONE_REQUEST, OF_REST]))
+            }
+        };
+        let (kind, names): (_, &[&str]) = match (&self.component, &self.mcp, rest) {
             (Some(path), None, None) => (ToolKind::Component(path), &["a `component`"]),
             (None, Some(Either::Short(command)), None) if command.is_empty() => {
                 return Err(
@@ -62,15 +79,15 @@ impl ToolSection {
                 );
             }
             (None, Some(Either::Short(command)), None) => {
-                (ToolKind::McpProcess(command), &["`mcp`", MCP_PROCESS])
+                (ToolKind::McpProcess(command), &[OF_SEVERAL, MCP_PROCESS])
             }
             (None, Some(Either::Table(endpoint)), None) => {
-                (ToolKind::McpHttp(endpoint), &["`mcp`"])
+                (ToolKind::McpHttp(endpoint), &[OF_SEVERAL])
             }
-            (None, None, Some(request)) => (ToolKind::Rest(request), &["a `request`"]),
+            (None, None, Some((kind, names))) => (kind, names),
             _ => {
                 return Err(
-                    "a [[tools]] table takes exactly one of `component`, `mcp` and `request`"
+                    "a [[tools]] table takes exactly one of `component`, `mcp`, `request` and `openapi`. Only `openapi` may have a `request` too"
                         .to_owned(),
                 );
             }
@@ -81,11 +98,12 @@ impl ToolSection {
             ("http", !self.http.is_empty(), "a `component`"),
             ("env", !self.env.is_empty(), MCP_PROCESS),
             ("set_env", !self.set_env.is_empty(), MCP_PROCESS),
-            ("only", self.only.is_some(), "`mcp`"),
-            ("prefix", self.prefix.is_some(), "`mcp`"),
-            ("name", self.name.is_some(), "a `request`"),
-            ("description", self.description.is_some(), "a `request`"),
-            ("parameters", self.parameters.is_some(), "a `request`"),
+            ("only", self.only.is_some(), OF_SEVERAL),
+            ("prefix", self.prefix.is_some(), OF_SEVERAL),
+            ("pick", self.pick.is_some(), OF_REST),
+            ("name", self.name.is_some(), ONE_REQUEST),
+            ("description", self.description.is_some(), ONE_REQUEST),
+            ("parameters", self.parameters.is_some(), ONE_REQUEST),
         ];
         match keys.into_iter().find(|(_, is_there, home)| *is_there && !names.contains(home)) {
             Some((key, _, home)) => {
@@ -109,6 +127,12 @@ impl ToolSection {
             ("request.url", request["url"].clone()),
             ("request.bearer_env", request["bearer_env"].clone()),
             ("request.headers_env", request["headers_env"].clone()),
+            ("request.bearer_run", request["bearer_run"].clone()),
+            ("request.query_env", request["query_env"].clone()),
+            ("request.basic", request["basic"].clone()),
+            ("request.oauth", request["oauth"].clone()),
+            ("request.headers", request["headers"].clone()),
+            ("request.body", request["body"].clone()),
             ("bind", json!(self.bind)),
         ];
         settings
@@ -118,29 +142,23 @@ impl ToolSection {
 
     /// Every variable that holds one of its credentials.
     pub fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
-        let of_routes =
-            self.http.iter().map(Spanned::get_ref).map(|it| (&it.bearer_env, &it.headers_env));
-        let own = match self.kind() {
-            Ok(ToolKind::McpHttp(it)) => Some((&it.bearer_env, &it.headers_env)),
-            Ok(ToolKind::Rest(it)) => Some((&it.bearer_env, &it.headers_env)),
-            _ => None,
-        };
+        let of_routes = self.http.iter().flat_map(|it| it.get_ref().variables());
         of_routes
-            .chain(own)
-            .flat_map(|(bearer, headers)| bearer.iter().chain(headers.values()))
+            .chain(self.request.iter().flat_map(RestRequest::variables))
+            .chain(self.endpoint().into_iter().flat_map(McpEndpoint::variables))
             .chain(&self.env)
     }
-}
 
-named_enum! {
-    /// A fact about a run, which the host can put in a tool's argument.
-    #[non_exhaustive]
-    pub enum Binding as "binding" {
-        User = "run.user",
-        Tenant = "run.tenant",
-        Thread = "run.thread",
-        Task = "run.task",
-        RunId = "run.id",
+    /// The names of the user's credentials that a run needs to call its tools.
+    pub fn run_credentials(&self) -> impl Iterator<Item = &String> {
+        let of_routes = self.http.iter().flat_map(|it| &it.get_ref().bearer_run);
+        of_routes
+            .chain(self.request.iter().flat_map(|it| &it.bearer_run))
+            .chain(self.endpoint().into_iter().flat_map(|it| &it.bearer_run))
+    }
+
+    fn endpoint(&self) -> Option<&McpEndpoint> {
+        if let Some(Either::Table(endpoint)) = &self.mcp { Some(endpoint) } else { None }
     }
 }
 
@@ -153,40 +171,44 @@ pub struct DirGrant {
     pub write: bool,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct HttpGrant {
-    pub origin: String,
-    /// Absent: GET and HEAD.
-    pub methods: Option<Vec<String>>,
-    pub bearer_env: Option<EnvName>,
-    /// The variable that holds each named header's value.
-    #[serde(default)]
-    pub headers_env: BTreeMap<String, EnvName>,
+with_credentials! {
+    pub struct HttpGrant {
+        pub origin: String,
+        /// Absent: GET and HEAD.
+        pub methods: Option<Vec<String>>,
+    }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RestRequest {
-    pub method: String,
-    /// With a `{name}` for each argument that goes in it.
-    pub url: String,
-    pub bearer_env: Option<EnvName>,
-    #[serde(default)]
-    pub headers_env: BTreeMap<String, EnvName>,
-    /// The statuses after which a write may or may not have happened. It is no part of the tool's
-    /// version, so a change to it strands no approval.
-    #[serde(skip_serializing)]
-    pub in_doubt_on: Option<Vec<u16>>,
+named_enum! {
+    pub enum BodyKind as "body" {
+        Json = "json",
+        Form = "form",
+    }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct McpEndpoint {
-    pub url: String,
-    pub bearer_env: Option<EnvName>,
-    #[serde(default)]
-    pub headers_env: BTreeMap<String, EnvName>,
+with_credentials! {
+    /// An `openapi` file's operations have their own methods, and its servers stand in for `url`.
+    #[derive(Default)]
+    pub struct RestRequest {
+        pub method: Option<String>,
+        /// With a `{name}` for each argument that goes in it.
+        pub url: Option<String>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub body: Option<BodyKind>,
+        /// Each is a constant, or an argument's `{name}`.
+        #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+        pub headers: BTreeMap<String, String>,
+        /// The statuses after which a write may or may not have happened. It is no part of the tool's
+        /// version, so a change to it strands no approval.
+        #[serde(skip_serializing)]
+        pub in_doubt_on: Option<Vec<u16>>,
+    }
+}
+
+with_credentials! {
+    pub struct McpEndpoint {
+        pub url: String,
+    }
 }
 
 /// A value with a short form, which is a text or a list, and a long one.

@@ -1,10 +1,11 @@
 //! The one way out to the network.
 
+mod authorizer;
 mod body;
+mod oauth;
 mod origin;
 mod retry;
 
-use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use sse_stream::{Sse, SseStream};
 use url::Url;
 use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
+pub use authorizer::{Authorizer, Keys, Signed};
 pub use body::as_text;
 pub use origin::Origin;
 pub use retry::{Complaint, Retries, leaves_in_doubt, status_in};
@@ -26,6 +28,9 @@ pub use retry::{Complaint, Retries, leaves_in_doubt, status_in};
 use crate::base::manifest::EnvName;
 use crate::base::secret::{Credentials, Scrubber};
 
+pub const FORM: &str = "application/x-www-form-urlencoded";
+
+#[derive(Clone)]
 pub struct Request {
     pub method: Method,
     pub url: Url,
@@ -245,29 +250,8 @@ pub fn api_headers(
     Ok(headers)
 }
 
-/// The headers that carry a manifest's credentials to one place.
-pub fn credential_headers(
-    known: &Credentials,
-    bearer_env: Option<&EnvName>,
-    headers_env: &BTreeMap<String, EnvName>,
-    needed_for: &str,
-) -> Result<HeaderMap, String> {
-    let mut credentials = HeaderMap::new();
-    let bearer =
-        bearer_env.into_iter().map(|variable| (AUTHORIZATION.as_str(), "Bearer ", variable));
-    for (name, prefix, variable) in
-        bearer.chain(headers_env.iter().map(|(name, variable)| (name.as_str(), "", variable)))
-    {
-        let header = HeaderName::try_from(name)
-            .ok()
-            .filter(|it| !DEFAULT_FORBIDDEN_HEADERS.contains(it) && it != CONTENT_LENGTH);
-        let header = header
-            .ok_or_else(|| format!("`{name}` is not a header that can carry a credential"))?;
-        let value =
-            known.header(variable, prefix, needed_for).map_err(|cause| cause.to_string())?;
-        if credentials.insert(header, value).is_some() {
-            return Err(format!("the header `{name}` is set twice. Keep one"));
-        }
-    }
-    Ok(credentials)
+/// None for a header that only the connection may set.
+pub fn settable_header(name: &str) -> Option<HeaderName> {
+    let header = HeaderName::try_from(name).ok();
+    header.filter(|it| !DEFAULT_FORBIDDEN_HEADERS.contains(it) && it != CONTENT_LENGTH)
 }

@@ -7,7 +7,7 @@ use super::{Scrubber, SealingKey, SigningKey};
 use crate::base::error::{Result, bad_input};
 use crate::base::manifest::{EnvName, Manifest};
 
-/// The values of the variables that a manifest names. One leaves here only as a header, as a signature, or in the
+/// The values of the variables that a manifest names. One leaves here only for a request, as a signature, or in the
 /// environment of an MCP server that the manifest gives it to.
 pub struct Credentials {
     values: BTreeMap<String, SecretString>,
@@ -75,6 +75,10 @@ impl Credentials {
 
     pub fn for_process(&self, variable: &EnvName, program: &str) -> Result<Exposed> {
         Ok(Exposed(variable.as_str().to_owned(), self.get(variable.as_str(), program)?.clone()))
+    }
+
+    pub fn for_request(&self, variable: &EnvName, needed_for: &str) -> Result<SecretString> {
+        self.get(variable.as_str(), needed_for).cloned()
     }
 
     fn get(&self, name: &str, needed_for: &str) -> Result<&SecretString> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::{Masker, Scrubbed, Scrubber, SealingKey};
+use super::{Masker, RunCredentials, Scrubbed, Scrubber, SealingKey};
 use crate::base::error::{Result, bad_input};
 use crate::base::json::to_raw;
 
@@ -52,6 +52,25 @@ impl Redactor {
 
     pub fn scrubber(&self) -> &Arc<Scrubber> {
         &self.scrubber
+    }
+
+    /// For the run that has these credentials.
+    pub fn with(self: &Arc<Self>, credentials: &RunCredentials) -> Arc<Self> {
+        if credentials.is_empty() {
+            return self.clone();
+        }
+        let scrubber = Arc::new(self.scrubber.with(credentials.secrets()));
+        Arc::new(Self::new(scrubber, self.masker.clone(), self.key.clone()))
+    }
+
+    /// None if there are none.
+    pub fn seal(&self, credentials: &RunCredentials, place: &str) -> Option<Redacted<Vec<u8>>> {
+        (!credentials.is_empty()).then(|| Redacted(self.key.seal(&credentials.to_bytes(), place)))
+    }
+
+    /// None unless they were sealed with this key, for this place.
+    pub fn unseal(&self, sealed: &[u8], place: &str) -> Option<RunCredentials> {
+        RunCredentials::from_bytes(&self.key.open(sealed, place)?)
     }
 
     /// Masks what is sensitive, and seals the original for the row named by `place`.

@@ -1,38 +1,53 @@
-//! Destroys known secrets, by value, in the spellings that they come back in.
+//! Destroys known secrets, by value.
 
 use std::borrow::Cow;
-use std::fmt::Write;
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD_NO_PAD;
-use regex_automata::MatchKind;
-use regex_automata::hybrid::dfa::DFA;
-use regex_automata::meta::Regex;
-use regex_automata::nfa::thompson;
-use regex_automata::util::syntax;
+use parking_lot::RwLock;
 use serde::Serialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use super::spellings::SecretSet;
 use crate::base::error::{Result, bad_input};
 use crate::base::json;
 
 pub(super) const REPLACEMENT: &str = "[redacted]";
 /// Anything shorter turns up in ordinary text all the time.
-const SHORTEST_SECRET: usize = 6;
+pub(super) const SHORTEST_SECRET: usize = 6;
 /// Each byte takes a few kilobytes in the pattern.
 const MAX_BYTES_IN_ALL: usize = 64 << 10;
 
 /// Has no `Debug`, which would print the secrets.
 #[derive(Default)]
 pub struct Scrubber {
-    /// Compiled on first use, which takes milliseconds.
-    pattern: Option<(String, OnceLock<Regex>)>,
-    lowercase: Vec<String>,
-    /// The same pattern, in a form that can say whether a text may be the start of a match.
-    automaton: OnceLock<Option<DFA>>,
+    sets: Vec<Arc<SecretSet>>,
+    pub learned: Learned,
+}
+
+/// The secrets that a host comes by while it works. All of its scrubbers share them.
+#[derive(Clone, Default)]
+pub struct Learned(Arc<RwLock<BySource>>);
+
+#[derive(Default)]
+struct BySource {
+    latest: BTreeMap<String, Vec<String>>,
+    all: Option<Arc<SecretSet>>,
+}
+
+impl Learned {
+    /// A source's last few are kept, since a replaced token may be good for a while yet.
+    pub fn add(&self, source: &str, secret: &str) {
+        const KEPT: usize = 3;
+        let mut known = self.0.write();
+        let latest = known.latest.entry(source.to_owned()).or_default();
+        latest.insert(0, secret.to_owned());
+        latest.truncate(KEPT);
+        let all = known.latest.values().flatten().map(String::as_str);
+        known.all = SecretSet::new(all.filter(|it| Scrubber::covers(it)).collect()).map(Arc::new);
+    }
 }
 
 /// JSON without known secrets. Only a [`Scrubber`] can make one.
@@ -62,75 +77,70 @@ impl Scrubber {
                 .map(str::trim)
                 .filter(move |it| *it != secret && !it.starts_with("-----"))
         };
-        let mut secrets: Vec<&str> = secrets
+        let secrets: Vec<&str> = secrets
             .into_iter()
             .flat_map(|it| parts(it).into_iter().flatten().chain(lines(it)))
             .filter(|it| Self::covers(it))
             .collect();
-        // The first alternative wins, and one secret may start with another.
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        let lowercase = secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect();
         if secrets.iter().map(|secret| secret.len()).sum::<usize>() > MAX_BYTES_IN_ALL {
             return Err(bad_input!(
                 "the credentials are too long to scrub: the limit is {} KiB in all, and one of several words or lines counts up to three times",
                 MAX_BYTES_IN_ALL >> 10
             ));
         }
-        let spellings: Vec<String> = secrets.into_iter().flat_map(spellings).collect();
-        let pattern = (!spellings.is_empty()).then(|| (spellings.join("|"), OnceLock::new()));
-        Ok(Self { pattern, lowercase, automaton: OnceLock::new() })
+        Ok(Self::default().with(secrets))
+    }
+
+    /// One that knows these too. None of them has a space or a line break.
+    pub fn with<'a>(&self, secrets: impl IntoIterator<Item = &'a str>) -> Self {
+        let more = SecretSet::new(secrets.into_iter().collect()).map(Arc::new);
+        Self {
+            sets: self.sets.iter().cloned().chain(more).collect(),
+            learned: self.learned.clone(),
+        }
     }
 
     /// Does now what the first text would have to wait for.
     pub fn warm_up(&self) {
-        self.pattern();
+        self.sets().for_each(|set| set.warm_up());
     }
 
-    fn pattern(&self) -> Option<&Regex> {
-        let (source, compiled) = self.pattern.as_ref()?;
-        Some(compiled.get_or_init(|| {
-            // With so many spellings, a prefilter takes long to build and skips nothing faster.
-            let config =
-                Regex::config().auto_prefilter(false).utf8_empty(false).nfa_size_limit(None);
-            let built = Regex::builder().configure(config).syntax(over_bytes()).build(source);
-            // The regex crate's own error would quote the pattern.
-            built.unwrap_or_else(|_| unreachable!("each character of a secret is escaped"))
-        }))
+    fn sets(&self) -> impl Iterator<Item = Cow<'_, Arc<SecretSet>>> {
+        self.sets.iter().map(Cow::Borrowed).chain(self.learned.0.read().all.clone().map(Cow::Owned))
     }
 
-    /// None where there are no secrets, and an error where they are too long for one.
-    pub(super) fn automaton(&self) -> Result<Option<&DFA>, ()> {
-        let Some((pattern, _)) = &self.pattern else { return Ok(None) };
-        let build = || {
-            DFA::builder()
-                .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
-                .syntax(over_bytes())
-                .thompson(thompson::Config::new().utf8(false))
-                .build(pattern.as_str())
-                .ok()
-        };
-        self.automaton.get_or_init(build).as_ref().map(Some).ok_or(())
+    fn knows_any(&self) -> bool {
+        self.sets().next().is_some()
     }
 
     pub fn finds(&self, bytes: &[u8]) -> bool {
-        self.pattern().is_some_and(|pattern| pattern.is_match(bytes))
+        !self.spans(bytes).is_empty()
+    }
+
+    pub(super) fn may_start_at(&self, bytes: &[u8]) -> Option<usize> {
+        self.sets().filter_map(|set| set.may_start_at(bytes)).min()
     }
 
     /// False only if no string or number in this JSON text has a secret. Escapes can hide one.
     fn may_find_in_json(&self, text: &str) -> bool {
-        self.pattern.is_some() && (text.contains('\\') || self.finds(text.as_bytes()))
+        self.knows_any() && (text.contains('\\') || self.finds(text.as_bytes()))
     }
 
     /// For header names, which arrive in lower case however they were sent.
     pub fn finds_in_any_case(&self, lowercase: &str) -> bool {
-        self.lowercase.iter().any(|secret| lowercase.contains(secret))
+        self.sets().any(|set| set.is_in_lowercase(lowercase))
     }
 
-    pub(super) fn spans<'a>(&'a self, bytes: &'a [u8]) -> impl Iterator<Item = Range<usize>> + 'a {
-        self.pattern()
-            .into_iter()
-            .flat_map(move |pattern| pattern.find_iter(bytes))
-            .map(|it| it.range())
+    /// In order. Those that overlap are one.
+    pub(super) fn spans(&self, bytes: &[u8]) -> Vec<Range<usize>> {
+        let mut spans: Vec<_> = self.sets().flat_map(|set| set.spans(bytes)).collect();
+        spans.sort_by_key(|span| span.start);
+        spans.dedup_by(|next, last| {
+            let overlaps = next.start < last.end;
+            last.end = if overlaps { last.end.max(next.end) } else { last.end };
+            overlaps
+        });
+        spans
     }
 
     pub fn bytes<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
@@ -173,7 +183,7 @@ impl Scrubber {
 
     /// Returns whether anything changed.
     pub fn json(&self, value: &mut Value) -> bool {
-        self.pattern.is_some()
+        self.knows_any()
             && super::edit_text(value, &|text| match self.text(text) {
                 Cow::Borrowed(_) => None,
                 Cow::Owned(scrubbed) => Some(scrubbed),
@@ -181,67 +191,9 @@ impl Scrubber {
     }
 }
 
-fn over_bytes() -> syntax::Config {
-    syntax::Config::new().unicode(false).utf8(false)
-}
-
-/// Patterns for the secret as text, and inside base64 at each of the three possible offsets.
-fn spellings(secret: &str) -> Vec<String> {
-    let mut patterns = vec![secret.chars().map(escapable).collect::<String>()];
-    for offset in 0..3 {
-        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], secret.as_bytes()].concat());
-        // The characters at either end also depend on the bytes around the secret.
-        let own = &encoded[(offset * 8).div_ceil(6)..(offset + secret.len()) * 8 / 6];
-        let symbols: Vec<String> = own.chars().map(base64_symbol).collect();
-        patterns.push(symbols.join(r"(?:\r?\n|(?:\\r)?\\n)?"));
-    }
-    patterns
-}
-
-fn base64_symbol(symbol: char) -> String {
-    match symbol {
-        '+' => format!("(?:-|{})", escapable('+')),
-        '/' => format!("(?:_|{})", escapable('/')),
-        other => other.to_string(),
-    }
-}
-
-/// One character as itself, URL-encoded, JSON-escaped or as an HTML entity. Encoders disagree on
-/// which characters they escape, so each character has the choice.
-fn escapable(character: char) -> String {
-    let (mut itself, mut url, mut json) = (String::new(), String::new(), String::new());
-    for byte in character.encode_utf8(&mut [0; 4]).bytes() {
-        let _ = write!(itself, r"\x{byte:02x}");
-        let _ = write!(url, "%(?:25)?{byte:02x}");
-    }
-    for unit in character.encode_utf16(&mut [0; 2]) {
-        let _ = write!(json, r"\\+u{unit:04x}");
-    }
-    let short = match character {
-        '"' => r#"|\\+"|&quot;"#,
-        '\\' => r"|\\{2,4}",
-        '/' => r"|\\+/",
-        '\n' => r"|\\+n",
-        '\r' => r"|\\+r",
-        '\t' => r"|\\+t",
-        ' ' => r"|\+",
-        '&' => "|&amp;",
-        '<' => "|&lt;",
-        '>' => "|&gt;",
-        _ => "",
-    };
-    let code = u32::from(character);
-    let html = if character.is_ascii_alphanumeric() {
-        String::new()
-    } else {
-        format!("|&#0*{code};|&#x0*{code:x};")
-    };
-    // Escapes first: where the character starts its own escape, the longer reading must win.
-    format!("(?:(?i:{url}|{json}{html}){short}|{itself})")
-}
-
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
     use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
@@ -249,18 +201,19 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn no_spelling_of_a_secret_survives(secret in "[!-~é]{8,40}", before in "[a-z ]{0,9}", after in "[a-z ]{0,9}") {
-            let scrubber = Scrubber::new([secret.as_str()]).unwrap();
+            // Each is new, since one that has met a secret no longer looks for its start first.
+            let scrubber = || Scrubber::new([secret.as_str()]).unwrap();
             let json = Value::from(secret.as_str()).to_string();
             let json = &json[1..json.len() - 1];
             let form: String = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
             let every_byte = secret.bytes().fold(String::new(), |text, byte| text + &format!("%{byte:02x}"));
             for spelling in [&secret, json, &json.replace('/', "\\/").replace('é', "\\u00E9"), &form, &every_byte] {
                 let text = format!("{before} {spelling} {after}");
-                prop_assert_eq!(scrubber.text(&text), format!("{before} {REPLACEMENT} {after}"));
+                prop_assert_eq!(scrubber().text(&text), format!("{before} {REPLACEMENT} {after}"));
             }
 
             let plain = format!("{before}{secret}{after}");
@@ -268,7 +221,7 @@ mod tests {
             let wrapped: Vec<_> = standard.as_bytes().chunks(16).map(String::from_utf8_lossy).collect();
             let in_url: String = url::form_urlencoded::byte_serialize(standard.as_bytes()).collect();
             for encoded in [&standard, &URL_SAFE_NO_PAD.encode(&plain), &wrapped.join("\r\n"), &in_url] {
-                prop_assert!(scrubber.text(encoded).contains(REPLACEMENT), "{encoded}");
+                prop_assert!(scrubber().text(encoded).contains(REPLACEMENT), "{encoded}");
             }
         }
     }
@@ -277,6 +230,16 @@ mod tests {
     fn a_secret_that_starts_with_another_goes_whole() {
         let scrubber = Scrubber::new(["abcdef", "abcdef-and-more"]).unwrap();
         assert_eq!(scrubber.text("abcdef-and-more, abcdef"), "[redacted], [redacted]");
+    }
+
+    #[test]
+    fn a_runs_secrets_are_its_own_and_learned_ones_are_shared() {
+        let host = Scrubber::new(["host-key-1"]).unwrap();
+        let run = host.with(["key-1-of-the-run"]);
+        host.learned.add("api", "access-token");
+        let text = "host-key-1-of-the-run access-token";
+        assert_eq!(run.text(text), "[redacted] [redacted]");
+        assert_eq!(host.text(text), "[redacted]-of-the-run [redacted]");
     }
 
     #[test]

@@ -1,40 +1,23 @@
 //! Scrubs text that comes in pieces, where a secret may lie across two of them.
 
-use regex_automata::Anchored;
-use regex_automata::hybrid::dfa::{Cache, DFA};
-use regex_automata::util::start;
-
 use super::Scrubber;
 
 /// Gives out text as soon as no secret can start in it, and holds back only the rest.
 pub struct StreamScrubber<'a> {
     scrubber: &'a Scrubber,
-    cache: Option<Cache>,
     held: String,
 }
 
 impl<'a> StreamScrubber<'a> {
     pub fn new(scrubber: &'a Scrubber) -> Self {
-        Self { scrubber, cache: None, held: String::new() }
+        Self { scrubber, held: String::new() }
     }
 
     pub fn push(&mut self, piece: &str) -> String {
         self.held.push_str(piece);
-        let mut cut = match self.scrubber.automaton() {
-            Ok(None) => self.held.len(),
-            Ok(Some(automaton)) => {
-                let (cache, held) = (
-                    self.cache.get_or_insert_with(|| automaton.create_cache()),
-                    self.held.as_bytes(),
-                );
-                (0..held.len())
-                    .find(|at| could_go_on(automaton, cache, &held[*at..]))
-                    .unwrap_or(held.len())
-            }
-            Err(()) => 0,
-        };
+        let mut cut = self.scrubber.may_start_at(self.held.as_bytes()).unwrap_or(self.held.len());
         if let Some(straddling) =
-            self.scrubber.spans(self.held.as_bytes()).find(|span| span.contains(&cut))
+            self.scrubber.spans(self.held.as_bytes()).into_iter().find(|span| span.contains(&cut))
         {
             cut = straddling.start;
         }
@@ -45,22 +28,6 @@ impl<'a> StreamScrubber<'a> {
     pub fn finish(self) -> String {
         self.scrubber.text(&self.held).into_owned()
     }
-}
-
-/// Whether these bytes may be the start of a secret. In doubt, yes.
-fn could_go_on(automaton: &DFA, cache: &mut Cache, bytes: &[u8]) -> bool {
-    let Ok(mut state) = automaton.start_state(cache, &start::Config::new().anchored(Anchored::Yes))
-    else {
-        return true;
-    };
-    for byte in bytes {
-        match automaton.next_state(cache, state, *byte) {
-            Ok(next) if next.is_dead() => return false,
-            Ok(next) => state = next,
-            Err(_) => return true,
-        }
-    }
-    true
 }
 
 #[cfg(test)]
@@ -78,7 +45,7 @@ mod tests {
             text in "(open sesame|open%20sesame|b3BlbiBzZXNhbWU=|open se|sesame-and-more|é| |x){0,12}",
             size in 1_usize..9,
         ) {
-            let scrubber = Scrubber::new(["open sesame", "sesame-and-more"]).unwrap();
+            let scrubber = Scrubber::new(["open sesame"]).unwrap().with(["sesame-and-more"]);
             let (mut stream, characters) = (StreamScrubber::new(&scrubber), text.chars().collect::<Vec<_>>());
             let given: String = characters.chunks(size).map(|piece| stream.push(&String::from_iter(piece))).collect();
             prop_assert_eq!(given + &stream.finish(), scrubber.text(&text));

@@ -59,13 +59,42 @@ pub struct WhoseArgs {
     /// A label to find the run by, such as ticket=123
     #[arg(long, value_name = "NAME=VALUE", value_parser = label)]
     label: Vec<(String, String)>,
+    /// A value for bindings and the instructions, such as locale=de
+    #[arg(long, value_name = "NAME=VALUE", value_parser = context)]
+    context: Vec<(String, String)>,
+    #[command(flatten)]
+    credentials: CredentialArgs,
+}
+
+#[derive(Args, Default, PartialEq)]
+pub struct CredentialArgs {
+    /// One of the user's own tokens, by the environment variable that holds it
+    #[arg(long, value_name = "NAME=VARIABLE", value_parser = credential)]
+    pub credential: Vec<(String, String)>,
+}
+
+fn context(text: &str) -> Result<(String, String), &'static str> {
+    label(text).map_err(|_| "write it as NAME=VALUE, such as locale=de")
+}
+
+fn credential(text: &str) -> Result<(String, String), &'static str> {
+    let (name, variable) =
+        label(text).map_err(|_| "write it as NAME=VARIABLE, such as calendar=MY_TOKEN")?;
+    let unset = |_| "no such variable is set. This takes the name of an environment variable, and not its value";
+    Ok((name, std::env::var(variable).map_err(unset)?))
 }
 
 impl From<WhoseArgs> for RunOptions {
-    fn from(WhoseArgs { tenant, task, user, label }: WhoseArgs) -> Self {
+    fn from(WhoseArgs { tenant, task, user, label, context, credentials }: WhoseArgs) -> Self {
         let options = tenant.into_iter().fold(Self::default(), Self::tenant);
         let options = user.into_iter().fold(task.into_iter().fold(options, Self::task), Self::user);
         let options = std::env::var("TRACEPARENT").into_iter().fold(options, Self::traceparent);
+        let options =
+            context.into_iter().fold(options, |it, (name, value)| it.context(name, value));
+        let options = credentials
+            .credential
+            .into_iter()
+            .fold(options, |it, (name, value)| it.credential(name, value));
         label.into_iter().fold(options, |options, (name, value)| options.label(name, value))
     }
 }
@@ -145,6 +174,8 @@ pub struct WaitArgs {
     /// Who decided [default: your login name]
     #[arg(long, value_name = "NAME")]
     pub by: Option<String>,
+    #[command(flatten)]
+    pub credentials: CredentialArgs,
 }
 
 #[derive(Args)]

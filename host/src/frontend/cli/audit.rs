@@ -64,6 +64,14 @@ fn party(it: &Party) -> String {
         ),
         ("folders", joined(&it.folders)),
         ("keys", joined(&it.keys)),
+        (
+            "the user's credentials",
+            joined(
+                it.credentials
+                    .iter()
+                    .map(|(name, origins)| format!("{name} (to {})", origins.join(" "))),
+            ),
+        ),
         ("bound", joined(it.bound.iter().map(|(name, binding)| format!("{name} = {binding}")))),
     ];
     let rows: Vec<String> = facts

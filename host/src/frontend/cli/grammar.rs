@@ -108,6 +108,8 @@ pub enum Command {
     Resume {
         /// A run's id, the start of one, or `last`
         run: String,
+        #[command(flatten)]
+        credentials: super::args::CredentialArgs,
     },
     /// End a run that is blocked or was interrupted, for good
     Cancel {
@@ -204,7 +206,7 @@ impl Command {
             | Self::Deny(decide)
             | Self::Resolve { decide, .. } => Some(&decide.held.run),
             Self::Answer { held: WaitArgs { run, .. }, .. }
-            | Self::Resume { run }
+            | Self::Resume { run, .. }
             | Self::Cancel { run, .. } => Some(run),
             _ => None,
         }

@@ -186,9 +186,12 @@ impl App {
             Command::Answer { held, text } => {
                 return self.proceed(Continuation::answer(text), held).await;
             }
-            Command::Resume { run } => {
+            Command::Resume { run, credentials } => {
                 return self
-                    .proceed(Continuation::resume(), args::WaitArgs { run, call: None, by: None })
+                    .proceed(
+                        Continuation::resume(),
+                        args::WaitArgs { run, call: None, by: None, credentials },
+                    )
                     .await;
             }
             Command::Replay { run, with } => {

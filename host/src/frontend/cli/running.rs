@@ -43,6 +43,11 @@ impl App {
     }
 
     pub(super) async fn proceed(&self, continuation: Continuation, held: WaitArgs) -> Result<Exit> {
+        let continuation = held
+            .credentials
+            .credential
+            .into_iter()
+            .fold(continuation, |it, (name, value)| it.credential(name, value));
         let continuation = maybe(continuation, held.call, Continuation::call);
         let continuation = maybe(continuation, held.by.or_else(login_name), Continuation::by);
         self.see_through(Box::pin(self.host.proceed(&held.run, continuation))).await

@@ -13,7 +13,7 @@ use super::args::{GrantArgs, WhoseArgs};
 use super::log::LogFormat;
 use super::{App, signals};
 use crate::frontend::mcp;
-use crate::frontend::web::{self, Api, Room, Tokens};
+use crate::frontend::web::{self, Api, PageOrigin, Room, Tokens};
 use crate::{CallOutcome, HostBuilder, Result, RunError, RunOptions, WaitKind};
 
 #[cfg(feature = "dashboard")]
@@ -32,6 +32,9 @@ pub struct ServeArgs {
     /// The address to listen on. It speaks plain HTTP, so put any other behind a proxy with TLS
     #[arg(long, value_name = "ADDRESS", default_value_t = Ipv4Addr::LOCALHOST.into())]
     host: IpAddr,
+    /// Let pages of this origin call the API from a browser. It may be repeated
+    #[arg(long, value_name = "ORIGIN")]
+    allow_origin: Vec<PageOrigin>,
     /// How many runs may go on at once. More are answered with 429
     #[arg(long, value_name = "N", default_value = "256")]
     max_runs: NonZeroU16,
@@ -102,7 +105,14 @@ impl App {
             .then(|| AbortOnDropHandle::new(tokio::spawn(self.host.clone().keep_pruned())));
         let screen = self.screen.clone();
         let failed = Arc::new(move |error: &str, run_id: Option<&str>| screen.fail(error, run_id));
-        api.serve(listener, stop, Duration::from_secs(args.drain.into()), failed, ready).await
+        api.serve(
+            (listener, args.allow_origin),
+            stop,
+            Duration::from_secs(args.drain.into()),
+            failed,
+            ready,
+        )
+        .await
     }
 
     pub(super) async fn mcp(&self, args: McpArgs) -> Result<()> {

@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
 use super::{Refusal, Room};
-use crate::{Event, Follower, Host, Progress, Result, Run, RunError};
+use crate::{Event, Follower, Host, Progress, Result, Run, RunError, Said};
 
 /// How far a stream's reader may be behind its run, before it is left to catch up from the store.
 pub const MAX_UNREAD_BYTES: usize = 1 << 20;
@@ -31,7 +31,19 @@ pub enum Update {
         reply: u32,
         text: String,
     },
+    Said {
+        seq: u32,
+        said: Vec<Said>,
+    },
     Stopped(Box<Run>),
+}
+
+/// What a run reports between its start and its stop. Each but `Nothing` comes with the model's text.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Reports {
+    Nothing,
+    Events,
+    Said,
 }
 
 /// What a run reports, up to its stop.
@@ -60,8 +72,19 @@ impl Update {
             + match self {
                 Self::Event(event) => event.data_bytes(),
                 Self::Text { text, .. } => text.len(),
+                Self::Said { said, .. } => said.iter().map(bytes_of).sum(),
                 Self::Accepted(_) | Self::Stopped(_) => 0,
             }
+    }
+}
+
+fn bytes_of(said: &Said) -> usize {
+    match said {
+        Said::Message { text, .. } | Said::Reply(text) | Said::Result { content: text, .. } => {
+            text.len()
+        }
+        Said::Call { arguments, .. } => arguments.to_string().len(),
+        _ => 0,
     }
 }
 
@@ -96,8 +119,7 @@ impl Driver {
         Self { host, tasks: TaskTracker::new(), room }
     }
 
-    /// Events and text are reported only if `streams`.
-    pub fn drive<F>(&self, streams: bool, work: impl FnOnce(Follower) -> F) -> Updates
+    pub fn drive<F>(&self, reports: Reports, work: impl FnOnce(Follower) -> F) -> Updates
     where
         F: Future<Output = Result<Run, RunError>> + Send + 'static,
     {
@@ -107,12 +129,17 @@ impl Driver {
         let follower = Follower::new(move |progress| {
             report.send(Ok(match progress {
                 Progress::Run { run_id, .. } => Update::Accepted(run_id.to_owned()),
-                Progress::Event(event) if streams => Update::Event(Box::new(event.clone())),
+                Progress::Event(event) if reports == Reports::Events => {
+                    Update::Event(Box::new(event.clone()))
+                }
                 Progress::Text { reply, text, .. } => Update::Text { reply, text: text.to_owned() },
+                Progress::Said { seq, said, .. } => Update::Said { seq, said: said.to_vec() },
                 _ => return,
             }));
         });
-        let working = Box::pin(work(follower.with_text(streams)));
+        let follower =
+            follower.with_text(reports != Reports::Nothing).with_said(reports == Reports::Said);
+        let working = Box::pin(work(follower));
         self.tasks.spawn(async move {
             let outcome = working.await.map_err(|error| Refusal::from(error).scrubbed(&host));
             done.send(outcome.map(|run| Update::Stopped(Box::new(run))));

@@ -16,7 +16,7 @@ use http::StatusCode;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio_util::sync::CancellationToken;
 
-pub use api::{Api, Tokens};
+pub use api::{Api, PageOrigin, Tokens};
 pub use connections::Room;
 #[cfg(feature = "dashboard")]
 pub use dashboard::Dashboard;

@@ -9,7 +9,7 @@ use serde::de::{self, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::base::manifest::{Amount, Either};
+use crate::base::manifest::{Amount, Either, EnvName};
 use crate::base::names::named_enum;
 use crate::base::types::StopReason;
 use crate::run::PolicyChanges;
@@ -52,6 +52,11 @@ pub struct Case {
     pub user: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub context: BTreeMap<String, String>,
+    /// The variable that holds each of the user's credentials, for the calls that are really made.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub credentials_env: BTreeMap<String, EnvName>,
     /// Assistant messages, or a path to them.
     pub script: Option<Value>,
     pub memory: Option<Vec<WrittenEntry>>,
@@ -304,6 +309,8 @@ impl Case {
             ("task", self.task.is_some()),
             ("user", self.user.is_some()),
             ("tenant", self.tenant.is_some()),
+            ("context", !self.context.is_empty()),
+            ("credentialsEnv", !self.credentials_env.is_empty()),
             ("script", self.script.is_some()),
             ("memory", self.memory.is_some()),
             ("policy", self.policy.is_some()),

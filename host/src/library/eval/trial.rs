@@ -13,8 +13,9 @@ use super::report::{CaseResult, EvalStatus};
 use super::stand_in::StandIn;
 use super::trajectory;
 use super::transcript::Transcript;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, Result, bad_input};
 use crate::base::manifest::Limit;
+use crate::base::secret::RunCredentials;
 use crate::base::types::{EventType, StopReason};
 use crate::library::host::{DEFAULT_TENANT, Host, RunOptions};
 use crate::run::{self, Environment, Recording, Run, Tools};
@@ -94,6 +95,20 @@ pub async fn trial(
     (result, trace)
 }
 
+fn credentials(case: &Case) -> Result<RunCredentials> {
+    let mut credentials = RunCredentials::default();
+    for (name, variable) in &case.credentials_env {
+        let unset = |_| {
+            bad_input!(
+                "the variable {} is not set. Set it to the credential `{name}`",
+                variable.as_str()
+            )
+        };
+        credentials.set(name.clone(), &std::env::var(variable.as_str()).map_err(unset)?);
+    }
+    Ok(credentials)
+}
+
 async fn try_run(
     host: &Host,
     case: &Case,
@@ -101,7 +116,8 @@ async fn try_run(
     scratch: &mut Scratch,
     result: &mut CaseResult,
 ) -> Result<Option<Finished>> {
-    let mut environment = plan.actor.environment(host, plan.script.clone()).await?;
+    let environment = plan.actor.environment(host, plan.script.clone()).await?;
+    let mut environment = environment.with_credentials(credentials(case)?)?;
     let toolbox = &environment.tools.toolbox;
     let tools = match case.policy {
         Some(_) => Tools::new(toolbox.clone(), plan.policy.clone()),
@@ -123,6 +139,7 @@ async fn try_run(
         tenant: Some(tenant.clone()),
         task: case.task.clone(),
         user: case.user.clone(),
+        context: case.context.clone(),
         thread: (plan.history.is_some() || case.calls.is_some()).then(|| THREAD.to_owned()),
         eval_case: Some(case.id.clone()),
         ..RunOptions::default()

@@ -7,12 +7,12 @@ use url::Url;
 
 use super::{AgentOptions, Host, Rules};
 use crate::base::error::{Error, Result};
-use crate::base::manifest::{Binding, EnvName, ToolKind, ToolSection};
+use crate::base::manifest::{Auth, Binding, EnvName, RestRequest, ToolKind, ToolSection};
 use crate::base::net::Origin;
 use crate::base::types::Tier;
 use crate::services::capability::{Grants, HTTP};
 use crate::services::sandbox::Wasm;
-use crate::services::tool::Template;
+use crate::services::tool::Api;
 
 /// Each party, and the same facts by what is at stake.
 #[derive(Debug, Clone, Serialize)]
@@ -44,6 +44,9 @@ pub struct Party {
     pub folders: Vec<String>,
     /// The variables whose values go with its requests.
     pub keys: Vec<String>,
+    /// The user's own credentials that go with its requests, each with its origins.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub credentials: BTreeMap<String, Vec<String>>,
     pub bound: BTreeMap<String, Binding>,
     /// What it imports and was not granted. With any, it can't run.
     pub ungranted: Vec<String>,
@@ -55,17 +58,35 @@ impl Party {
         url: &str,
         methods: &[&str],
         keys: impl IntoIterator<Item = &'a EnvName>,
-    ) {
+    ) -> String {
         let origin = Url::parse(url)
             .ok()
             .as_ref()
             .and_then(Origin::of)
             .map_or_else(|| url.to_owned(), |it| it.to_string());
         self.origins
-            .entry(origin)
+            .entry(origin.clone())
             .or_default()
             .extend(methods.iter().map(|method| method.trim().to_uppercase()));
         self.keys.extend(keys.into_iter().map(|name| name.as_str().to_owned()));
+        origin
+    }
+
+    fn reaches_with(&mut self, url: &str, methods: &[&str], auth: &Auth) {
+        let origin = self.reaches(url, methods, auth.variables());
+        if let Some(name) = &auth.bearer_run {
+            self.credentials.entry(name.clone()).or_default().push(origin);
+        }
+        if let Some(oauth) = &auth.oauth {
+            self.reaches(&oauth.token_url, &["POST"], []);
+        }
+    }
+
+    fn of_api(name: String, api: &Api, table: &ToolSection) -> Self {
+        let mut party = Self { name, kind: "rest", ..Self::default() };
+        let auth = table.request.as_ref().unwrap_or(&RestRequest::default()).auth();
+        party.reaches_with(&api.origin.to_string(), &Vec::from_iter(api.methods()), &auth);
+        party
     }
 }
 
@@ -147,20 +168,18 @@ impl Host {
                 party.keys = table.env.iter().map(|name| name.as_str().to_owned()).collect();
             }
             ToolKind::McpHttp(endpoint) => {
-                party.reaches(&endpoint.url, &["GET", "POST", "DELETE"], table.secret_variables());
-                party.name = party
-                    .origins
-                    .keys()
-                    .fold("the MCP server at ".to_owned(), |name, origin| name + origin);
+                party.name = format!("the MCP server at {}", party.reaches(&endpoint.url, &[], []));
+                party.reaches_with(&endpoint.url, &["GET", "POST", "DELETE"], &endpoint.auth());
             }
             ToolKind::Rest(request) => {
-                (party.name, party.kind) = (table.name.clone().unwrap_or_default(), "rest");
-                let template = Template::parse(&request.url).map_err(Error::Input)?;
-                template.parameters(table).map_err(Error::Input)?;
-                party.reaches(
-                    &template.origin.to_string(),
-                    &[&request.method],
-                    table.secret_variables(),
+                let api = Api::of_request(table, request).map_err(Error::Input)?;
+                party = Party::of_api(table.name.clone().unwrap_or_default(), &api, table);
+            }
+            ToolKind::OpenApi(file) => {
+                party = Party::of_api(
+                    file.display().to_string(),
+                    &Api::of_file(manifest, table, file).await?,
+                    table,
                 );
             }
         }
@@ -210,11 +229,7 @@ impl Host {
                 .methods
                 .as_ref()
                 .map_or(vec!["GET", "HEAD"], |it| it.iter().map(String::as_str).collect());
-            party.reaches(
-                &route.origin,
-                &methods,
-                route.bearer_env.iter().chain(route.headers_env.values()),
-            );
+            party.reaches_with(&route.origin, &methods, &route.auth());
         }
         if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model"))
             && let Some(url) = &model.base_url

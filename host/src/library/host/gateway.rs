@@ -154,13 +154,7 @@ impl Gateway {
         is_tainted: bool,
     ) -> Result<Called, RunError> {
         let (id, host) = (run::new_run_id(), &self.host);
-        let environment = Environment {
-            served: options.served,
-            request: options.request(Some((tool, arguments))),
-            follower: options.follower.clone(),
-            token: options.token(),
-            ..self.environment.clone()
-        };
+        let environment = options.environment(self.environment.clone(), Some((tool, arguments)))?;
         let in_set_up = TokenScope::not_its_fault(options.scope.as_ref());
         let start = self.start(&id, (tool, arguments), options, is_tainted).await?;
         if let Some(first) = host.first_of_request(&environment).await? {

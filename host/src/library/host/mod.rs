@@ -3,6 +3,7 @@
 mod agent;
 mod audit;
 mod builder;
+mod conversations;
 mod export;
 mod gateway;
 mod metrics;
@@ -17,6 +18,7 @@ mod rules;
 mod run;
 mod session;
 mod setup;
+mod start;
 mod stats;
 mod tokens;
 mod webhooks;
@@ -33,6 +35,7 @@ use tokio::sync::{Mutex, OnceCell};
 pub use agent::{Agent, AgentOptions};
 pub use audit::{Audit, Party};
 pub use builder::HostBuilder;
+pub use conversations::{ThreadSummary, Turn};
 pub use export::{Exported, RunRef};
 pub use gateway::Gateway;
 pub use moving::Rotated;
@@ -48,7 +51,7 @@ pub use webhooks::WebhookSender;
 
 use crate::base::error::{Result, bad_input};
 use crate::base::manifest::{Manifest, Webhook};
-use crate::base::net::Network;
+use crate::base::net::{Keys, Network};
 use crate::base::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::run::{Capacity, Control, Policy, Tools};
 use crate::services::capability::{Capabilities, Capability, Protected};
@@ -281,7 +284,8 @@ impl Host {
         let store = store_location.folder().unwrap_or(HostBuilder::DEFAULT_STORE.as_ref());
         let protected = Protected { store, cache: cache_folder.as_deref() };
         let sandbox = self.sandbox().await?;
-        Ok(Loader { manifest, sandbox, credentials, scrubber, network, observer, protected })
+        let keys = Keys::new(credentials, scrubber, network);
+        Ok(Loader { manifest, sandbox, credentials, scrubber, network, keys, observer, protected })
     }
 
     pub(crate) async fn tools(&self) -> Result<&Arc<Tools>> {

@@ -1,22 +1,19 @@
-//! What a caller asks of a run, and the first record that it becomes.
+//! What a caller asks of a run.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use super::{DEFAULT_TENANT, Host, check_name};
+use super::{DEFAULT_TENANT, check_name};
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::files::MIB;
 use crate::base::json;
 use crate::base::run_error::RunError;
-use crate::base::types::ToolSpec;
-use crate::run::{self, Environment, TokenScope};
-use crate::services::model::Model;
-use crate::services::tool::{Tool, Toolbox};
+use crate::base::secret::RunCredentials;
+use crate::base::types::StopReason;
+use crate::run::{self, Environment, TokenScope, context};
+use crate::services::tool::Toolbox;
 use crate::storage::journal::{Follower, Progress};
-use crate::storage::record::{
-    AgentVersion, Brief, ENCODING, Identity, PacketSize, Plan, Start, Versions,
-};
-use crate::storage::store::{Owner, Request};
+use crate::storage::record::{Brief, Identity, Plan, Start, Turn};
+use crate::storage::store::Request;
 
 const MAX_GOAL_MIB: usize = 1;
 const MAX_LABELS: usize = 32;
@@ -39,6 +36,9 @@ pub struct RunOptions {
     pub(crate) served: bool,
     pub(crate) scope: Option<TokenScope>,
     pub(crate) plan: Option<Plan>,
+    pub(crate) context: BTreeMap<String, String>,
+    pub(crate) credentials: RunCredentials,
+    pub(crate) history: Option<Vec<Turn>>,
 }
 
 impl RunOptions {
@@ -70,6 +70,36 @@ impl RunOptions {
     /// What `planned` holds the run's writes to. Absent: the host asks the model for one, when it needs it.
     pub fn plan(self, plan: Plan) -> Self {
         Self { plan: Some(plan), ..self }
+    }
+
+    /// A value for `run.context.NAME` in a binding, and for `{{context.NAME}}` in the instructions.
+    pub fn context(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.context.insert(name.into(), value.into());
+        self
+    }
+
+    /// One of the user's own tokens, for the tools whose `bearer_run` has this name. No guest or model ever gets it.
+    pub fn credential(mut self, name: impl Into<String>, value: impl AsRef<str>) -> Self {
+        self.credentials.set(name.into(), value.as_ref());
+        self
+    }
+
+    /// For a caller that keeps the conversation itself: each of the user's earlier messages, with its answer. They count as
+    /// untrusted content, and a call that waits is not repeated by any such run of the user's. With a thread, they are ignored.
+    pub fn history(self, turns: impl IntoIterator<Item = (String, Option<String>)>) -> Self {
+        let turn = |(goal, answer): (_, Option<_>)| {
+            let stop_reason =
+                if answer.is_some() { StopReason::Success } else { StopReason::Interrupted };
+            Turn {
+                run_id: None,
+                goal,
+                calls: Vec::new(),
+                answer,
+                stop_reason,
+                reasoning: Vec::new(),
+            }
+        };
+        Self { history: Some(turns.into_iter().map(turn).collect()), ..self }
     }
 
     /// For finding the run again. The agent does not see it.
@@ -110,9 +140,37 @@ impl RunOptions {
         Self { scope: Some(scope.clone()), ..self }.in_scope()
     }
 
-    fn in_scope(self) -> Self {
+    pub(super) fn in_scope(self) -> Self {
         let Some(TokenScope { tenant, user, thread, .. }) = self.scope.clone() else { return self };
         Self { tenant: Some(tenant), user: Some(user), thread: thread.or(self.thread), ..self }
+    }
+
+    pub(super) fn check_is_allowed(&self) -> Result<(), RunError> {
+        let gives_any = !self.context.is_empty() || !self.credentials.is_empty();
+        if gives_any && self.scope.is_some() {
+            Err(TokenScope::only_the_backend_gives())
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) fn its_context(&self) -> &BTreeMap<String, String> {
+        self.scope.as_ref().map_or(&self.context, |it| &it.context)
+    }
+
+    fn its_credentials(&self) -> &RunCredentials {
+        self.scope.as_ref().map_or(&self.credentials, |it| &it.credentials)
+    }
+
+    /// The project's environment, for the run that these start. `call` is as for [`request`](Self::request).
+    pub(super) fn environment(
+        &self,
+        project: Environment,
+        call: Option<(&str, &str)>,
+    ) -> Result<Environment> {
+        let (follower, request, token) = (self.follower.clone(), self.request(call), self.token());
+        Environment { follower, served: self.served, request, token, ..project }
+            .with_credentials(self.its_credentials().clone())
     }
 
     /// Whoever holds a user's token may be the one that was fooled.
@@ -121,12 +179,12 @@ impl RunOptions {
         self.scope.as_ref().map_or(Ok(()), |_| Err(RunError::NotAllowed { what }))
     }
 
-    fn brief(&self, toolbox: &Toolbox) -> Result<Brief, RunError> {
+    pub(super) fn brief(&self, toolbox: &Toolbox) -> Result<Brief, RunError> {
         if let Some(plan) = &self.plan {
             self.check_may_brief()?;
             plan.check(toolbox).map_err(Error::Input)?;
         }
-        Ok(match self.scope.clone().filter(|it| it.goal.is_some() || it.plan.is_some()) {
+        Ok(match self.scope.clone().filter(TokenScope::is_briefed) {
             Some(TokenScope { goal, plan, digest: token @ Some(_), .. }) => {
                 Brief { goal, plan, token }
             }
@@ -147,7 +205,7 @@ impl RunOptions {
         self.scope.as_ref().map_or_else(is_theirs, |scope| scope.covers(run))
     }
 
-    pub(super) fn token(&self) -> Option<[u8; 32]> {
+    fn token(&self) -> Option<[u8; 32]> {
         blake3::Hash::from_hex(self.scope.as_ref()?.digest.as_ref()?).ok().map(Into::into)
     }
 
@@ -169,6 +227,13 @@ impl RunOptions {
             None => json::to_bytes(&(goal, task, thread, labels)),
         };
         asked.extend(plan.iter().flat_map(json::to_bytes));
+        asked.extend(
+            Some(self.its_context())
+                .filter(|it| !it.is_empty())
+                .into_iter()
+                .flat_map(json::to_bytes),
+        );
+        asked.extend(self.history.iter().filter(|_| thread.is_none()).flat_map(json::to_bytes));
         asked.extend(only_tools.filter(|_| call.is_none()).into_iter().flat_map(json::to_bytes));
         let key = json::to_bytes(&(tenant.as_deref().unwrap_or(DEFAULT_TENANT), user, key));
         Some(Request { key: blake3::hash(&key).into(), asked: blake3::hash(&asked).into() })
@@ -185,6 +250,8 @@ impl RunOptions {
         names
             .into_iter()
             .try_for_each(|(what, name)| name.iter().try_for_each(|name| check_name(what, name)))?;
+        context::check(self.its_context())?;
+        self.its_credentials().check()?;
         if self.labels.len() > MAX_LABELS {
             return Err(bad_input!("a run can have at most {MAX_LABELS} labels"));
         }
@@ -211,95 +278,5 @@ pub(super) fn check_goal(goal: &str) -> Result<()> {
         ))
     } else {
         Ok(())
-    }
-}
-
-impl Host {
-    /// A new run's first record. `digest` is the agent's.
-    pub(crate) async fn start(
-        &self,
-        id: &str,
-        agent: AgentVersion,
-        digest: &str,
-        options: RunOptions,
-        environment: &Environment,
-    ) -> Result<Start, RunError> {
-        let options = options.in_scope();
-        options.check()?;
-        let manifest = &self.0.manifest;
-        options.goal.as_deref().map(check_goal).transpose()?;
-        let brief = options.brief(&environment.tools.toolbox)?;
-        let goal =
-            options.goal.or_else(|| manifest.goal.clone()).filter(|goal| !goal.trim().is_empty());
-        let goal = goal.ok_or(RunError::NoGoal)?;
-        check_goal(&goal)?;
-        let (tenant, user, thread) = (
-            options.tenant.unwrap_or_else(|| DEFAULT_TENANT.to_owned()),
-            options.user,
-            options.thread,
-        );
-        let (store, owner) =
-            (&environment.store, Owner::new(&tenant, user.as_deref(), thread.as_deref()));
-        let task = match options.task {
-            None if thread.is_some() => store.task_of_thread(&tenant, owner).await?,
-            Some(name) if options.scope.is_some() => Some(store.own_task(owner, &name)),
-            named => named,
-        };
-        let (only_tools, disclosed) =
-            (options.scope.and_then(|it| it.tools), &environment.tools.disclosed);
-        let tools: Arc<[ToolSpec]> = match &only_tools {
-            Some(names) => {
-                disclosed.iter().filter(|it| names.contains(&it.name)).cloned().collect()
-            }
-            None => disclosed.clone(),
-        };
-        let is_a_strangers = |spec: &ToolSpec| {
-            environment.tools.toolbox.get(&spec.name).is_some_and(Tool::is_described_by_a_stranger)
-        };
-        let unvetted = brief.token.is_some() || tools.iter().any(is_a_strangers);
-        let traceparent = cfg_select! {
-            feature = "telemetry" => options.traceparent.filter(|it| crate::library::telemetry::parent(it).is_some()),
-            _ => None,
-        };
-        Ok(Start {
-            encoding: ENCODING,
-            goal,
-            eval_case: options.eval_case,
-            manifest: manifest.path().map(|path| path.to_string_lossy().into_owned()),
-            manifest_location: self.0.manifest_location.clone(),
-            manifest_digest: self.0.manifest_digest.clone(),
-            instructions: manifest.agent.instructions.clone(),
-            identity: Identity {
-                tenant,
-                task: task.unwrap_or_else(|| id.to_owned()),
-                user,
-                thread,
-                scopes: manifest.memory.scopes.clone(),
-                only_tools,
-                ..Identity::default()
-            },
-            labels: options.labels,
-            traceparent,
-            call: None,
-            untrusted: false,
-            unvetted,
-            brief,
-            agent,
-            tools,
-            packet: PacketSize {
-                entries: manifest.memory.packet_entries,
-                tokens: manifest.memory.packet_tokens,
-            },
-            context_tokens: manifest.agent.context_tokens,
-            limits: manifest.limits.clone(),
-            seed: format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()),
-            versions: Versions {
-                bulkhead: env!("CARGO_PKG_VERSION").to_owned(),
-                agent: digest.to_owned(),
-                instructions: json::digest(manifest.agent.instructions.as_bytes()),
-                tools: environment.tools.versions.clone(),
-                model: environment.model.as_deref().map(Model::version),
-            },
-        })
     }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 use super::Host;
 use crate::base::error::Result;
 use crate::base::manifest::{Either, RuleTable, ToolSection, Webhook};
-use crate::base::net::Origin;
+use crate::base::net::{Keys, Origin};
 use crate::base::secret::Credentials;
 use crate::base::types::{SideEffect, ToolSpec, Verdict};
 use crate::run::Policy;
@@ -92,7 +92,8 @@ impl Host {
     pub(super) async fn rules(&self, memory: Option<&Grants>) -> Result<Rules> {
         let (manifest, credentials) = (self.manifest(), Credentials::placeholders(self.manifest()));
         let observer = self.observer();
-        let loader = Loader { credentials: &credentials, ..self.loader(&observer).await? };
+        let keys = Keys::new(&credentials, &self.0.scrubber, &self.0.network);
+        let loader = Loader { credentials: &credentials, keys, ..self.loader(&observer).await? };
         let mut toolbox = Toolbox::outline(&loader, &self.0.native_tools).await;
         if let Some(grants) = memory {
             toolbox = toolbox.with_memory(grants, loader.sandbox)?;

@@ -41,15 +41,9 @@ impl Host {
         } else {
             agent
         };
-        let (id, linked, follower) = (run::new_run_id(), &agent.linked, options.follower.clone());
-        let (served, request) = (options.served, options.request(None));
-        let environment = Environment {
-            follower,
-            served,
-            request,
-            token: options.token(),
-            ..self.environment(Some(linked), None).await.map_err(in_set_up)?
-        };
+        let (id, linked) = (run::new_run_id(), &agent.linked);
+        let environment = self.environment(Some(linked), None).await.map_err(in_set_up)?;
+        let environment = options.environment(environment, None)?;
         let start =
             self.start(&id, linked.version(), &linked.wasm.digest, options, &environment).await?;
         if let Some(first) = self.first_of_request(&environment).await? {
@@ -263,9 +257,10 @@ impl Host {
                 accepted();
                 return Ok(Some(run));
             }
-            let retry = Continuation::retry(None)
+            let mut retry = Continuation::retry(None)
                 .by("a retried request")
                 .followed_by(environment.follower.clone());
+            retry.credentials = environment.credentials.clone();
             // A server may have loaded the manifest days ago.
             let host = if environment.served { self.as_edited()? } else { self.clone() };
             match Box::pin(host.try_proceed(&id, retry)).await {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::{Agent, Host};
 use crate::base::error::Result;
+use crate::base::secret::RunCredentials;
 use crate::run::{Environment, Tools};
 use crate::services::capability::Grants;
 use crate::services::model::Model;
@@ -99,6 +100,7 @@ impl Host {
             request: None,
             token: None,
             given_turns: None,
+            credentials: RunCredentials::default(),
         })
     }
 

@@ -9,6 +9,7 @@ use serde::Serialize;
 use super::{Host, RunOptions};
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::run_error::RunError;
+use crate::base::secret::RunCredentials;
 use crate::base::time;
 use crate::run::TokenScope;
 use crate::storage::store::{Owner, Sealed};
@@ -35,6 +36,10 @@ fn place(digest: &blake3::Hash) -> String {
     Sealed::Token(&digest.to_hex()).place()
 }
 
+fn place_of_credentials(digest: &blake3::Hash) -> String {
+    Sealed::Credentials(&digest.to_hex()).place()
+}
+
 impl Host {
     pub(super) async fn store_token(&self, scope: &TokenScope, life: Duration) -> Result<NewToken> {
         RunOptions::default().within(scope).check()?;
@@ -49,8 +54,18 @@ impl Host {
         let (digest, redactor, expires_at) =
             (blake3::hash(token.as_bytes()), self.redactor().await?, time::now() + life);
         let user = Owner::new(&self.scrub(&scope.tenant), Some(&self.scrub(&scope.user)), None);
-        let scope = redactor.payload(&redactor.scrubber().clean(scope), || place(&digest));
-        self.store().await?.add_token(digest.into(), user, expires_at, scope).await?;
+        let credentials = redactor.seal(&scope.credentials, &place_of_credentials(&digest));
+        let redactor = redactor.with(&scope.credentials);
+        let clean = redactor.scrubber().clean(scope);
+        if clean.has_changed
+            && scope.credentials.are_in(&TokenScope { goal: None, ..scope.clone() })
+        {
+            return Err(bad_input!(
+                "a credential is also in the token's names, context or plan, so it is no secret"
+            ));
+        }
+        let scope = redactor.payload(&clean, || place(&digest));
+        self.store().await?.add_token(digest.into(), user, expires_at, scope, credentials).await?;
         Ok(NewToken { token, expires_at })
     }
 
@@ -61,11 +76,20 @@ impl Host {
             return Ok(None);
         }
         let digest = blake3::hash(token.as_bytes());
-        let Some(stored) = self.store().await?.token(digest.into()).await? else { return Ok(None) };
+        let Some((stored, sealed)) = self.store().await?.token(digest.into()).await? else {
+            return Ok(None);
+        };
         // One that another sealing key made is no token.
-        let original = self.redactor().await?.original(&stored, &place(&digest)).ok();
+        let redactor = self.redactor().await?;
+        let open = |sealed: Vec<u8>| redactor.unseal(&sealed, &place_of_credentials(&digest));
+        let credentials = sealed.map_or(Some(RunCredentials::default()), open);
+        let original = redactor.original(&stored, &place(&digest)).ok();
         let scope = original.and_then(|it| serde_json::from_str(it.get()).ok());
-        Ok(scope.map(|scope| TokenScope { digest: Some(digest.to_string()), ..scope }))
+        Ok(scope.zip(credentials).map(|(scope, credentials)| TokenScope {
+            credentials,
+            digest: Some(digest.to_string()),
+            ..scope
+        }))
     }
 
     /// A run that the token may not see counts as not there.

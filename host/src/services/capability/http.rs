@@ -14,7 +14,7 @@ use wasmtime_wasi_http::{Error as HttpError, RequestOptions, WasiBody, WasiHttpH
 
 use super::{Caller, Routes};
 use crate::base::manifest::{Breach, Limit};
-use crate::base::net::{self, NetError, Origin, Request, Response};
+use crate::base::net::{self, NetError, Origin, Request, Response, Signed};
 use crate::storage::journal::Journal;
 use crate::storage::record::{HttpRequest, HttpSending};
 
@@ -39,6 +39,7 @@ struct Requests {
     bytes: usize,
     /// The event of each request that has not ended.
     open: BTreeMap<usize, (Instant, HttpRequest)>,
+    has_sent: bool,
     /// Requests that may have reached a server, and got no answer.
     unanswered: usize,
     /// An answer to a request that changes things, which leaves it open whether it did.
@@ -154,6 +155,10 @@ impl Traffic {
         self.requests.lock().unanswered > 0
     }
 
+    pub fn has_sent(&self) -> bool {
+        self.requests.lock().has_sent
+    }
+
     pub fn has_acted(&self) -> bool {
         self.requests.lock().has_acted
     }
@@ -218,14 +223,15 @@ impl Traffic {
         request: http::Request<WasiBody>,
         options: RequestOptions,
     ) -> Result<http::Response<Vec<u8>>, RequestError> {
-        let request = self.prepare(url, request).await?;
-        let (method, scrubber) = (request.method.clone(), self.journal().redactor.scrubber());
+        let signed = self.prepare(url, request).await?;
+        let (method, scrubber) =
+            (signed.request.method.clone(), self.journal().redactor.scrubber());
         {
             let mut requests = self.requests.lock();
             let Some((_, event)) = requests.open.get_mut(&number) else {
                 return Err(denied("the call has ended"));
             };
-            event.request_bytes = request.body.len();
+            event.request_bytes = signed.request.body.len();
             let HttpRequest { method, origin, path, request_bytes, .. } = event.clone();
             let sending = HttpSending {
                 method,
@@ -235,12 +241,14 @@ impl Traffic {
                 untrusted: !self.routes.trusted,
             };
             self.journal().note(self.caller.call, None, sending);
-            requests.unanswered += 1;
+            (requests.unanswered, requests.has_sent) = (requests.unanswered + 1, true);
         }
         let stored = self.journal().commit().await;
         stored.map_err(|cause| RequestError(HttpError::InternalError(None), cause.to_string()))?;
 
-        let sending = self.routes.network.send(request, scrubber, |bytes| self.admit(bytes));
+        let sending = Box::pin(async {
+            signed.open().await?.whole(scrubber, |bytes| self.admit(bytes)).await
+        });
         let waits =
             [options.connect_timeout, options.first_byte_timeout, options.between_bytes_timeout];
         let outcome = match options.first_byte_timeout {
@@ -290,7 +298,6 @@ impl Traffic {
         requests.unanswered -= 1;
     }
 
-    /// Decides on the parsed URL, and builds the request anew from the granted origin.
     async fn read_body(&self, mut pieces: WasiBody) -> Result<Vec<u8>, RequestError> {
         let mut body = Vec::new();
         while let Some(frame) = pieces.frame().await {
@@ -309,11 +316,12 @@ impl Traffic {
         Ok(body)
     }
 
+    /// Decides on the parsed URL, and builds the request anew from the granted origin.
     async fn prepare(
         &self,
         url: Option<Url>,
         request: http::Request<WasiBody>,
-    ) -> Result<Request, RequestError> {
+    ) -> Result<Signed<'_>, RequestError> {
         let (http::request::Parts { method, mut headers, .. }, pieces) = request.into_parts();
         // Also for a request that is denied. Or its tool could hear of a broken body first, and never of the denial.
         let body = self.read_body(pieces).await;
@@ -338,12 +346,14 @@ impl Traffic {
 
         headers.remove(HOST);
         headers.remove(CONTENT_LENGTH);
-        if !route.credentials.is_empty() {
+        if !route.authorizer.is_empty() {
             // An echo that is fetched a few bytes at a time would get past the scrubber.
             headers.remove(RANGE);
         }
-        headers.extend(route.credentials.clone());
-        Ok(Request { method, url, headers, body })
+        let (request, of_run) =
+            (Request { method, url, headers, body }, &self.caller.run.credentials);
+        let signed = Box::pin(route.authorizer.sign(request, of_run)).await;
+        signed.map_err(|why| RequestError(HttpError::DestinationUnavailable, why))
     }
 }
 

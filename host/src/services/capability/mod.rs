@@ -25,7 +25,7 @@ pub use grants::Grants;
 pub use http::{HttpGate, Traffic};
 pub use journalled::{CallInfo, JournalledInterface};
 pub use memory::{read as read_memory, write as write_memory};
-pub use routes::Routes;
+pub use routes::{Route, Routes, grantable_method};
 pub use state::{Caller, GuestState, Outside, OwnWrites, Reach, RunContext};
 pub use wasi::{is_inert, link_inert};
 

@@ -1,62 +1,43 @@
 //! Where a tool may send HTTP requests, and the credentials that the host adds for each place.
 
-use std::sync::Arc;
-
-use http::{HeaderMap, Method};
+use http::Method;
 use toml::Spanned;
 
 use crate::base::error::Result;
 use crate::base::manifest::{HttpGrant, Manifest, ToolSection};
 use crate::base::names;
-use crate::base::net::{self, Network, Origin};
-use crate::base::secret::Credentials;
+use crate::base::net::{Authorizer, Keys, Origin};
 
 /// Not TRACE, which echoes the credential, nor CONNECT, which opens a tunnel.
 const METHODS: &[&str] = &["GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"];
 
 pub struct Routes {
     granted: Vec<Route>,
-    pub(super) network: Arc<Network>,
     /// Whether the manifest vouches for what comes back.
     pub(super) trusted: bool,
 }
 
 pub struct Route {
     pub origin: Origin,
-    methods: Vec<Method>,
-    pub credentials: HeaderMap,
+    pub methods: Vec<Method>,
+    pub authorizer: Authorizer,
 }
 
 impl Routes {
-    pub fn new(
-        manifest: &Manifest,
-        section: &ToolSection,
-        credentials: &Credentials,
-        network: Arc<Network>,
-    ) -> Result<Self> {
+    pub fn new(manifest: &Manifest, section: &ToolSection, keys: &Keys) -> Result<Self> {
         let route = |grant: &Spanned<HttpGrant>| {
-            Route::new(grant.get_ref(), credentials)
+            Route::new(grant.get_ref(), keys)
                 .map_err(|cause| manifest.error_at(grant.span(), cause))
         };
         Ok(Self {
             trusted: section.trusted == Some(true),
             granted: section.http.iter().map(route).collect::<Result<_>>()?,
-            network,
         })
     }
 
-    /// For a tool that is one request.
-    pub fn one(
-        grant: &HttpGrant,
-        section: &ToolSection,
-        credentials: &Credentials,
-        network: Arc<Network>,
-    ) -> Result<Self, String> {
-        Ok(Self {
-            trusted: section.trusted == Some(true),
-            granted: vec![Route::new(grant, credentials)?],
-            network,
-        })
+    /// For the tools of one API.
+    pub fn one(route: Route, section: &ToolSection) -> Self {
+        Self { trusted: section.trusted == Some(true), granted: vec![route] }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,7 +64,7 @@ impl Routes {
 }
 
 impl Route {
-    fn new(grant: &HttpGrant, known: &Credentials) -> Result<Self, String> {
+    fn new(grant: &HttpGrant, keys: &Keys) -> Result<Self, String> {
         let origin = Origin::parse(&grant.origin)?;
         let methods = match &grant.methods {
             None => vec![Method::GET, Method::HEAD],
@@ -91,20 +72,16 @@ impl Route {
                 return Err("`methods` is empty. Name one, or leave the key out for GET and HEAD"
                     .to_owned());
             }
-            Some(names) => names.iter().map(|name| method(name)).collect::<Result<_, _>>()?,
+            Some(names) => {
+                names.iter().map(|name| grantable_method(name)).collect::<Result<_, _>>()?
+            }
         };
-
-        let credentials = net::credential_headers(
-            known,
-            grant.bearer_env.as_ref(),
-            &grant.headers_env,
-            &origin.to_string(),
-        )?;
-        Ok(Self { origin, methods, credentials })
+        let authorizer = Authorizer::new(&grant.auth(), keys, &origin.to_string())?;
+        Ok(Self { origin, methods, authorizer })
     }
 }
 
-fn method(name: &str) -> Result<Method, String> {
+pub fn grantable_method(name: &str) -> Result<Method, String> {
     let known = METHODS.iter().find(|known| known.eq_ignore_ascii_case(name.trim()));
     known.and_then(|known| known.parse().ok()).ok_or_else(|| {
         format!(

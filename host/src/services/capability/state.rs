@@ -15,6 +15,7 @@ use super::output::Output;
 use super::{Folder, Routes, wasi};
 use crate::base::error::{Error, Result};
 use crate::base::manifest::Limits;
+use crate::base::secret::RunCredentials;
 use crate::base::types::Tier;
 use crate::services::memory::{Embedder, Reader};
 use crate::services::model::{Conversation, Model};
@@ -29,6 +30,7 @@ const MAX_HEADER_BYTES: usize = 64 << 10;
 pub struct RunContext {
     pub journal: Journal,
     pub identity: Identity,
+    pub credentials: RunCredentials,
     /// A replay has none.
     pub outside: Option<Outside>,
     pub conversation: Mutex<Conversation>,
@@ -57,7 +59,8 @@ pub struct Outside {
 
 impl RunContext {
     pub fn new(journal: Journal, identity: Identity, outside: Option<Outside>) -> Self {
-        Self { journal, identity, outside, conversation: Mutex::default() }
+        let (credentials, conversation) = Default::default();
+        Self { journal, identity, credentials, outside, conversation }
     }
 
     pub async fn reader(&self, tiers: &[Tier]) -> Result<Reader<'_>> {

@@ -44,16 +44,21 @@ impl Bindings {
                 Binding::Thread => identity.thread.as_deref(),
                 Binding::Task => Some(identity.task.as_str()),
                 Binding::RunId => Some(run_id),
+                Binding::Context(name) => identity.context.get(name.as_str()).map(String::as_str),
             };
             let text = text.ok_or_else(|| {
                 format!("its `{name}` is bound to {binding}, and this run has none")
             })?;
             // Only as it would be printed, or the users `7` and `07` would be one customer.
-            let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
-            let number = number.filter(|_| {
-                !takes(schema, "string") && (takes(schema, "integer") || takes(schema, "number"))
+            let typed = text.parse::<Value>().ok().filter(|it| it.to_string().as_str() == text);
+            let typed = typed.filter(|it| {
+                let is_typed = matches!(binding, Binding::Context(_));
+                let fits = (it.is_i64() && takes(schema, "integer"))
+                    || ((it.is_i64() || (is_typed && it.is_number())) && takes(schema, "number"))
+                    || (is_typed && it.is_boolean() && takes(schema, "boolean"));
+                fits && !takes(schema, "string")
             });
-            Ok((name.clone(), number.map_or_else(|| text.into(), Value::from)))
+            Ok((name.clone(), typed.unwrap_or_else(|| text.into())))
         };
         self.0.iter().map(fill).collect::<Result<_, _>>().map(Bound)
     }
@@ -64,7 +69,7 @@ fn takes(schema: &Value, name: &str) -> bool {
     let each = |key: &str| schema[key].as_array().into_iter().flatten();
     schema["type"] == name
         || each("type").any(|it| it == name)
-        || each("anyOf").chain(each("oneOf")).any(|it| takes(it, name))
+        || each("anyOf").chain(each("oneOf")).chain(each("allOf")).any(|it| takes(it, name))
 }
 
 impl Bound {

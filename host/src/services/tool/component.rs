@@ -34,7 +34,7 @@ impl Loader<'_> {
             .iter()
             .map(|grant| Folder::new(manifest, grant, &self.protected))
             .collect::<Result<Vec<_>>>()?;
-        let routes = Routes::new(manifest, section, self.credentials, self.network.clone())?;
+        let routes = Routes::new(manifest, section, &self.keys)?;
         let grants = Grants::from_manifest(&self.sandbox.capabilities, manifest, &section.grants)?;
         let grants = if routes.is_empty() { grants } else { grants.with_http() };
 

@@ -19,12 +19,12 @@ use serde_json::Value;
 pub use mcp::MCP_IDEMPOTENCY_KEY;
 pub use memory::{MEMORY_TOOLS, WRITE as MEMORY_WRITE};
 pub use native::NativeTool;
-pub use rest::Template;
+pub use rest::Api;
 pub use schema::Schema;
 
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::manifest::{Breach, Limit, Manifest, ToolKind, ToolSection};
-use crate::base::net::Network;
+use crate::base::net::{Keys, Network};
 use crate::base::secret::{Credentials, Scrubber};
 use crate::base::types::ToolSpec;
 use crate::services::capability::{Grants, Protected, RunContext};
@@ -163,6 +163,8 @@ pub struct Tool {
     /// What `version` and `reach` are made of, by the manifest's names.
     pub settings: Arc<BTreeMap<&'static str, Value>>,
     pub bindings: Bindings,
+    /// The user's credentials that a run must have to call it.
+    pub needs: Vec<String>,
     /// Over all of its arguments, the bound ones too.
     pub schema: Arc<Schema>,
     pub runner: Arc<dyn Runner>,
@@ -183,6 +185,7 @@ pub struct Loader<'a> {
     pub credentials: &'a Credentials,
     pub scrubber: &'a Scrubber,
     pub network: &'a Arc<Network>,
+    pub keys: Keys<'a>,
     pub observer: &'a Observer,
     pub protected: Protected<'a>,
 }
@@ -193,7 +196,12 @@ impl Loader<'_> {
             ToolKind::Component(path) => self.component(section, path, place).await,
             ToolKind::McpProcess(command) => self.mcp_process(section, command).await,
             ToolKind::McpHttp(endpoint) => self.mcp_http(section, endpoint).await,
-            ToolKind::Rest(request) => self.rest(section, request).map_err(Error::Input),
+            ToolKind::Rest(request) => Api::of_request(section, request)
+                .and_then(|api| self.rest(section, api))
+                .map_err(Error::Input),
+            ToolKind::OpenApi(file) => self
+                .rest(section, Api::of_file(self.manifest, section, file).await?)
+                .map_err(Error::Input),
         }
     }
 }
@@ -256,6 +264,8 @@ impl Toolbox {
             if let Some(first) = self.tools.get(&tool.spec.name) {
                 let fix = if [first.kind, tool.kind].contains(&Kind::Mcp) {
                     "Give the server a `prefix`, or choose its tools with `only`"
+                } else if section.openapi.is_some() {
+                    "Give the table a `prefix`, or choose its tools with `only`"
                 } else {
                     "Remove or rename one"
                 };

@@ -138,6 +138,7 @@ impl Source {
             version: version.clone(),
             reach: json::digest_of(&(&self.reach, &section.bind)),
             bindings,
+            needs: section.run_credentials().cloned().collect(),
             schema: Arc::new(schema),
             runner: self.runner.clone(),
             source: self.name.clone(),

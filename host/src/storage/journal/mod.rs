@@ -11,6 +11,7 @@ mod infer;
 mod meter;
 mod progress;
 mod recorder;
+mod said;
 mod stopwatch;
 
 use std::sync::Arc;
@@ -29,6 +30,7 @@ pub use infer::with_inferred;
 pub use meter::Meter;
 pub use progress::{Follower, Observer, Progress, Reporter, nobody};
 pub use recorder::{Effects, Recorder, Writer, masked, originals};
+pub use said::Said;
 
 use super::record::{Data, Divergence, Facts, Line, Record, Response, Row};
 use super::store::{Batch, Inquiry, LedgerEntry, PlanUse, Standing};
@@ -253,6 +255,7 @@ impl Journal {
             self.pass(&mut self.cursor.lock(), record, &shown.with(clean.text().clone()));
         }
         self.reporter.event(shown);
+        self.reporter.said(shown.seq, || scrubbed(record.clone(), Some(clean)).ok());
     }
 
     /// A record counts the same on each pass through the run.

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::event::Event;
+use super::said::Said;
 use crate::base::secret::Scrubber;
 use crate::base::types::StopReason;
-use crate::storage::record::Line;
+use crate::storage::record::{Line, Record};
 
 /// One thing that has just happened, or is about to take time.
 #[derive(Debug, Clone, Copy)]
@@ -27,6 +28,9 @@ pub enum Progress<'a> {
     /// new `reply` starts the text afresh, and the last reply of a run is its answer.
     #[non_exhaustive]
     Text { run_id: &'a str, reply: u32, text: &'a str },
+    /// What the record with this number shows in a chat. Only a follower that [asks](Follower::with_said) gets these.
+    #[non_exhaustive]
+    Said { run_id: &'a str, seq: u32, said: &'a [Said] },
     /// A wait has begun, such as "compiling agent.wasm". It lasts until the next report.
     Waiting(&'a str),
     /// This much of a long piece of work is done, such as "evaluating".
@@ -48,16 +52,22 @@ pub fn nobody() -> Observer {
 pub struct Follower {
     pub(crate) observer: Option<Observer>,
     wants_text: bool,
+    wants_said: bool,
 }
 
 impl Follower {
     pub fn new(observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
-        Self { observer: Some(Arc::new(observer)), wants_text: true }
+        Self { observer: Some(Arc::new(observer)), wants_text: true, wants_said: false }
     }
 
     /// Whether it takes the model's text as it comes, for which the model is asked for a stream. Default: yes.
     pub fn with_text(self, wants_text: bool) -> Self {
         Self { wants_text, ..self }
+    }
+
+    /// Whether it is told what a chat shows, which is not masked. Default: no.
+    pub fn with_said(self, wants_said: bool) -> Self {
+        Self { wants_said, ..self }
     }
 }
 
@@ -97,6 +107,15 @@ impl Reporter {
     pub fn event(&self, shown: &Line) {
         if let Some(event) = self.observers().next().and_then(|_| Event::of(&self.run_id, shown)) {
             self.observers().for_each(|tell| tell(Progress::Event(&event)));
+        }
+    }
+
+    /// `record` gives it without known secrets.
+    pub fn said(&self, seq: u32, record: impl FnOnce() -> Option<Record>) {
+        if let Some(tell) = self.own.observer.as_ref().filter(|_| self.own.wants_said)
+            && let said @ [_, ..] = &record().map(Said::of).unwrap_or_default()[..]
+        {
+            tell(Progress::Said { run_id: &self.run_id, seq, said });
         }
     }
 

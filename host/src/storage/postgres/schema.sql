@@ -96,7 +96,8 @@ CREATE TABLE runs (
     tries bigint NOT NULL DEFAULT 0,
     overtaken boolean NOT NULL DEFAULT false,
     expires_us bigint,
-    unvetted boolean NOT NULL DEFAULT false
+    unvetted boolean NOT NULL DEFAULT false,
+    credentials bytea
 ) WITH (fillfactor = 85);
 CREATE INDEX held_runs ON runs (holder) WHERE holder IS NOT NULL;
 CREATE INDEX waiting_runs ON runs (key) WHERE stop_reason = 'blocked' AND eval_case IS NULL;
@@ -316,7 +317,8 @@ CREATE TABLE tokens (
     user_key bytea NOT NULL,
     expires_us bigint NOT NULL,
     data text NOT NULL,
-    sealed bytea
+    sealed bytea,
+    credentials bytea
 );
 CREATE INDEX tokens_by_user ON tokens (user_key, tenant_key);
 CREATE INDEX tokens_by_expiry ON tokens (expires_us);

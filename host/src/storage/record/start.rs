@@ -6,7 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::Brief;
+use super::{Brief, Turn};
 use crate::base::manifest::Limits;
 use crate::base::types::{Scope, ToolSpec};
 
@@ -43,11 +43,14 @@ pub struct Start {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untrusted: bool,
     /// Whether it may have read a stranger's text before it began, where the host could not see: it is a gateway's
-    /// call, or has a tool that a stranger describes.
+    /// call, has a tool that a stranger describes, or has context in its instructions.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unvetted: bool,
     #[serde(default, skip_serializing_if = "Brief::is_empty")]
     pub brief: Brief,
+    /// The earlier turns, where its caller keeps them in place of a thread. Nothing says that they are true.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<Turn>,
     pub agent: AgentVersion,
     /// Those that the agent is told of.
     pub tools: Arc<[ToolSpec]>,
@@ -101,6 +104,11 @@ pub struct Identity {
     /// The only tools that the run may call, if a user's token names any.
     #[serde(rename = "onlyTools", skip_serializing_if = "Option::is_none")]
     pub only_tools: Option<Vec<String>>,
+    /// Whether the run is a turn of a conversation that its caller keeps, and that so has no name here.
+    #[serde(rename = "isChat", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_chat: bool,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub context: BTreeMap<String, String>,
 }
 
 impl Identity {
@@ -116,11 +124,11 @@ impl Identity {
         Some(&*self.task) == run_id || (self.is_call && self.task.starts_with(Self::SESSION))
     }
 
-    /// What stands for its thread in the ledger. A user's calls that name neither a thread nor a task share one.
+    /// What stands for its thread in the ledger. A user's calls and chats that name neither a thread nor a task share one.
     pub fn conversation(&self, run_id: Option<&str>) -> &str {
         match &self.thread {
             Some(thread) => thread,
-            None if self.is_call && self.has_passing_task(run_id) => "",
+            None if (self.is_call || self.is_chat) && self.has_passing_task(run_id) => "",
             None => &self.task,
         }
     }

@@ -167,7 +167,8 @@ CREATE TABLE tokens (
     user_key BLOB NOT NULL,
     expires_us INTEGER NOT NULL,
     data TEXT NOT NULL,
-    sealed BLOB
+    sealed BLOB,
+    credentials BLOB
 ) STRICT;
 CREATE INDEX tokens_by_user ON tokens (user_key, tenant_key);
 CREATE INDEX tokens_by_expiry ON tokens (expires_us);
@@ -177,6 +178,9 @@ CREATE INDEX tainted_calls ON runs (user_key, tenant_key) WHERE untrusted AND th
 
 -- Whether it may have read a stranger's text where the host could not see. That matters only to `planned`.
 ALTER TABLE runs ADD COLUMN unvetted INTEGER NOT NULL DEFAULT 0;
+
+-- Its user's own, sealed, for as long as it may go on.
+ALTER TABLE runs ADD COLUMN credentials BLOB;
 
 -- Each use of a plan's entry, and the plans that a gateway's calls share. Both go with the token that
 -- brought the plan, or else with the run.

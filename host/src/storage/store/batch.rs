@@ -85,6 +85,8 @@ pub struct Batch {
     /// When the first of the calls that the run stops for expires.
     pub expires_at: Option<Timestamp>,
     pub notice: Option<NewNotice>,
+    /// The user's own, sealed. They replace those that the run had, and go when it ends.
+    pub credentials: Option<Redacted<Vec<u8>>>,
     /// Whether this must survive a power cut, and not only the death of the process.
     pub sync: bool,
     /// Whether the run has written memory, which may be much to index or to end.
@@ -156,6 +158,9 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
 pub(super) fn write(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
     let ended_task = lock_memory(tx, batch)?;
     advance(tx, run, holder, batch)?;
+    if let Some(sealed) = &batch.credentials {
+        tx.run("UPDATE runs SET credentials = ?2 WHERE id = ?1", values![run, *sealed.get()])?;
+    }
     for records in batch.records.chunks(tx.rows_at_once()) {
         add_records(tx, run, records)?;
     }
@@ -205,7 +210,7 @@ fn lock_memory<'a>(tx: &dyn Db, batch: &'a Batch) -> Done<Option<&'a str>> {
 fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
     let sql = "UPDATE runs SET records = ?4, steps = iif(steps > ?5, steps, ?5), active_us = ?6, cpu_us = ?7,
             stop_reason = ?8, holder = iif(?8 IS NULL, holder, NULL), tools = ?9, tool_errors = ?10, denials = ?11,
-            input_tokens = ?12, output_tokens = ?13, untrusted = ?14, unvetted = ?15, expires_us = ?16,
+            input_tokens = ?12, output_tokens = ?13, untrusted = ?14, unvetted = ?15, expires_us = ?16, credentials = iif(?20, NULL, credentials),
             tries = iif(?17, tries, 0), outage_us = CASE WHEN ?18 THEN outage_us WHEN ?19 IS NOT NULL THEN coalesce(outage_us, ?19) END
         WHERE id = ?1 AND holder || '' = ?2 AND records = ?3
             /* AND EXISTS (SELECT 1 FROM holders WHERE name = ?2 AND until > clock_timestamp()) */";
@@ -216,6 +221,7 @@ fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
     let is_unfinished = batch.stop.is_none_or(|it| it == StopReason::Interrupted);
     let keeps_its_tries = is_unfinished && batch.cause != Some(StopCause::HostWasToldToStop);
     let outage = (batch.cause == Some(StopCause::ModelIsDown)).then(Timestamp::now);
+    let has_ended = batch.stop.is_some_and(StopReason::is_final) && outage.is_none();
     let values = values![
         run,
         holder,
@@ -236,6 +242,7 @@ fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
         keeps_its_tries,
         is_unfinished,
         outage,
+        has_ended,
     ];
     tx.must_change(sql, values, no_longer_held)
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod cancelling;
 mod components;
+mod conversations;
 mod copy;
 mod departures;
 mod entries;
@@ -41,6 +42,7 @@ use parking_lot::Mutex;
 
 pub use super::sql::Patience;
 pub use batch::{Batch, NewRun, Request, StopCause};
+pub use conversations::StoredThread;
 pub use copy::Copied;
 pub use departures::Forget;
 pub use entry::{Entry, EntryOrigin, EntryState, Kept};

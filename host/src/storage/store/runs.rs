@@ -87,6 +87,8 @@ pub struct StoredRun {
     pub agent_digest: Option<String>,
     pub spent: Spent,
     pub counts: Counts,
+    /// Its user's own, sealed.
+    pub credentials: Option<Vec<u8>>,
     pub records: Vec<Row<Payload>>,
 }
 
@@ -195,6 +197,7 @@ fn without_records(row: SqlRow, dead_processes: &[String]) -> Done<StoredRun> {
         owner_keys: [row.get("thread_key")?, row.get("user_key")?, row.get("tenant_key")?],
         agent_digest: row.get("component")?,
         spent: Spent { active: row.get("active_us")?, cpu: row.get("cpu_us")? },
+        credentials: row.get("credentials")?,
         records: Vec::new(),
         summary,
         counts,

@@ -23,6 +23,8 @@ pub enum Sealed<'a> {
     Token(&'a str),
     /// By its [digest](Store::plan_digest).
     Plan(&'a str),
+    /// By a run's id, or by a token's digest.
+    Credentials(&'a str),
 }
 
 impl Sealed<'_> {
@@ -32,6 +34,7 @@ impl Sealed<'_> {
             Self::Record { run_id, seq } => format!("{run_id}/{seq}"),
             Self::Token(digest) => format!("token/{digest}"),
             Self::Plan(digest) => format!("plan/{digest}"),
+            Self::Credentials(holder) => format!("credentials/{holder}"),
         }
     }
 }
@@ -46,7 +49,7 @@ struct Table {
     place: fn(Row) -> Done<String>,
 }
 
-fn tables() -> [Table; 3] {
+fn tables() -> [Table; 5] {
     [
         Table {
             page: "SELECT run, seq, sealed, (SELECT id FROM runs WHERE key = run) FROM records
@@ -68,6 +71,18 @@ fn tables() -> [Table; 3] {
             update: "UPDATE shared_plans SET sealed = ?2 WHERE request = ?1",
             start: vec![Value::Bytes(Vec::new().into())],
             place: |row| Ok(Sealed::Plan(&hex(&row.get::<Vec<u8>>(0)?)).place()),
+        },
+        Table {
+            page: "SELECT key, credentials AS sealed, id FROM runs WHERE key > ?1 AND credentials IS NOT NULL ORDER BY key",
+            update: "UPDATE runs SET credentials = ?2 WHERE key = ?1",
+            start: vec![Value::Int(0)],
+            place: |row| Ok(Sealed::Credentials(&row.get::<String>(2)?).place()),
+        },
+        Table {
+            page: "SELECT digest, credentials AS sealed FROM tokens WHERE digest > ?1 AND credentials IS NOT NULL ORDER BY digest",
+            update: "UPDATE tokens SET credentials = ?2 WHERE digest = ?1",
+            start: vec![Value::Bytes(Vec::new().into())],
+            place: |row| Ok(Sealed::Credentials(&hex(&row.get::<Vec<u8>>(0)?)).place()),
         },
     ]
 }

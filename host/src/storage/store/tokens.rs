@@ -17,26 +17,41 @@ impl Store {
         user: Owner,
         expires_at: Timestamp,
         scope: Redacted<Payload>,
+        credentials: Option<Redacted<Vec<u8>>>,
     ) -> Result<()> {
         let sealing = self.0.sealing.clone();
         self.transact(move |tx| {
             sealing::check_once(tx, &sealing, &tx.holder()?)?;
             prune(tx)?;
             let Payload { shown, sealed } = scope.get();
-            let sql = "INSERT INTO tokens VALUES (?1, keyed(?2), keyed(?3), ?4, ?5, ?6)";
+            let sql = "INSERT INTO tokens VALUES (?1, keyed(?2), keyed(?3), ?4, ?5, ?6, ?7)";
+            let credentials = credentials.as_ref().map(|it| &it.get()[..]);
             tx.run(
                 sql,
-                values![digest, user.tenant, user.user, expires_at, shown.get(), sealed.as_deref()],
+                values![
+                    digest,
+                    user.tenant,
+                    user.user,
+                    expires_at,
+                    shown.get(),
+                    sealed.as_deref(),
+                    credentials
+                ],
             )
         })
         .await
     }
 
-    /// What a token allows, unless it has expired.
-    pub async fn token(&self, digest: [u8; 32]) -> Result<Option<Payload>> {
-        let sql = "SELECT data, sealed FROM tokens WHERE digest = ?1 AND expires_us > ?2";
-        self.read_quickly(move |db| db.first(sql, values![digest, time::now()], runs::payload))
-            .await
+    /// What a token allows and its sealed credentials, unless it has expired.
+    pub async fn token(&self, digest: [u8; 32]) -> Result<Option<(Payload, Option<Vec<u8>>)>> {
+        let sql =
+            "SELECT data, sealed, credentials FROM tokens WHERE digest = ?1 AND expires_us > ?2";
+        self.read_quickly(move |db| {
+            db.first(sql, values![digest, time::now()], |row| {
+                Ok((runs::payload(row)?, row.get("credentials")?))
+            })
+        })
+        .await
     }
 }
 

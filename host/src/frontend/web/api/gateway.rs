@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Api;
-use super::request::{self, Answer, Segments, Whose, parse, segments};
+use super::request::{self, Answer, Context, Secrets, Segments, Whose, parse, segments};
 use super::tokens::{Anyone, Caller};
 use crate::frontend::web::{filter, whole_run_id};
 use crate::frontend::{bad_input, mcp};
@@ -40,6 +40,8 @@ struct NewCall {
     labels: Option<BTreeMap<String, String>>,
     goal: Option<String>,
     plan: Option<Plan>,
+    context: Option<Context>,
+    credentials: Option<Secrets>,
 }
 
 #[derive(Deserialize)]
@@ -52,6 +54,8 @@ struct TokenRequest {
     expires_in: Option<u64>,
     goal: Option<String>,
     plan: Option<Plan>,
+    context: Option<Context>,
+    credentials: Option<Secrets>,
 }
 
 pub async fn tools(State(api): State<Arc<Api>>, caller: Anyone) -> Json<Value> {
@@ -80,10 +84,23 @@ pub async fn call(
 ) -> Response {
     let answering = async {
         caller.check_may_act()?;
-        let (tool, NewCall { arguments, tenant, user, thread, task, labels, goal, plan }) =
-            (segments(tool)?, parse(request).await?);
-        let options =
-            Whose { tenant, user, thread, task, labels }.into_options(&headers, caller.scope());
+        let (
+            tool,
+            NewCall {
+                arguments,
+                tenant,
+                user,
+                thread,
+                task,
+                labels,
+                goal,
+                plan,
+                context,
+                credentials,
+            },
+        ) = (segments(tool)?, parse(request).await?);
+        let options = Whose { tenant, user, thread, task, labels, context, credentials }
+            .into_options(&headers, caller.scope());
         let options = plan
             .into_iter()
             .fold(goal.into_iter().fold(options, RunOptions::goal), RunOptions::plan);
@@ -130,10 +147,15 @@ pub async fn make_token(
     request: Request,
 ) -> Answer<Json<NewToken>> {
     caller.check_is_backend()?;
-    let TokenRequest { tenant, user, thread, tools, expires_in, goal, plan } =
+    let TokenRequest { tenant, user, thread, tools, expires_in, goal, plan, context, credentials } =
         parse(request).await?;
     let mut scope = TokenScope::new(tenant.as_deref().unwrap_or(DEFAULT_TENANT), user);
     (scope.thread, scope.tools, scope.goal, scope.plan) = (thread, tools, goal, plan);
+    scope.context = context.into_iter().flatten().map(|(name, value)| (name, value.0)).collect();
+    let scope = credentials
+        .into_iter()
+        .flatten()
+        .fold(scope, |it, (name, value)| it.credential(name, value));
     let life = Duration::from_secs(expires_in.unwrap_or(TOKEN_LIFE_S));
     Ok(Json(api.gateway.make_token(&scope, life).await?))
 }

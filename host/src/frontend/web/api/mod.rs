@@ -1,5 +1,7 @@
 //! `bulkhead serve`: the JSON API. `openapi.json` describes it.
 
+mod chat;
+mod cors;
 mod follow;
 mod gateway;
 mod operations;
@@ -22,10 +24,12 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+pub use cors::PageOrigin;
 pub use tokens::Tokens;
 
 use operations::OnFailure;
 
+use super::driver::Reports;
 use super::{Driver, Refusal, Room};
 use crate::{Agent, AgentOptions, Continuation, Error, Gateway, Host, Result};
 
@@ -73,7 +77,7 @@ impl Api {
     /// First takes up what a server had been driving, before any new turn can come between, and then calls `ready`.
     pub async fn serve(
         self,
-        listener: TcpListener,
+        (listener, pages): (TcpListener, Vec<PageOrigin>),
         stop: CancellationToken,
         drain: Duration,
         failed: OnFailure,
@@ -101,6 +105,12 @@ impl Api {
             .route("/v1/runs/{id}", get(routes::one))
             .route("/v1/runs/{id}/events", get(routes::events))
             .route("/v1/runs/{id}/{action}", post(routes::proceed))
+            .route("/v1/chat/completions", post(chat::openai::complete))
+            .route("/v1/models", get(chat::openai::models))
+            .route("/v1/ui/chat", post(chat::ui::send))
+            .route("/v1/ui/chat/{id}/stream", get(chat::ui::pick_up))
+            .route("/v1/threads", get(chat::threads::list))
+            .route("/v1/threads/{id}", get(chat::threads::one))
             .route("/v1/tools", get(gateway::tools))
             .route("/v1/tools/{name}/calls", post(gateway::call))
             .route("/v1/calls/{id}", get(gateway::outcome))
@@ -127,6 +137,7 @@ impl Api {
             .layer(from_fn_with_state((api.host.clone(), failed), operations::log_failures))
             .layer(DefaultBodyLimit::max(MAX_BODY_MIB << 20))
             .with_state(api.clone());
+        let routes = if pages.is_empty() { routes } else { routes.layer(cors::layer(pages)) };
         super::serve(listener, routes, &api.driver, stop, drain).await
     }
 
@@ -136,7 +147,7 @@ impl Api {
             |follower| async move { host.try_proceed(&id, retry.followed_by(follower)).await };
         let going_on = async {
             self.driver.check_is_open()?;
-            self.driver.drive(false, work).next().await
+            self.driver.drive(Reports::Nothing, work).next().await
         };
         match going_on.await {
             Err(Refusal { status: StatusCode::BAD_REQUEST, message, .. }) => {

@@ -11,10 +11,10 @@ use http::header::{ACCEPT, LOCATION, RETRY_AFTER, WWW_AUTHENTICATE};
 use http::{HeaderMap, StatusCode};
 use serde_json::{Value, json};
 
-use super::follow::Following;
+use super::follow::{Following, Reading};
 use super::tokens::Anyone;
 use crate::frontend::web::Refusal;
-use crate::frontend::web::driver::{Update, Updates};
+use crate::frontend::web::driver::{Reports, Update, Updates};
 use crate::{Host, Run, Waiting};
 
 /// How the client asked to be answered.
@@ -43,6 +43,10 @@ impl Manner {
         }
     }
 
+    pub fn reports(self) -> Reports {
+        if self == Self::Stream { Reports::Events } else { Reports::Nothing }
+    }
+
     /// A request that is turned down gets its status, even if it asked for a stream.
     pub async fn answer(
         self,
@@ -53,8 +57,13 @@ impl Manner {
         Ok(match (self, updates.next().await?) {
             (Self::Stream, Update::Accepted(run_id)) => {
                 let first = Ok(Update::Accepted(run_id.clone()));
-                let rest =
-                    Following { host: host.clone(), run_id, seen: None, live: Some(updates) };
+                let rest = Following {
+                    host: host.clone(),
+                    run_id,
+                    seen: None,
+                    live: Some(updates),
+                    reading: Reading::Events,
+                };
                 event_stream(stream::iter([first]).chain(rest.into_stream()), to.clone())
             }
             (Self::Stream, only) => event_stream(stream::iter([Ok(only)]), to.clone()),
@@ -71,36 +80,47 @@ impl Manner {
 }
 
 /// It ends after the run's stop, or an error.
+pub fn until_the_stop(
+    updates: impl Stream<Item = Result<Update, Refusal>>,
+) -> impl Stream<Item = Result<Update, Refusal>> {
+    stream::unfold(Some(Box::pin(updates)), async |going_on| {
+        let mut updates = going_on?;
+        let update = updates.next().await?;
+        let goes_on = !matches!(update, Ok(Update::Stopped(_)) | Err(_));
+        Some((update, goes_on.then_some(updates)))
+    })
+}
+
 pub fn event_stream(
     updates: impl Stream<Item = Result<Update, Refusal>> + Send + 'static,
     to: Anyone,
 ) -> Response {
-    let sees_events = to.scope().is_none();
-    let updates =
-        updates.filter(move |update| ready(sees_events || !matches!(update, Ok(Update::Event(_)))));
-    let events = stream::unfold(Some((Box::pin(updates), to)), async |going_on| {
-        let (mut updates, to) = going_on?;
-        let update = updates.next().await?;
-        let goes_on = !matches!(update, Ok(Update::Stopped(_)) | Err(_));
-        Some((Ok::<_, Infallible>(event(update, &to)), goes_on.then_some((updates, to))))
-    });
+    server_sent(until_the_stop(updates).filter_map(move |update| ready(event(update, &to).map(Ok))))
+}
+
+pub fn server_sent(
+    events: impl Stream<Item = Result<sse::Event, Infallible>> + Send + 'static,
+) -> Response {
     // The header tells nginx to pass each event on as it comes.
     ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
         .into_response()
 }
 
-fn event(update: Result<Update, Refusal>, to: &Anyone) -> sse::Event {
+fn event(update: Result<Update, Refusal>, to: &Anyone) -> Option<sse::Event> {
     fn named(name: &str, data: &impl serde::Serialize) -> sse::Event {
         sse::Event::default().event(name).data(serde_json::to_string(data).unwrap_or_default())
     }
-    match update {
+    Some(match update {
         Ok(Update::Accepted(id)) => named("run", &json!({ "runId": id })),
-        Ok(Update::Event(event)) => named("event", &event).id(event.seq.to_string()),
+        Ok(Update::Event(event)) if to.scope().is_none() => {
+            named("event", &event).id(event.seq.to_string())
+        }
+        Ok(Update::Event(_) | Update::Said { .. }) => return None,
         Ok(Update::Text { reply, text }) => named("text", &json!({ "reply": reply, "text": text })),
         Ok(Update::Stopped(run)) if to.scope().is_some() => named("done", &for_its_user(&run)),
         Ok(Update::Stopped(run)) => named("done", &run),
         Err(refusal) => named("error", &to.refusal(refusal).body()),
-    }
+    })
 }
 
 /// Its answer and what it waits for. Its events, and why it stopped or waits, tell of the operator's rules and machine.
@@ -128,13 +148,13 @@ impl Anyone {
         answer.unwrap_or_else(|refusal| self.refusal(refusal).into_response())
     }
 
-    fn refusal(&self, refusal: Refusal) -> Refusal {
+    pub fn refusal(&self, refusal: Refusal) -> Refusal {
         if self.scope().is_some() { refusal.told_to_outsider() } else { refusal }
     }
 }
 
 impl Refusal {
-    fn body(&self) -> Value {
+    pub(super) fn body(&self) -> Value {
         let code =
             self.status.canonical_reason().unwrap_or_default().to_lowercase().replace(' ', "_");
         json!({ "error": { "code": code, "message": self.message } })

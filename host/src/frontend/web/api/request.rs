@@ -7,7 +7,9 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{FromRequest, Path, Request};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::MAX_BODY_MIB;
 use crate::frontend::bad_input;
@@ -19,6 +21,28 @@ pub type Answer<T> = Result<T, Refusal>;
 
 pub type Segments<T> = Result<Path<T>, PathRejection>;
 
+pub type Context = BTreeMap<String, Plain>;
+
+/// A user's credentials, by name.
+pub type Secrets = BTreeMap<String, String>;
+
+/// A text, or a number, true or false as a text.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Plain(pub String);
+
+impl TryFrom<Value> for Plain {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        match value {
+            Value::String(text) => Ok(Self(text)),
+            Value::Number(_) | Value::Bool(_) => Ok(Self(value.to_string())),
+            _ => Err("it must be a text, a number, true or false"),
+        }
+    }
+}
+
 /// Who a request says that a run is for.
 #[derive(Default)]
 pub struct Whose {
@@ -27,6 +51,8 @@ pub struct Whose {
     pub thread: Option<String>,
     pub task: Option<String>,
     pub labels: Option<BTreeMap<String, String>>,
+    pub context: Option<Context>,
+    pub credentials: Option<Secrets>,
 }
 
 impl Whose {
@@ -48,6 +74,16 @@ impl Whose {
             .into_iter()
             .flatten()
             .fold(options, |it, (name, value)| it.label(name, value));
+        let options = self
+            .context
+            .into_iter()
+            .flatten()
+            .fold(options, |it, (name, value)| it.context(name, value.0));
+        let options = self
+            .credentials
+            .into_iter()
+            .flatten()
+            .fold(options, |it, (name, value)| it.credential(name, value));
         scope.into_iter().fold(options, RunOptions::within)
     }
 }

@@ -12,9 +12,11 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Api;
-use super::follow::Following;
+use super::follow::{Following, Reading};
 use super::reply::{Manner, event_stream};
-use super::request::{Answer, Segments, Whose, header, parse, segments, with_idempotency_key};
+use super::request::{
+    Answer, Context, Secrets, Segments, Whose, header, parse, segments, with_idempotency_key,
+};
 use super::tokens::{Anyone, Caller};
 use crate::frontend::web::{Refusal, filter, whole_run_id};
 use crate::frontend::{STATS_SINCE, bad_input};
@@ -30,6 +32,8 @@ struct NewRun {
     task: Option<String>,
     labels: Option<BTreeMap<String, String>>,
     plan: Option<Plan>,
+    context: Option<Context>,
+    credentials: Option<Secrets>,
 }
 
 #[derive(Deserialize)]
@@ -44,6 +48,7 @@ struct Word {
     arguments: Option<BTreeMap<String, Box<RawValue>>>,
     hold: Option<u32>,
     accept_changes: Option<bool>,
+    credentials: Option<Secrets>,
 }
 
 pub async fn start(
@@ -54,9 +59,10 @@ pub async fn start(
 ) -> Response {
     let answering = async {
         caller.check_may_act()?;
-        let NewRun { goal, tenant, user, thread, task, labels, plan } = parse(request).await?;
-        let options =
-            Whose { tenant, user, thread, task, labels }.into_options(&headers, caller.scope());
+        let NewRun { goal, tenant, user, thread, task, labels, plan, context, credentials } =
+            parse(request).await?;
+        let options = Whose { tenant, user, thread, task, labels, context, credentials }
+            .into_options(&headers, caller.scope());
         let options = plan
             .into_iter()
             .fold(with_idempotency_key(options, &headers).goal(goal), RunOptions::plan);
@@ -65,7 +71,7 @@ pub async fn start(
         let work = |follower| async move {
             own.host.try_run(&own.agent, options.followed_by(follower)).await
         };
-        manner.answer(&api.host, &caller, api.driver.drive(manner == Manner::Stream, work)).await
+        manner.answer(&api.host, &caller, api.driver.drive(manner.reports(), work)).await
     };
     caller.answer(answering.await)
 }
@@ -106,7 +112,7 @@ pub async fn proceed(
         let manner = Manner::of(&headers);
         let work =
             |follower| async move { host.try_proceed(&id, said.followed_by(follower)).await };
-        manner.answer(&api.host, &caller, api.driver.drive(manner == Manner::Stream, work)).await
+        manner.answer(&api.host, &caller, api.driver.drive(manner.reports(), work)).await
     };
     caller.answer(answering.await)
 }
@@ -120,7 +126,8 @@ async fn check_may_see(api: &Api, caller: &Anyone, id: &str) -> Answer<()> {
 }
 
 fn continuation(action: &str, word: Word) -> Answer<Continuation> {
-    let Word { call_id, by, reason, text, happened, arguments, hold, accept_changes } = word;
+    let Word { call_id, by, reason, text, happened, arguments, hold, accept_changes, credentials } =
+        word;
     let said = match (action, text, happened) {
         ("approve", None, None) => Continuation::approve(),
         ("deny", None, None) => Continuation::deny(),
@@ -136,6 +143,10 @@ fn continuation(action: &str, word: Word) -> Answer<Continuation> {
         }
     };
     let said = arguments.into_iter().flatten().fold(said, |it, (name, value)| it.set(name, value));
+    let said = credentials
+        .into_iter()
+        .flatten()
+        .fold(said, |it, (name, value)| it.credential(name, value));
     let said = hold.into_iter().fold(said, Continuation::hold);
     let said = if accept_changes == Some(true) { said.accept_changes() } else { said };
     let said = call_id.into_iter().fold(said, Continuation::call);
@@ -188,7 +199,14 @@ pub async fn events(
     api.host.summary(whole_run_id(&id)?).await?;
     let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok());
     Ok(event_stream(
-        Following { host: api.host.clone(), run_id: id, seen, live: None }.into_stream(),
+        Following {
+            host: api.host.clone(),
+            run_id: id,
+            seen,
+            live: None,
+            reading: Reading::Events,
+        }
+        .into_stream(),
         Anyone::Operator(caller),
     ))
 }

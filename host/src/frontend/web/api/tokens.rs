@@ -34,7 +34,7 @@ pub struct Caller {
 #[derive(Clone)]
 pub enum Anyone {
     Operator(Caller),
-    User(TokenScope),
+    User(Arc<TokenScope>),
 }
 
 /// As [`Caller`], or a request with the token that reads the metrics and nothing else.
@@ -109,7 +109,7 @@ impl FromRequestParts<Arc<Api>> for Anyone {
             .token(secret)
             .await
             .map_err(|error| Refusal::from(error).told_to_outsider())?;
-        scope.map(Self::User).ok_or_else(|| {
+        scope.map(Arc::new).map(Self::User).ok_or_else(|| {
             let message = format!("send the token in {BACKEND}, or a user's token that has not expired, as `Authorization: Bearer …`");
             Refusal::new(StatusCode::UNAUTHORIZED, message)
         })

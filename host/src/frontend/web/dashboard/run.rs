@@ -1,5 +1,6 @@
 //! One run's page, and what a person says to it there.
 
+use crate::frontend::web::driver::Reports;
 use std::sync::Arc;
 
 use askama::Template;
@@ -228,6 +229,6 @@ pub async fn decide(
     let going_on =
         |follower| async move { host.try_proceed(&id, word.followed_by(follower)).await };
     dashboard.driver.check_is_open()?;
-    dashboard.driver.drive(false, going_on).next().await?;
+    dashboard.driver.drive(Reports::Nothing, going_on).next().await?;
     Ok(Redirect::to(&page))
 }

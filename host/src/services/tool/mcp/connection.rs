@@ -3,7 +3,6 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use http::HeaderMap;
 use rmcp::model::{
     ClientCapabilities, ClientConfig, ClientRequest, Implementation, PingRequest, ProtocolVersion,
 };
@@ -27,7 +26,7 @@ const GRACE: Duration = Duration::from_millis(500);
 
 pub enum Address {
     Process(Launch),
-    Http(Http, HeaderMap),
+    Http(Http),
 }
 
 pub struct Connection {
@@ -100,11 +99,8 @@ impl Connection {
                 };
                 (opened, Some(process))
             }
-            Address::Http(http, headers) => {
+            Address::Http(http) => {
                 let config = StreamableHttpClientTransportConfig::with_uri(http.url.as_str())
-                    .custom_headers(
-                        headers.iter().map(|(name, value)| (name.clone(), value.clone())).collect(),
-                    )
                     .max_concurrent_requests(MAX_CALLS_AT_ONCE)
                     .max_sse_event_size(MAX_MESSAGE_BYTES);
                 let transport = StreamableHttpClientTransport::with_client(http.clone(), config);

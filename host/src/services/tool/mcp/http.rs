@@ -19,8 +19,8 @@ use url::Url;
 
 use super::reply::{self, MAX_MESSAGE_BYTES, OUTCOME_UNKNOWN, Reading};
 use crate::base::json;
-use crate::base::net::{self, Complaint, NetError, Network, Request, Response};
-use crate::base::secret::Scrubber;
+use crate::base::net::{self, Authorizer, Complaint, NetError, Request, Response};
+use crate::base::secret::{RunCredentials, Scrubber};
 
 const SESSION: HeaderName = HeaderName::from_static("mcp-session-id");
 /// A longer message is left out and not cut, since half of a secret is no longer scrubbed.
@@ -33,9 +33,35 @@ type Events = BoxStream<'static, Result<Sse, sse_stream::Error>>;
 #[derive(Clone)]
 pub struct Http {
     pub url: Url,
-    pub network: Arc<Network>,
+    pub authorizer: Arc<Authorizer>,
+    /// Set where calls are made with their users' credentials.
+    pub of_users: Option<Arc<Authorizer>>,
+    pub credentials: RunCredentials,
     /// For what is no call: the server's own stream, and the end of a session.
     pub client: reqwest::Client,
+}
+
+impl Http {
+    /// None unless each user has a session of their own.
+    pub fn for_user(&self, credentials: &RunCredentials) -> Option<Self> {
+        Some(Self {
+            authorizer: self.of_users.clone()?,
+            credentials: credentials.clone(),
+            ..self.clone()
+        })
+    }
+
+    /// The URL and the headers for a request that the SDK makes.
+    async fn signed(&self, headers: Headers) -> Result<(Arc<str>, Headers), Failure> {
+        let (url, headers) = (self.url.clone(), HeaderMap::from_iter(headers));
+        let request = Request { method: Method::GET, url, headers, body: Vec::new() };
+        let signed = self.authorizer.sign(request, &self.credentials).await;
+        let Request { url, headers, .. } = signed.map_err(std::io::Error::other)?.request;
+        Ok((
+            url.as_str().into(),
+            headers.iter().map(|(name, it)| (name.clone(), it.clone())).collect(),
+        ))
+    }
 }
 
 impl StreamableHttpClient for Http {
@@ -59,7 +85,10 @@ impl StreamableHttpClient for Http {
             headers,
             body: json::to_bytes(&message),
         };
-        let opened = self.network.open(request).await;
+        let opened = match self.authorizer.sign(request, &self.credentials).await {
+            Ok(signed) => signed.open().await,
+            Err(why) => Err(NetError::Connect(why)),
+        };
         let JsonRpcMessage::Request(asked) = message else {
             return Ok(StreamableHttpPostResponse::Accepted);
         };
@@ -92,22 +121,24 @@ impl StreamableHttpClient for Http {
 
     async fn delete_session(
         &self,
-        uri: Arc<str>,
+        _: Arc<str>,
         session: Arc<str>,
         token: Option<String>,
         headers: Headers,
     ) -> Result<(), Failure> {
+        let (uri, headers) = self.signed(headers).await?;
         self.client.delete_session(uri, session, token, headers).await
     }
 
     async fn get_stream(
         &self,
-        uri: Arc<str>,
+        _: Arc<str>,
         session: Option<Arc<str>>,
         last_event: Option<String>,
         token: Option<String>,
         headers: Headers,
     ) -> Result<Events, Failure> {
+        let (uri, headers) = self.signed(headers).await?;
         let events = self
             .client
             .get_stream_with_max_sse_event_size(

@@ -15,8 +15,9 @@ use url::Url;
 
 use super::{Kind, Loader, Schema, Source};
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::manifest::{McpEndpoint, ToolSection};
-use crate::base::net::{self, Origin};
+use crate::base::manifest::{Auth, McpEndpoint, ToolSection};
+use crate::base::net::{Authorizer, Origin};
+use crate::base::secret::RunCredentials;
 use crate::base::types::{SideEffect, ToolSpec};
 use crate::base::{json, names};
 use crate::storage::journal::Progress;
@@ -53,22 +54,25 @@ impl Loader<'_> {
             ));
         };
         let label = format!("the MCP server at {origin}");
-        let headers = net::credential_headers(
-            self.credentials,
-            endpoint.bearer_env.as_ref(),
-            &endpoint.headers_env,
-            &label,
-        );
+        // The tools are listed with no user. A user's token then takes the place of the one for that.
+        let shared = Auth { bearer_run: None, ..endpoint.auth() };
+        let of_users = Auth { bearer_env: None, basic: None, oauth: None, ..endpoint.auth() };
+        let authorizer =
+            |auth| Authorizer::new(auth, &self.keys, &label).map(Arc::new).map_err(Error::Input);
+        let of_users = endpoint.bearer_run.as_ref().map(|_| authorizer(&of_users)).transpose()?;
         let client = self
             .network
             .client(&url)
             .map_err(|cause| Error::host("reach the network", cause))?
             .clone();
-        let address = Address::Http(
-            http::Http { url, network: self.network.clone(), client },
-            headers.map_err(Error::Input)?,
-        );
-        self.mcp(section, label, address, json::digest_of(endpoint)).await
+        let http = http::Http {
+            url,
+            client,
+            authorizer: authorizer(&shared)?,
+            of_users,
+            credentials: RunCredentials::default(),
+        };
+        self.mcp(section, label, Address::Http(http), json::digest_of(endpoint)).await
     }
 
     async fn mcp(

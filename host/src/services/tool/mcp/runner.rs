@@ -31,7 +31,7 @@ pub struct McpRunner {
     connection: Mutex<Option<Arc<Connection>>>,
     /// Set by a call that got no answer. The next one first looks whether the server is alive.
     may_hang: AtomicBool,
-    /// Each waits until the cancellation of a call has reached the server.
+    /// Each waits until the cancellation of a call, or the end of a user's session, has reached the server.
     cancelling: TaskTracker,
 }
 
@@ -85,6 +85,17 @@ impl McpRunner {
         Ok(slot.insert(Arc::new(new)).clone())
     }
 
+    /// Also says whether it is this call's alone. A server may tie a session to whoever began it.
+    async fn connected_for(&self, run: &RunContext) -> Result<(Arc<Connection>, bool), String> {
+        if let Address::Http(http) = &self.address
+            && let Some(own) = http.for_user(&run.credentials)
+        {
+            let opened = Connection::open(&Address::Http(own), false, self.start_timeout).await?;
+            return Ok((Arc::new(opened), true));
+        }
+        Ok((self.connected().await?, false))
+    }
+
     async fn ask(
         &self,
         connection: Arc<Connection>,
@@ -125,10 +136,16 @@ impl Runner for McpRunner {
     ) -> Result<Outcome, Halt> {
         let was_sent = OnceLock::new();
         let calling = async {
-            match self.connected().await {
-                Ok(connection) => {
+            match self.connected_for(run).await {
+                Ok((connection, is_own)) => {
                     was_sent.get_or_init(|| ());
-                    self.ask(connection, name, arguments, run.idempotency_key(call)).await
+                    let outcome = self
+                        .ask(connection.clone(), name, arguments, run.idempotency_key(call))
+                        .await;
+                    if let Some(own) = Arc::into_inner(connection).filter(|_| is_own) {
+                        self.cancelling.spawn(own.close());
+                    }
+                    outcome
                 }
                 Err(cause) => Outcome::failed(format!("{} {cause}", self.label)),
             }

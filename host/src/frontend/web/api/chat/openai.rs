@@ -1,0 +1,205 @@
+//! `OpenAI`'s chat completions, with the agent as the model.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Response};
+use http::HeaderMap;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::typing::{Piece, Typing};
+use super::{Protocol, converse, goal_of, metadata, notice, respond, start, text_of};
+use crate::frontend::bad_input;
+use crate::frontend::web::Refusal;
+use crate::frontend::web::api::Api;
+use crate::frontend::web::api::request::{Context, Secrets, Whose, parse, with_idempotency_key};
+use crate::frontend::web::api::tokens::Anyone;
+use crate::frontend::web::driver::{Reports, Update};
+use crate::{Run, Said};
+
+const MODEL: &str = "bulkhead";
+
+/// Clients send many more fields, which are the operator's to decide here.
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct Chat {
+    messages: Vec<Value>,
+    model: Option<String>,
+    user: Option<String>,
+    metadata: Option<Metadata>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    n: Option<u32>,
+    context: Option<Context>,
+    credentials: Option<Secrets>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(expecting = "an object")]
+struct Metadata {
+    tenant: Option<String>,
+    thread: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+pub async fn models(_: Anyone) -> Json<Value> {
+    Json(
+        json!({ "object": "list", "data": [{ "id": MODEL, "object": "model", "created": 0, "owned_by": MODEL }] }),
+    )
+}
+
+pub async fn complete(
+    State(api): State<Arc<Api>>,
+    caller: Anyone,
+    headers: HeaderMap,
+    request: Request,
+) -> Response {
+    let answering = async {
+        caller.check_may_act()?;
+        let Chat {
+            mut messages,
+            model,
+            user,
+            metadata,
+            stream,
+            stream_options,
+            n,
+            context,
+            credentials,
+        } = parse(request).await?;
+        if n.is_some_and(|n| n != 1) {
+            return Err(bad_input!("`n` must be 1, since each reply is a run that may act").into());
+        }
+        // Some clients put their own instructions last.
+        messages.retain(|it| it["role"] != "system" && it["role"] != "developer");
+        let (goal, Metadata { tenant, thread }) =
+            (goal_of(messages.pop().as_ref(), "content")?, metadata.unwrap_or_default());
+        let whose = Whose { tenant, user, thread, context, credentials, ..Whose::default() };
+        let options = with_idempotency_key(whose.into_options(&headers, caller.scope()), &headers);
+        let (options, model) =
+            (options.goal(goal).history(history(&messages)), model.unwrap_or(MODEL.to_owned()));
+        if stream != Some(true) {
+            let run = converse(&api, options, Reports::Nothing)?.stopped().await?;
+            return Ok(Json(completion(&run, &model)).into_response());
+        }
+        let following = start(&api, &caller, options).await?;
+        let chunks = Chunks {
+            head: head(&following.run_id, "chat.completion.chunk", &model),
+            with_usage: stream_options.is_some_and(|it| it.include_usage == Some(true)),
+            typing: Typing::default(),
+            has_text: false,
+        };
+        Ok(respond(following, caller.clone(), chunks))
+    };
+    caller.answer(answering.await)
+}
+
+/// Each of the user's messages, with the text that came back. A greeting before the first is left out.
+fn history(messages: &[Value]) -> Vec<(String, Option<String>)> {
+    let mut turns: Vec<(String, Option<String>)> = Vec::new();
+    for message in messages {
+        let text = text_of(&message["content"]);
+        match (message["role"].as_str(), turns.last_mut()) {
+            _ if text.trim().is_empty() => {}
+            (Some("user"), Some((goal, None))) => *goal = format!("{goal}\n\n{text}"),
+            (Some("user"), _) => turns.push((text, None)),
+            (Some("assistant"), Some((_, answer))) => *answer = Some(text),
+            _ => {}
+        }
+    }
+    turns
+}
+
+fn head(run_id: &str, object: &str, model: &str) -> Value {
+    json!({ "id": format!("chatcmpl-{run_id}"), "object": object, "created": Timestamp::now().as_second(), "model": model })
+}
+
+fn usage(run: &Run) -> Value {
+    let (input, output) = (run.usage.input_tokens, run.usage.output_tokens);
+    json!({ "prompt_tokens": input, "completion_tokens": output, "total_tokens": input.saturating_add(output) })
+}
+
+fn notice_of(run: &Run) -> Option<String> {
+    notice(&run.run_id, run.stop_reason, run.waiting.first().map(|it| it.kind))
+}
+
+fn completion(run: &Run, model: &str) -> Value {
+    let question = || run.waiting.first()?.question.clone();
+    let text = run.answer.clone().or_else(question).or_else(|| notice_of(run));
+    let message = json!({ "role": "assistant", "content": text, "refusal": null });
+    let mut whole = head(&run.run_id, "chat.completion", model);
+    whole["choices"] =
+        json!([{ "index": 0, "message": message, "logprobs": null, "finish_reason": "stop" }]);
+    (whole["usage"], whole["bulkhead"]) = (usage(run), metadata(&run.run_id, run.stop_reason));
+    whole
+}
+
+struct Chunks {
+    /// The fields that each has.
+    head: Value,
+    with_usage: bool,
+    typing: Typing,
+    has_text: bool,
+}
+
+impl Chunks {
+    fn delta(&self, delta: &Value, finish_reason: Option<&str>) -> Value {
+        let mut chunk = self.head.clone();
+        chunk["choices"] = json!([{ "index": 0, "delta": delta, "logprobs": null, "finish_reason": finish_reason }]);
+        chunk
+    }
+
+    fn text(&mut self, piece: Option<Piece>) -> Vec<Value> {
+        let Some(Piece { text, is_new }) = piece else { return Vec::new() };
+        let gap = if std::mem::replace(&mut self.has_text, true) && is_new { "\n\n" } else { "" };
+        vec![self.delta(&json!({ "content": format!("{gap}{text}") }), None)]
+    }
+
+    fn said(&mut self, said: Said) -> Vec<Value> {
+        let piece = match said {
+            Said::Message { .. } => {
+                return vec![self.delta(&json!({ "role": "assistant", "content": "" }), None)];
+            }
+            Said::Reply(text) => self.typing.settle(&text),
+            _ => {
+                self.typing.end();
+                None
+            }
+        };
+        self.text(piece)
+    }
+}
+
+impl Protocol for Chunks {
+    fn chunks(&mut self, update: Result<Update, Refusal>) -> Vec<Value> {
+        match update {
+            Ok(Update::Text { reply, text }) => {
+                let piece = self.typing.add(reply, text);
+                self.text(Some(piece))
+            }
+            Ok(Update::Said { said, .. }) => {
+                said.into_iter().flat_map(|it| self.said(it)).collect()
+            }
+            Ok(Update::Stopped(run)) => {
+                let mut chunks =
+                    self.text(notice_of(&run).map(|text| Piece { text, is_new: true }));
+                let (mut last, mut counted) =
+                    (self.delta(&json!({}), Some("stop")), self.head.clone());
+                last["bulkhead"] = metadata(&run.run_id, run.stop_reason);
+                (counted["choices"], counted["usage"]) = (json!([]), usage(&run));
+                chunks.extend([last].into_iter().chain(self.with_usage.then_some(counted)));
+                chunks
+            }
+            Ok(Update::Accepted(_) | Update::Event(_)) => Vec::new(),
+            Err(refusal) => vec![refusal.body()],
+        }
+    }
+}

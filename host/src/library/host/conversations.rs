@@ -1,0 +1,188 @@
+//! A user's conversations, as a chat shows them and goes on with them.
+
+use std::collections::HashSet;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{Agent, DEFAULT_TENANT, Host, RunOptions};
+use crate::base::error::Result;
+use crate::base::run_error::RunError;
+use crate::base::secret::Payload;
+use crate::base::types::{StopReason, WaitKind};
+use crate::run::{Continuation, Recording, Run, TokenScope};
+use crate::storage::journal::{self, Said};
+use crate::storage::record::{Heading, Row, ShownStop, Wait};
+use crate::storage::store::{Owner, RunSummary, StoredThread};
+
+const TITLE_CHARS: usize = 100;
+
+/// One of a user's conversations, as a list shows it. It is not masked.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct ThreadSummary {
+    pub id: String,
+    /// The start of its first message.
+    pub title: String,
+    pub turns: u32,
+    /// When its last turn began.
+    pub updated_at: Timestamp,
+    /// That turn's run. The next page is before it.
+    #[serde(skip)]
+    pub last_run: String,
+}
+
+/// One run, as its user sees it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Turn {
+    pub run_id: String,
+    /// Absent while it is going on.
+    pub stop_reason: Option<StopReason>,
+    pub waits_for: Option<WaitKind>,
+    /// Each with the number of its record.
+    pub said: Vec<(u32, Said)>,
+}
+
+fn first_wait(run: &Recording) -> Option<Wait> {
+    let stop = run.last_stop().filter(|_| run.stop_reason == Some(StopReason::Blocked))?;
+    ShownStop::of(stop).waiting.into_iter().next()
+}
+
+impl Turn {
+    fn of(run: &Recording, scope: Option<&TokenScope>) -> Result<Self> {
+        let (mut said, mut hidden) = (Vec::new(), HashSet::new());
+        for line in &run.lines {
+            said.extend(Said::of(line.record()?).into_iter().map(|it| (line.seq, it)));
+        }
+        said.retain(|(_, it)| match it {
+            Said::Call { call_id, tool, .. } if scope.is_some_and(|it| !it.allows(tool)) => {
+                hidden.insert(call_id.clone());
+                false
+            }
+            Said::Held { call_id }
+            | Said::Decided { call_id, .. }
+            | Said::Result { call_id, .. } => !hidden.contains(call_id),
+            _ => true,
+        });
+        let waits_for = first_wait(run).map(|it| it.kind);
+        Ok(Self { run_id: run.id.clone(), stop_reason: run.stop_reason, waits_for, said })
+    }
+}
+
+impl Host {
+    /// As [`try_run`](Self::try_run), but where the thread's last turn waits for an answer, the goal is that answer.
+    pub async fn converse(&self, agent: &Agent, options: RunOptions) -> Result<Run, RunError> {
+        let options = options.in_scope();
+        let Some((host, run, wait)) = self.open_question(&options).await? else {
+            return self.try_run(agent, options).await;
+        };
+        let mut answer = Continuation::answer(options.goal.clone().unwrap_or_default())
+            .call(wait.call_id)
+            .followed_by(options.follower.clone());
+        (answer.served, answer.credentials) = (options.served, options.credentials.clone());
+        Box::pin(host.try_proceed(&run, options.scope.iter().fold(answer, Continuation::within)))
+            .await
+    }
+
+    async fn open_question(
+        &self,
+        options: &RunOptions,
+    ) -> Result<Option<(Self, String, Wait)>, RunError> {
+        let store = self.store().await?;
+        options.check_is_allowed()?;
+        // A retry of the request that led to the question is no answer to it.
+        if let Some(request) = options.request(None)
+            && store.run_of_request(request).await?.is_some()
+        {
+            return Ok(None);
+        }
+        let owner = self.owner(options)?;
+        let last = match options.thread {
+            Some(_) => store.turns(owner, None, 1).await?.pop(),
+            None => None,
+        };
+        let Some(last) = last.filter(|it| it.0.stop_reason == Some(StopReason::Blocked)) else {
+            return Ok(None);
+        };
+        let run = self.opened(last).await?;
+        let start = run.start()?;
+        let may_answer = options.scope.as_ref().is_none_or(|it| it.may_steer(&start));
+        let Some(wait) = first_wait(&run).filter(|it| may_answer && it.kind == WaitKind::Question)
+        else {
+            return Ok(None);
+        };
+        Ok(self.for_own_run(&run.id).await.ok().map(|host| (host, run.id, wait)))
+    }
+
+    /// The threads of the tenant and user that `whose` names, the latest first. `before` is a thread's `last_run`.
+    pub async fn threads(
+        &self,
+        whose: &RunOptions,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<ThreadSummary>, RunError> {
+        let (owner, redactor) = (self.reader(whose)?, self.redactor().await?);
+        let summary = |StoredThread { turns, first: (id, record), last }| {
+            let first: Box<Heading> =
+                journal::originals(&id, &[record], redactor)?.remove(0).read()?;
+            Ok(ThreadSummary {
+                id: first.thread.unwrap_or_default(),
+                title: self.scrub(&first.goal).chars().take(TITLE_CHARS).collect(),
+                updated_at: last.started_at,
+                last_run: last.run_id,
+                turns,
+            })
+        };
+        self.store().await?.threads(owner, before, limit).await?.into_iter().map(summary).collect()
+    }
+
+    /// The turns of the thread that `whose` names, the latest first. `before` is a run's id.
+    pub async fn turns(
+        &self,
+        whose: &RunOptions,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<Turn>, RunError> {
+        let (owner, mut turns) = (self.reader(whose)?, Vec::new());
+        for stored in self.store().await?.turns(owner, before, limit).await? {
+            turns.push(Turn::of(&self.opened(stored).await?, whose.scope.as_ref())?);
+        }
+        Ok(turns)
+    }
+
+    /// One run, as the holder of this token may see it.
+    pub async fn turn(&self, run: &str, scope: Option<&TokenScope>) -> Result<Turn, RunError> {
+        if let Some(scope) = scope {
+            self.check_within(run, scope).await?;
+        }
+        let stored = self.store().await?.run(run).await?;
+        let records = if stored.summary.erased { Vec::new() } else { stored.records };
+        Ok(Turn::of(&self.opened((stored.summary, records)).await?, scope)?)
+    }
+
+    async fn opened(&self, (run, records): (RunSummary, Vec<Row<Payload>>)) -> Result<Recording> {
+        let lines = journal::originals(&run.run_id, &records, self.redactor().await?)?;
+        self.scrubbed(Recording { id: run.run_id, stop_reason: run.stop_reason, lines })
+    }
+
+    fn reader(&self, whose: &RunOptions) -> Result<Owner, RunError> {
+        if whose.scope.as_ref().is_some_and(TokenScope::is_briefed) {
+            let what = "read the user's conversations, since it has a goal or a plan".to_owned();
+            return Err(RunError::NotAllowed { what });
+        }
+        Ok(self.owner(&whose.clone().in_scope())?)
+    }
+
+    fn owner(&self, whose: &RunOptions) -> Result<Owner> {
+        whose.check()?;
+        let [tenant, user, thread] =
+            [&whose.tenant, &whose.user, &whose.thread].map(|it| Some(self.scrub(it.as_ref()?)));
+        Ok(Owner::new(
+            tenant.as_deref().unwrap_or(DEFAULT_TENANT),
+            user.as_deref(),
+            thread.as_deref(),
+        ))
+    }
+}

@@ -1,0 +1,67 @@
+//! Records as a chat shows them to its user: their own values, and nothing of the operator's rules.
+
+use serde_json::Value;
+
+use crate::base::types::{ToolStatus, WaitKind};
+use crate::storage::record::{Decision, Record, Response, ToolCall, with_note};
+
+/// One thing in a turn of a conversation. It is without known secrets, and is not masked.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Said {
+    /// The user's goal, or their answer to the question with this id.
+    #[non_exhaustive]
+    Message { text: String, answers: Option<String> },
+    /// The agent's answer, or its question.
+    Reply(String),
+    /// With the arguments that the agent gave.
+    #[non_exhaustive]
+    Call { call_id: String, tool: String, arguments: Value },
+    #[non_exhaustive]
+    Held { call_id: String },
+    #[non_exhaustive]
+    Decided { call_id: String, approved: bool },
+    #[non_exhaustive]
+    Result { call_id: String, status: ToolStatus, content: String },
+}
+
+impl Said {
+    pub(crate) fn of(record: Record) -> Vec<Self> {
+        match record {
+            Record::RunStarted(start) => {
+                vec![Self::Message { text: start.goal.clone(), answers: None }]
+            }
+            Record::Decision(
+                Decision::Answer { answer: text } | Decision::Ask { question: text, .. },
+            ) => {
+                vec![Self::Reply(text)]
+            }
+            Record::Decision(Decision::Call { calls }) => {
+                let call = |ToolCall { id, tool, arguments, .. }| Self::Call {
+                    call_id: id,
+                    tool,
+                    arguments,
+                };
+                calls.into_iter().map(call).collect()
+            }
+            Record::Stop(stop) => {
+                let held = stop.waiting.into_iter().filter(|it| it.kind == WaitKind::Approval);
+                held.map(|it| Self::Held { call_id: it.call_id }).collect()
+            }
+            Record::WaitEnded(ended) => match ended.response {
+                Response::Answer { text } => {
+                    vec![Self::Message { text, answers: Some(ended.call_id) }]
+                }
+                Response::Approval { approved, .. } => {
+                    vec![Self::Decided { call_id: ended.call_id, approved }]
+                }
+                Response::Resolution { .. } => Vec::new(),
+            },
+            Record::ToolResult(it) => {
+                let content = with_note(it.note.as_deref(), it.plain.unwrap_or(it.content));
+                vec![Self::Result { call_id: it.call_id, status: it.status, content }]
+            }
+            _ => Vec::new(),
+        }
+    }
+}
