@@ -4,8 +4,10 @@ import contextlib
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
+from urllib.parse import parse_qsl
 
 Json = dict[str, Any]
+Form = dict[str, str]
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -24,10 +26,18 @@ class Handler(BaseHTTPRequestHandler):
             return None
         return body if isinstance(body, dict) else None
 
+    def read_form(self) -> Form | None:
+        """The request's body, if that is a form."""
+        body = self.read_body().decode(errors="replace")
+        is_form = self.headers.get_content_type() == "application/x-www-form-urlencoded"
+        return dict(parse_qsl(body, keep_blank_values=True)) if is_form else None
+
     def send_json(self, status: int, body: Json) -> None:
-        data = json.dumps(body).encode()
+        self.send_bytes(status, "application/json", json.dumps(body).encode())
+
+    def send_bytes(self, status: int, content_type: str, data: bytes) -> None:
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", content_type)
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)

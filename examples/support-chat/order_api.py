@@ -1,12 +1,13 @@
 """A shop's order API, kept in memory. It needs the bearer token in ORDERS_KEY.
 
 GET  /customers/{customer}/orders/{id}
-POST /customers/{customer}/orders/{id}/refund    {"amount": 12.5}
+POST /customers/{customer}/orders/{id}/refund    with a form: amount=12.5
 
 It pays a refund as often as it is asked to. Only the host keeps an order from being paid twice.
 """
 
 import hmac
+import json
 import os
 import re
 import sys
@@ -14,10 +15,11 @@ import threading
 from dataclasses import asdict, dataclass
 from urllib.parse import unquote, urlsplit
 
-from loopback import Handler, Json, Server
+from loopback import Form, Handler, Json, Server
 
 PORT = 8421
 ROUTE = re.compile(r"/customers/([^/]+)/orders/([^/]+)(/refund)?")
+NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 @dataclass
@@ -48,7 +50,7 @@ class OrderApi(Server):
         self.orders = {(order.customer, order.id): order for order in orders}
         self.lock = threading.Lock()
 
-    def answer(self, method: str, target: str, body: Json | None) -> tuple[int, Json]:
+    def answer(self, method: str, target: str, form: Form | None) -> tuple[int, Json]:
         route = ROUTE.fullmatch(urlsplit(target).path)
         if not route or method != ("POST" if route[3] else "GET"):
             return 404, {"error": "no such route"}
@@ -56,12 +58,14 @@ class OrderApi(Server):
         if not order:
             return 404, {"error": "no such order"}
         with self.lock:
-            return refund(order, body or {}) if method == "POST" else (200, asdict(order))
+            return refund(order, form) if method == "POST" else (200, asdict(order))
 
 
-def refund(order: Order, body: Json) -> tuple[int, Json]:
-    amount = body.get("amount", 0)
-    if type(amount) not in (int, float) or not 0 < amount <= order.total:
+def refund(order: Order, form: Form | None) -> tuple[int, Json]:
+    if form is None:
+        return 415, {"error": "the body must be a form"}
+    amount = json.loads(form["amount"]) if NUMBER.fullmatch(form.get("amount", "")) else 0
+    if not 0 < amount <= order.total:
         return 422, {"error": f"the amount must be above 0, and at most {order.total}"}
     order.refunded += amount
     return 200, asdict(order)
@@ -71,10 +75,10 @@ class OrderHandler(Handler):
     server: OrderApi
 
     def do_GET(self) -> None:
-        body = self.read_json()
+        form = self.read_form()
         given = self.headers.get("Authorization", "")
         if hmac.compare_digest(given.encode(), f"Bearer {self.server.key}".encode()):
-            self.send_json(*self.server.answer(self.command, self.path, body))
+            self.send_json(*self.server.answer(self.command, self.path, form))
         else:
             self.send_json(401, {"error": "wrong key"})
 

@@ -22,6 +22,10 @@ oxlint --deny-warnings tests/real/*.mts
 prettier --print-width 100 --check tests/real/*.mts
 build_ts_client
 
+oxlint --deny-warnings --react-plugin --jsx-a11y-plugin "$chat_page/chat.tsx"
+prettier --print-width 100 --check "$chat_page"/*.{tsx,html,css} examples/support-chat/*.yaml
+build_chat_page
+
 assets=host/src/frontend/web/dashboard/assets
 oxlint --deny-warnings "$assets/script.js"
 prettier --print-width 100 --check "$assets/script.js"

@@ -19,11 +19,12 @@ sys.path.append(str(REPO / "examples/support-chat"))
 import back_office
 import order_api
 import stand_in_model
-from loopback import Handler, Server
+from loopback import Form, Handler, Server
 from order_api import Order, sample_orders
+from shop_backend import ShopBackend
 from stand_in_model import call, say
 
-__all__ = ["Handler", "Order", "Server", "call", "sample_orders", "say"]
+__all__ = ["Handler", "Order", "Server", "ShopBackend", "call", "sample_orders", "say"]
 
 EXAMPLE = REPO / "examples/support-chat"
 TOKEN = "token-of-the-web-backend"
@@ -43,6 +44,7 @@ SERVER_ENV = {
 class Request(NamedTuple):
     method: str
     target: str
+    # The form's fields, which are all numbers. None if the body is no form.
     body: Json | None
 
 
@@ -54,10 +56,11 @@ class Orders(order_api.OrderApi):
         self.requests: list[Request] = []
         self.before_reply: Callable[[Request], None] = lambda _: None
 
-    def answer(self, method: str, target: str, body: Json | None) -> tuple[int, Json]:
+    def answer(self, method: str, target: str, form: Form | None) -> tuple[int, Json]:
+        body = None if form is None else {name: json.loads(text) for name, text in form.items()}
         request = Request(method, target, body)
         self.requests.append(request)
-        reply = super().answer(method, target, body)
+        reply = super().answer(method, target, form)
         self.before_reply(request)
         return reply
 
@@ -215,12 +218,13 @@ def open_shop(project: Project, stock: list[Order]) -> Iterator[Shop]:
     """The example as it is shipped, but for its ports."""
     shop = Shop(project, Orders(stock), Model(), Office())
     shutil.copy(EXAMPLE / "bulkhead.toml", project.path)
+    shutil.copy(EXAMPLE / "orders.yaml", project.path)
     shutil.copytree(EXAMPLE / "evals", project.path / "evals")
     for port, server in (
         (order_api.PORT, shop.orders),
         (stand_in_model.PORT, shop.model),
         (back_office.PORT, shop.office),
     ):
-        shop.amend(f"http://127.0.0.1:{port}/", f"{server.url}/")
+        shop.amend(f"http://127.0.0.1:{port}", server.url)
     with in_background(shop.orders), in_background(shop.model), in_background(shop.office):
         yield shop
