@@ -36,7 +36,7 @@ async fn a_form_nests_and_an_absent_argument_leaves_no_header_and_no_key() {
     let [all, none] = &requests(&api).await[..] else { panic!("{seen}") };
     assert_eq!((all.url.query(), none.url.query()), (Some("expand=a&expand=b%20c&v=1"), Some("v=1")));
     let form: Vec<_> = reqwest::Url::parse(&format!("x:?{}", String::from_utf8_lossy(&all.body))).unwrap().query_pairs().into_owned().collect();
-    assert_eq!(json!(form), json!([["metadata[note]", "on 2024-06-20 & so"], ["items[0][n]", "1"]]));
+    assert_eq!(json!(form), json!([["items[0][n]", "1"], ["metadata[note]", "on 2024-06-20 & so"]]));
     assert_eq!(all.headers["content-type"], "application/x-www-form-urlencoded");
     assert_eq!((all.headers["x-lang"].as_bytes(), none.headers.get("x-lang")), (&b"de"[..], None));
     assert_eq!(none.headers["api-version"], "2024-06-20");
