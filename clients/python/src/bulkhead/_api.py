@@ -39,15 +39,19 @@ def run(
     task: str | None = None,
     labels: Mapping[str, str] | None = None,
     plan: Mapping[str, object] | None = None,
+    context: Mapping[str, str | float | bool] | None = None,
+    credentials: Mapping[str, str] | None = None,
     idempotency_key: str | None = None,
     traceparent: str | None = None,
 ) -> Operation[Run]:
     """Runs the server's own agent until it stops. Look at `stop_reason`: no stop is an error.
 
     `plan` is what the verdict `planned` holds its writes to. With none, the server's model makes
-    one. A user's token can't give one.
+    one. `context` has values for `bind` and the instructions, and `credentials` has the user's own
+    tokens, for `bearer_run`. A user's token can give none of these three.
     """
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
+    body |= {"context": _entries(context), "credentials": _entries(credentials)}
     headers = _headers(idempotency_key, traceparent)
     return _ask(Request("POST", "/v1/runs", body, headers=headers), read_run)
 
@@ -61,11 +65,14 @@ def start(
     task: str | None = None,
     labels: Mapping[str, str] | None = None,
     plan: Mapping[str, object] | None = None,
+    context: Mapping[str, str | float | bool] | None = None,
+    credentials: Mapping[str, str] | None = None,
     idempotency_key: str | None = None,
     traceparent: str | None = None,
 ) -> Operation[str]:
     """As `run`, but returns the run's id as soon as the run is stored."""
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
+    body |= {"context": _entries(context), "credentials": _entries(credentials)}
     headers = _headers(idempotency_key, traceparent) | {"Prefer": "respond-async"}
     return _ask(Request("POST", "/v1/runs", body, headers=headers), lambda run: str(run["runId"]))
 
@@ -79,6 +86,8 @@ def stream(
     task: str | None = None,
     labels: Mapping[str, str] | None = None,
     plan: Mapping[str, object] | None = None,
+    context: Mapping[str, str | float | bool] | None = None,
+    credentials: Mapping[str, str] | None = None,
     idempotency_key: str | None = None,
     traceparent: str | None = None,
 ) -> Request:
@@ -87,6 +96,7 @@ def stream(
     Nothing is sent until you iterate. Leaving the loop does not stop the run.
     """
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
+    body |= {"context": _entries(context), "credentials": _entries(credentials)}
     headers = _headers(idempotency_key, traceparent) | {"Accept": "text/event-stream"}
     return Request("POST", "/v1/runs", body, headers=headers)
 
@@ -171,6 +181,8 @@ def call(
     labels: Mapping[str, str] | None = None,
     goal: str | None = None,
     plan: Mapping[str, object] | None = None,
+    context: Mapping[str, str | float | bool] | None = None,
+    credentials: Mapping[str, str] | None = None,
     idempotency_key: str | None = None,
     traceparent: str | None = None,
     wait: float = 0,
@@ -181,10 +193,12 @@ def call(
     `idempotency_key` again, it gives the first call as that stands now.
 
     `goal` is what the user asked for, in their own words. The verdict `planned` goes by that, or
-    by `plan`. A user's token can give neither, and takes them from `create_token`.
+    by `plan`. A user's token can give neither, and takes them from `create_token`. The same goes
+    for `context` and `credentials`, which are as in `run`.
     """
     path = f"/v1/tools/{_segment(tool)}/calls"
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
+    body |= {"context": _entries(context), "credentials": _entries(credentials)}
     body["arguments"] = dict(arguments or {})
     headers = _headers(idempotency_key, traceparent)
     made = yield from _ask(Request("POST", path, body, headers=headers), read_call)
@@ -217,6 +231,8 @@ def create_token(
     expires_in: int | None = None,
     goal: str | None = None,
     plan: Mapping[str, object] | None = None,
+    context: Mapping[str, str | float | bool] | None = None,
+    credentials: Mapping[str, str] | None = None,
 ) -> Operation[Token]:
     """Makes a token that acts only as this user, and can approve nothing.
 
@@ -224,6 +240,8 @@ def create_token(
 
     `goal` is what the user asked for, in their own words. The verdict `planned` goes by that, or
     by `plan`. The plan's entries are used up once, so make a token for each request of the user's.
+
+    `context` and `credentials` are as in `run`, and go to all that is done with the token.
     """
     body = {
         "tenant": tenant,
@@ -232,6 +250,8 @@ def create_token(
         "tools": tools,
         "expiresIn": expires_in,
         **_brief(goal, plan),
+        "context": _entries(context),
+        "credentials": _entries(credentials),
     }
     return _ask(Request("POST", "/v1/tokens", body), read_token)
 
@@ -245,6 +265,7 @@ def approve(
     accept_changes: bool = False,
     by: str | None = None,
     reason: str | None = None,
+    credentials: Mapping[str, str] | None = None,
 ) -> Operation[Run]:
     """Lets a held call run, and returns the run at its next stop.
 
@@ -253,6 +274,8 @@ def approve(
             a new reason, the approval fails with 409.
         arguments: New values for arguments that are `editable`.
         accept_changes: Approves the call although its tool has changed since it was held.
+        credentials: Fresh ones, which replace the run's of the same names. `deny`, `answer`,
+            `resolve` and `resume` take them too.
     """
     return _decide(
         run_id,
@@ -263,21 +286,36 @@ def approve(
         acceptChanges=accept_changes or None,
         by=by,
         reason=reason,
+        credentials=_entries(credentials),
     )
 
 
 def deny(
-    run_id: str, call_id: str | None = None, *, by: str | None = None, reason: str | None = None
+    run_id: str,
+    call_id: str | None = None,
+    *,
+    by: str | None = None,
+    reason: str | None = None,
+    credentials: Mapping[str, str] | None = None,
 ) -> Operation[Run]:
     """Turns a held call down. The agent is told the reason."""
-    return _decide(run_id, "deny", callId=call_id, by=by, reason=reason)
+    return _decide(
+        run_id, "deny", callId=call_id, by=by, reason=reason, credentials=_entries(credentials)
+    )
 
 
 def answer(
-    run_id: str, call_id: str | None = None, *, text: str, by: str | None = None
+    run_id: str,
+    call_id: str | None = None,
+    *,
+    text: str,
+    by: str | None = None,
+    credentials: Mapping[str, str] | None = None,
 ) -> Operation[Run]:
     """Answers the agent's question."""
-    return _decide(run_id, "answer", callId=call_id, text=text, by=by)
+    return _decide(
+        run_id, "answer", callId=call_id, text=text, by=by, credentials=_entries(credentials)
+    )
 
 
 def resolve(
@@ -287,9 +325,18 @@ def resolve(
     happened: bool,
     by: str | None = None,
     reason: str | None = None,
+    credentials: Mapping[str, str] | None = None,
 ) -> Operation[Run]:
     """Says whether a write in doubt took effect."""
-    return _decide(run_id, "resolve", callId=call_id, happened=happened, by=by, reason=reason)
+    return _decide(
+        run_id,
+        "resolve",
+        callId=call_id,
+        happened=happened,
+        by=by,
+        reason=reason,
+        credentials=_entries(credentials),
+    )
 
 
 def cancel(run_id: str, *, by: str | None = None, reason: str | None = None) -> Operation[Run]:
@@ -297,9 +344,11 @@ def cancel(run_id: str, *, by: str | None = None, reason: str | None = None) -> 
     return _decide(run_id, "cancel", by=by, reason=reason)
 
 
-def resume(run_id: str, *, by: str | None = None) -> Operation[Run]:
+def resume(
+    run_id: str, *, by: str | None = None, credentials: Mapping[str, str] | None = None
+) -> Operation[Run]:
     """Goes on with a run that was interrupted, whose model was down, or whose call has expired."""
-    return _decide(run_id, "resume", by=by)
+    return _decide(run_id, "resume", by=by, credentials=_entries(credentials))
 
 
 def _ask(request: Request, reader: Callable[[Json], T]) -> Operation[T]:
@@ -317,8 +366,12 @@ def _origin(
     task: str | None,
     labels: Mapping[str, str] | None,
 ) -> Json:
-    labels = dict(labels) if labels else None
+    labels = _entries(labels)
     return {"tenant": tenant, "user": user, "thread": thread, "task": task, "labels": labels}
+
+
+def _entries(entries: Mapping[str, T] | None) -> dict[str, T] | None:
+    return dict(entries) if entries else None
 
 
 def _brief(goal: str | None, plan: Mapping[str, object] | None) -> Json:

@@ -58,14 +58,18 @@ class _Base:
 
     def _build(self, request: Request) -> httpx.Request:
         timeout = None if self._timeout is None else self._timeout + request.wait
-        built = self._http.build_request(
-            request.method,
-            self._url + request.path,
-            params=present(request.query),
-            json=None if request.body is None else present(request.body),
-            headers=present(request.headers),
-            timeout=httpx.Timeout(timeout, connect=CONNECT_TIMEOUT_S),
-        )
+        try:
+            built = self._http.build_request(
+                request.method,
+                self._url + request.path,
+                params=present(request.query),
+                json=None if request.body is None else present(request.body),
+                headers=present(request.headers),
+                timeout=httpx.Timeout(timeout, connect=CONNECT_TIMEOUT_S),
+            )
+        except UnicodeEncodeError as error:
+            # Its repr has the whole body, with any credentials.
+            raise ValueError(str(error)) from None
         built.headers.update(self._authorization)
         return built
 

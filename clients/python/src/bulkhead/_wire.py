@@ -24,7 +24,8 @@ class Request:
 
     method: str
     path: str
-    body: Mapping[str, object] | None = None
+    # It may hold credentials.
+    body: Mapping[str, object] | None = field(default=None, repr=False)
     query: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str | None] = field(default_factory=dict)
     wait: int = 0
