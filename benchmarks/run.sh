@@ -5,6 +5,7 @@
 #   benchmarks/run.sh postgres [--only bulkhead] [--quick]   on Postgres, against LangGraph and DBOS
 #   benchmarks/run.sh growth [SECTION...] [--quick]          at the usual size and at ten times that
 #   benchmarks/run.sh gateway [--bulkhead PATH] [--quick]    against FastMCP's proxy
+#   benchmarks/run.sh openapi [--quick]                      what an OpenAPI file adds to a start
 #   benchmarks/run.sh agentdojo DATA | --quick               prompt injection, under each verdict
 #
 # Set BULKHEAD and BULKHEAD_BASELINE to use those executables, and build nothing.
@@ -42,6 +43,15 @@ if [[ "${1:-}" == agentdojo ]]; then
   script="$PWD/benchmarks/agentdojo.py"
   cd "$caller"
   exec python3 "$script" "${@:2}"
+fi
+
+if [[ "${1:-}" == openapi ]]; then
+  # shellcheck source=/dev/null
+  source tests/real/install.sh
+  need_openapi_files
+  [[ -n "$BULKHEAD" ]] || BULKHEAD="$(built bulkhead build --release -p host)"
+  export BULKHEAD
+  exec target/real/py/bin/python benchmarks/openapi.py "${@:2}"
 fi
 
 script=compare
