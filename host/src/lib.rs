@@ -41,8 +41,8 @@ pub use library::eval::{
 pub use library::fuzzing;
 pub use library::host::{
     Agent, AgentOptions, Audit, DEFAULT_TENANT, Exported, Figures, Gateway, Host, HostBuilder,
-    NewToken, Party, Percentiles, Replay, Resumer, Rotated, Rules, RunOptions, RunRef, Stats,
-    ThreadSummary, ToolRule, ToolSession, Turn, WaitingRun, WebhookSender,
+    Locked, NewToken, Party, Percentiles, Replay, Resumer, Rotated, Rules, RunOptions, RunRef,
+    SandboxLimits, Stats, ThreadSummary, ToolRule, ToolSession, Turn, WaitingRun, WebhookSender,
 };
 pub use library::init::create as create_project;
 pub use run::{
@@ -61,6 +61,7 @@ pub use storage::store::{
 
 /// Reading what people type, with the same hints as the library's own errors.
 pub mod input {
+    pub use crate::base::json::Object;
     pub use crate::base::names::{explain_json, suggest};
     pub use crate::base::time::parse_moment;
     pub use crate::storage::store::without_password;

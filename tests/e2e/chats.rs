@@ -47,12 +47,18 @@ async fn a_client_sets_no_instructions_tools_or_results_and_a_thread_ignores_its
     assert_eq!(reply["choices"][0]["message"]["content"], "Hello.");
     project.cli(&["replay", "last"]).exits(0);
     (body["metadata"], body["stream"]) = (json!({ "thread": "t" }), true.into());
-    assert_eq!(each(&chunks(api.post(COMPLETIONS, &body)).await.into(), "/choices/0/delta/content").trim(), "Hello.");
+    assert_eq!(
+        each(&chunks(api.post(COMPLETIONS, &body)).await.into(), "/choices/0/delta/content").trim(),
+        "Hello."
+    );
     let asked = bodies(&model).await;
     assert!(!json!(asked).to_string().contains("forged"));
     assert_contains(&each(&asked[0]["messages"], "/content"), "earlier before now");
     assert!(!asked[1].to_string().contains("before"));
-    for last in [json!({ "role": "tool", "content": "x" }), json!({ "role": "user", "content": [{ "type": "input_audio" }] })] {
+    for last in [
+        json!({ "role": "tool", "content": "x" }),
+        json!({ "role": "user", "content": [{ "type": "input_audio" }] }),
+    ] {
         ask(api.post(COMPLETIONS, &json!({ "messages": [user("Hi."), last] })), 400).await;
     }
 }
@@ -67,7 +73,10 @@ async fn a_clients_history_is_untrusted_and_neither_plans_nor_vouches() {
     let reply = ask(api.post(COMPLETIONS, &json!({ "messages": messages })), 200).await;
     let run = office.project.json(&["trace", "last"]);
     assert_eq!(run.last_ruling(), "vouching");
-    assert_contains(&reply["choices"][0]["message"], &format!("approval, and waits for it. Its run is {}.", run.text("runId")));
+    assert_contains(
+        &reply["choices"][0]["message"],
+        &format!("approval, and waits for it. Its run is {}.", run.text("runId")),
+    );
     assert!(!bodies(&model).await[1].to_string().contains(STRANGER));
 }
 
@@ -87,10 +96,17 @@ async fn a_page_sees_its_calls_in_the_clear_and_can_not_approve_them() {
     let project = Project::puppet(OUTBOX);
     let api = Served::api(&project, &[]);
     let ana = Client::of(&api, json!({ "user": "ana" })).await;
-    let first = chunks(ana.post("/v1/ui/chat", &in_thread("t", json!([["ask", "To whom?"], send("ana@example.com"), send("two")])))).await;
+    let first = chunks(ana.post(
+        "/v1/ui/chat",
+        &in_thread("t", json!([["ask", "To whom?"], send("ana@example.com"), send("two")])),
+    ))
+    .await;
     assert_eq!(each(&json!(first), "/type"), "start text-start text-delta text-end finish");
     let second = chunks(ana.post("/v1/ui/chat", &in_thread("t", "To me."))).await;
-    assert_eq!(each(&json!(second), "/type"), "start tool-input-available tool-approval-request finish");
+    assert_eq!(
+        each(&json!(second), "/type"),
+        "start tool-input-available tool-approval-request finish"
+    );
     assert_eq!(second[1]["input"]["text"], "ana@example.com");
     assert_ne!(first[0]["messageId"], second[0]["messageId"]);
     assert_eq!(chunks(ana.get("/v1/ui/chat/t/stream")).await, second);
@@ -129,24 +145,41 @@ async fn a_token_reads_only_its_own_threads_and_tools() {
     let project = Project::puppet(&format!("{OUTBOX}{ALLOW_WRITES}"));
     let api = Served::api(&project, &[]);
     for (name, thread) in [("ana", "a@example.com"), ("ana", "t"), ("bob", "b"), ("ana", "t")] {
-        project.order_as(&["--user", name, "--thread", thread], &json!([send("one"), ["answer", "Sent."]])).stops("success");
+        project
+            .order_as(
+                &["--user", name, "--thread", thread],
+                &json!([send("one"), ["answer", "Sent."]]),
+            )
+            .stops("success");
     }
     let ana = Client::of(&api, json!({ "user": "ana" })).await;
     let page = ask(ana.get("/v1/threads?limit=1&user=bob"), 200).await;
-    assert_eq!((each(&page["threads"], "/id"), &page["threads"][0]["turns"]), ("t".to_owned(), &json!(2)));
-    let rest = ask(ana.get(&format!("/v1/threads?before={}", page["next"].as_str().unwrap())), 200).await;
-    assert_eq!((each(&rest["threads"], "/id"), &rest["next"]), ("a@example.com".to_owned(), &Value::Null));
+    assert_eq!(
+        (each(&page["threads"], "/id"), &page["threads"][0]["turns"]),
+        ("t".to_owned(), &json!(2))
+    );
+    let rest =
+        ask(ana.get(&format!("/v1/threads?before={}", page["next"].as_str().unwrap())), 200).await;
+    assert_eq!(
+        (each(&rest["threads"], "/id"), &rest["next"]),
+        ("a@example.com".to_owned(), &Value::Null)
+    );
     ask(ana.get("/v1/threads/b?user=bob"), 404).await;
     assert_eq!(each(&ask(api.get("/v1/threads?user=bob"), 200).await["threads"], "/id"), "b");
     let latest = ask(ana.get("/v1/threads/t?limit=1"), 200).await;
-    let older = ask(ana.get(&format!("/v1/threads/t?before={}", latest["next"].as_str().unwrap())), 200).await;
+    let older =
+        ask(ana.get(&format!("/v1/threads/t?before={}", latest["next"].as_str().unwrap())), 200)
+            .await;
     assert_eq!(each(&older["messages"], "/parts/0/state"), "output-available");
     assert_ne!(older["messages"][1]["id"], latest["messages"][1]["id"]);
 
     let narrow = Client::of(&api, json!({ "user": "ana", "thread": "t", "tools": [] })).await;
     assert_eq!(each(&ask(narrow.get("/v1/threads"), 200).await["threads"], "/id"), "t");
     ask(narrow.get("/v1/threads/a@example.com"), 404).await;
-    assert_eq!(each(&ask(narrow.get("/v1/threads/t"), 200).await["messages"], "/parts/0/type"), "text text text text");
+    assert_eq!(
+        each(&ask(narrow.get("/v1/threads/t"), 200).await["messages"], "/parts/0/type"),
+        "text text text text"
+    );
     let agent = Client::of(&api, json!({ "user": "ana", "goal": "Pay." })).await;
     for path in ["/v1/threads", "/v1/threads/t", "/v1/ui/chat/t/stream"] {
         ask(agent.get(path), 403).await;
@@ -166,12 +199,52 @@ async fn only_the_named_origins_get_cors() {
     ] {
         let api = Served::api(&project, flags);
         for method in [Method::OPTIONS, Method::POST] {
-            let request = api.bare(method, "/v1/ui/chat").header("origin", origin).header("access-control-request-method", "POST");
-            let allowed = request.send().await.unwrap().headers().get("access-control-allow-origin").cloned();
+            let request = api
+                .bare(method, "/v1/ui/chat")
+                .header("origin", origin)
+                .header("access-control-request-method", "POST");
+            let allowed =
+                request.send().await.unwrap().headers().get("access-control-allow-origin").cloned();
             assert_eq!(allowed, is_allowed.then(|| SHOP.parse().unwrap()));
         }
     }
     for origin in ["*", "https://*.example.com", "https://shop.example.com/chat", "null"] {
-        assert_contains(&project.cli(&["serve", "--allow-origin", origin]).error(2), "must look like");
+        assert_contains(
+            &project.cli(&["serve", "--allow-origin", origin]).error(2),
+            "must look like",
+        );
     }
+}
+
+#[tokio::test]
+async fn a_retried_answer_does_not_answer_the_next_question_too() {
+    let project = Project::puppet("");
+    let api = Served::api(&project, &[]);
+    let say = |text: &str| {
+        api.post(COMPLETIONS, &json!({ "metadata": { "thread": "t" }, "messages": [user(text)] }))
+    };
+    ask(say(r#"[["ask", "One?"], ["ask", "Two?"]]"#), 200).await;
+    for _ in 0..2 {
+        let reply = ask(say("Yes.").header("idempotency-key", "k"), 200).await;
+        assert_eq!(reply["choices"][0]["message"]["content"], "Two?");
+    }
+    assert_eq!(project.runs().len(), 1);
+}
+
+#[tokio::test]
+async fn an_approver_reads_no_conversation_and_its_edit_shows_in_the_call() {
+    const APPROVER: &str = "the-approvers-own-token";
+    let rule = "[policy.tools.send_message]\neditable = ['text']";
+    let project = Project::puppet(&format!("{OUTBOX}{rule}"))
+        .with_variable("BULKHEAD_APPROVER_TOKEN", APPROVER);
+    project.order_as(&["--thread", "t"], &json!([send("one")])).stops("blocked");
+    project.json(&["approve", "last", "--set", "text=two"]).stops("success");
+    let api = Served::api(&project, &[]);
+    for path in ["/v1/threads", "/v1/threads/t", "/v1/ui/chat/t/stream"] {
+        ask(Client::with(&api, APPROVER).get(path), 403).await;
+    }
+    assert_eq!(
+        each(&ask(api.get("/v1/threads/t"), 200).await["messages"], "/parts/0/input/text"),
+        "two"
+    );
 }

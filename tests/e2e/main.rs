@@ -30,6 +30,7 @@ mod journal;
 mod library;
 mod library_types;
 mod limits;
+mod lock;
 mod mcp;
 mod memory;
 mod model;

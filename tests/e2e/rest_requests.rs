@@ -13,12 +13,16 @@ const KEY: &str = "plum-orchard/4711+velvet";
 /// One tool, `it`. `request` has the keys besides its URL, which `path` ends.
 fn project(api: &MockServer, path: &str, request: &str, rest: &str) -> Project {
     let url = format!("{}{path}", api.uri());
-    let table = format!("[[tools]]\nname = 'it'\nrequest = {{ url = '{url}', {request} }}\n{rest}\n");
+    let table =
+        format!("[[tools]]\nname = 'it'\nrequest = {{ url = '{url}', {request} }}\n{rest}\n");
     Project::puppet(&(table + ALLOW_WRITES)).with_variable("KEY", KEY)
 }
 
 async fn echo() -> MockServer {
-    responding(|it: &Request| ResponseTemplate::new(200).set_body_string(format!("{} {:?}", it.url, it.headers))).await
+    responding(|it: &Request| {
+        ResponseTemplate::new(200).set_body_string(format!("{} {:?}", it.url, it.headers))
+    })
+    .await
 }
 
 fn call(arguments: &Value) -> Value {
@@ -29,14 +33,29 @@ fn call(arguments: &Value) -> Value {
 async fn a_form_nests_and_an_absent_argument_leaves_no_header_and_no_key() {
     let api = echo().await;
     let request = "method = 'POST', body = 'form', headers = { Api-Version = '2024-06-20', X-Lang = '{lang}' }";
-    let project = project(&api, "/refunds?expand={expand}&v=1", request, "parameters.properties = { lang = {}, expand = {}, metadata = {}, items = {} }");
+    let project = project(
+        &api,
+        "/refunds?$expand={expand}&v=1",
+        request,
+        "parameters.properties = { lang = {}, expand = {}, metadata = {}, items = {} }",
+    );
     let all = json!({ "lang": "de", "expand": ["a", "b c"], "metadata": { "note": "on 2024-06-20 & so", "gone": null }, "items": [{ "n": 1 }] });
     let seen = project.order(&json!([call(&all), call(&json!({ "lang": null }))])).seen();
     assert_contains(&seen[0]["ok"], "2024-06-20");
     let [all, none] = &requests(&api).await[..] else { panic!("{seen}") };
-    assert_eq!((all.url.query(), none.url.query()), (Some("expand=a&expand=b%20c&v=1"), Some("v=1")));
-    let form: Vec<_> = reqwest::Url::parse(&format!("x:?{}", String::from_utf8_lossy(&all.body))).unwrap().query_pairs().into_owned().collect();
-    assert_eq!(json!(form), json!([["items[0][n]", "1"], ["metadata[note]", "on 2024-06-20 & so"]]));
+    assert_eq!(
+        (all.url.query(), none.url.query()),
+        (Some("$expand=a&$expand=b%20c&v=1"), Some("v=1"))
+    );
+    let form: Vec<_> = reqwest::Url::parse(&format!("x:?{}", String::from_utf8_lossy(&all.body)))
+        .unwrap()
+        .query_pairs()
+        .into_owned()
+        .collect();
+    assert_eq!(
+        json!(form),
+        json!([["items[0][n]", "1"], ["metadata[note]", "on 2024-06-20 & so"]])
+    );
     assert_eq!(all.headers["content-type"], "application/x-www-form-urlencoded");
     assert_eq!((all.headers["x-lang"].as_bytes(), none.headers.get("x-lang")), (&b"de"[..], None));
     assert_eq!(none.headers["api-version"], "2024-06-20");
@@ -45,15 +64,18 @@ async fn a_form_nests_and_an_absent_argument_leaves_no_header_and_no_key() {
 #[tokio::test]
 async fn no_key_or_header_reaches_past_its_argument() {
     let api = echo().await;
-    let table = "bind.customer = 'run.user'\nparameters = { additionalProperties = true, properties.lang = {} }";
+    let table = "bind = { customer = 'run.user', 'metadata[user]' = 'run.user' }\nparameters = { additionalProperties = true, properties.lang = {} }";
     for (request, arguments) in [
         ("method = 'POST', body = 'form'", json!({ "customer[id]": "bob" })),
         ("method = 'POST', body = 'form'", json!({ "metadata": { "a][b": 1 } })),
         ("method = 'GET'", json!({ "Customer[]": "bob" })),
         ("method = 'GET', headers.X-Lang = '{lang}'", json!({ "lang": "de\r\nX-Admin: 1" })),
-        ("method = 'GET', query_env.key = 'KEY'", json!({ "Key": "another" })),
+        ("method = 'POST', body = 'form'", json!({ "metadata": { "user": "bob" } })),
+        ("method = 'GET'", json!({ "[customer]": "bob" })),
+        ("method = 'GET'", json!({ "k".repeat(10_000): vec![1; 1000] })),
     ] {
-        let run = project(&api, "/", request, table).order_as(&["--user", "ana"], &json!([call(&arguments)]));
+        let run = project(&api, "/", request, table)
+            .order_as(&["--user", "ana"], &json!([call(&arguments)]));
         assert_eq!(statuses(&run.data("tool_result")), ["error"], "{arguments}");
     }
     assert_eq!(requests(&api).await.len(), 0);
@@ -62,35 +84,45 @@ async fn no_key_or_header_reaches_past_its_argument() {
 #[tokio::test]
 async fn a_key_goes_as_basic_or_in_the_query_and_never_comes_back() {
     let api = echo().await;
-    for request in ["basic = { user = 'shop', password_env = 'KEY' }", "basic.user_env = 'KEY'", "query_env.key = 'KEY'"] {
-        let project = project(&api, "/?v=1", &format!("method = 'GET', {request}"), "");
+    for request in [
+        "basic = { user = 'shop', password_env = 'KEY' }",
+        "basic.user_env = 'KEY'",
+        "query_env.key = 'KEY'",
+    ] {
+        let project = project(&api, "/?$v=1", &format!("method = 'GET', {request}"), "");
         let run = project.order(&json!([call(&json!({}))]));
-        assert_eq!(run.data("http_request")[0]["path"], "/?v=1");
+        assert_eq!(run.data("http_request")[0]["path"], "/?$v=1");
         assert_contains(&run.seen()[0]["ok"], "[redacted]");
         assert!(!project.stored_bytes().contains("orchard"));
     }
     let sent = requests(&api).await;
     assert_eq!(sent[0].headers["authorization"], "Basic c2hvcDpwbHVtLW9yY2hhcmQvNDcxMSt2ZWx2ZXQ=");
     assert_eq!(sent[1].headers["authorization"], "Basic cGx1bS1vcmNoYXJkLzQ3MTErdmVsdmV0Og==");
-    assert_eq!(sent[2].url.query(), Some("v=1&key=plum-orchard%2F4711%2Bvelvet"));
+    assert_eq!(sent[2].url.query(), Some("$v=1&key=plum-orchard%2F4711%2Bvelvet"));
 }
 
 async fn issuer(life: Value) -> MockServer {
     let issued = AtomicUsize::new(0);
     responding(move |_: &Request| {
         let token = format!("access-token-{}", issued.fetch_add(1, Ordering::SeqCst) + 1);
-        ResponseTemplate::new(200).set_body_json(json!({ "access_token": token, "expires_in": life }))
+        ResponseTemplate::new(200)
+            .set_body_json(json!({ "access_token": token, "expires_in": life }))
     })
     .await
 }
 
 fn oauth(issuer: &MockServer, more: &str) -> String {
-    format!("method = 'POST', oauth = {{ token_url = '{}/token', client_id = 'shop', client_secret_env = 'KEY'{more} }}", issuer.uri())
+    format!(
+        "method = 'POST', oauth = {{ token_url = '{}/token', client_id = 'shop', client_secret_env = 'KEY'{more} }}",
+        issuer.uri()
+    )
 }
 
 async fn tokens_seen(api: &MockServer) -> String {
     let all = requests(api).await;
-    all.iter().map(|it| it.headers["authorization"].to_str().unwrap().replace("Bearer access-token-", "")).collect()
+    all.iter()
+        .map(|it| it.headers["authorization"].to_str().unwrap().replace("Bearer access-token-", ""))
+        .collect()
 }
 
 fn three_calls() -> Value {
@@ -101,28 +133,41 @@ fn three_calls() -> Value {
 async fn an_oauth_token_is_kept_until_it_expires_and_is_a_secret() {
     for (life, expected) in [(json!(3600), "111"), (json!("0"), "123")] {
         let (issuer, api) = (issuer(life).await, echo().await);
-        let project = project(&api, "/", &oauth(&issuer, ", scopes = ['a', 'b'], params.audience = 'x'"), "");
+        let project =
+            project(&api, "/", &oauth(&issuer, ", scopes = ['a', 'b'], params.audience = 'x'"), "");
         assert_contains(&project.order(&three_calls()).seen()[2]["ok"], "Bearer [redacted]");
         assert_eq!(tokens_seen(&api).await, expected);
         assert!(!project.stored_bytes().contains("access-token"));
         let asked = requests(&issuer).await.remove(0);
         assert_eq!(asked.body, b"grant_type=client_credentials&audience=x&scope=a+b");
-        assert_eq!(asked.headers["authorization"], "Basic c2hvcDpwbHVtLW9yY2hhcmQlMkY0NzExJTJCdmVsdmV0");
+        assert_eq!(
+            asked.headers["authorization"],
+            "Basic c2hvcDpwbHVtLW9yY2hhcmQlMkY0NzExJTJCdmVsdmV0"
+        );
     }
 }
 
 #[tokio::test]
 async fn a_revoked_token_is_replaced_once_and_a_new_one_is_not() {
-    for (refused, seen, ended) in [(1..2, "1122", ["ok", "ok", "ok"]), (0..9, "11223", ["error"; 3])] {
+    for (refused, seen, ended) in [(1..2, "1122", ["ok", "ok", "ok"]), (0..9, "1122", ["error"; 3])]
+    {
         let (issuer, count) = (issuer(json!(3600)).await, Arc::new(AtomicUsize::new(0)));
         let status = move |_: &Request| {
-            ResponseTemplate::new(if refused.contains(&count.fetch_add(1, Ordering::SeqCst)) { 401 } else { 200 })
+            ResponseTemplate::new(if refused.contains(&count.fetch_add(1, Ordering::SeqCst)) {
+                401
+            } else {
+                200
+            })
         };
         let api = responding(status).await;
-        let run = project(&api, "/", &oauth(&issuer, ", secret_in = 'body'"), "").order(&three_calls());
+        let run =
+            project(&api, "/", &oauth(&issuer, ", secret_in = 'body'"), "").order(&three_calls());
         assert_eq!(statuses(&run.data("tool_result")), ended);
         assert_eq!(tokens_seen(&api).await, seen);
-        assert_contains(&String::from_utf8_lossy(&requests(&issuer).await[0].body), "client_id=shop&client_secret=plum");
+        assert_contains(
+            &String::from_utf8_lossy(&requests(&issuer).await[0].body),
+            "client_id=shop&client_secret=plum",
+        );
     }
 }
 
@@ -131,7 +176,9 @@ async fn a_write_with_no_token_is_not_sent_and_is_in_no_doubt() {
     let api = echo().await;
     let refusal = ResponseTemplate::new(401).set_body_json(json!({ "error": "invalid_client" }));
     let silence = ResponseTemplate::new(200).set_delay(std::time::Duration::from_mins(1));
-    for (response, why) in [(refusal, "401 Unauthorized, with `invalid_client`"), (silence, "tool_timeout_s")] {
+    for (response, why) in
+        [(refusal, "401 Unauthorized, with `invalid_client`"), (silence, "tool_timeout_s")]
+    {
         let issuer = responding(response).await;
         let project = project(&api, "/", &oauth(&issuer, ""), "[limits]\ntool_timeout_s = 2");
         assert_contains(&project.order(&json!([call(&json!({}))])).seen()[0]["error"], why);
@@ -143,8 +190,16 @@ async fn a_write_with_no_token_is_not_sent_and_is_in_no_doubt() {
 async fn pick_brings_a_large_result_under_the_limit() {
     let body = json!({ "id": 7, "lines": [{ "amount": 1, "note": "unwanted ".repeat(9000) }] });
     let api = responding(ResponseTemplate::new(200).set_body_json(body)).await;
-    let project = project(&api, "/", "method = 'GET'", "pick = ['id', 'lines.amount']\n[limits]\nmax_result_bytes = 1000");
-    assert_eq!(project.order(&json!([call(&json!({}))])).seen_by_tool(), json!({ "id": 7, "lines": [{ "amount": 1 }] }));
+    let project = project(
+        &api,
+        "/",
+        "method = 'GET'",
+        "pick = ['id', 'lines.amount']\n[limits]\nmax_result_bytes = 1000",
+    );
+    assert_eq!(
+        project.order(&json!([call(&json!({}))])).seen_by_tool(),
+        json!({ "id": 7, "lines": [{ "amount": 1 }] })
+    );
     assert!(!project.stored_bytes().contains("unwanted"));
 }
 
@@ -164,7 +219,9 @@ async fn a_request_that_would_not_mean_what_it_says_is_refused() {
         ("bearer_env = 'KEY'", "pick = []", "`pick` takes a list"),
         ("bearer_env = 'KEY'", "pick.other = ['id']", "not one of its tools"),
     ] {
-        let error = project(&api, "/", &format!("method = 'GET', {request}"), rest).order(&json!([])).error(2);
+        let error = project(&api, "/", &format!("method = 'GET', {request}"), rest)
+            .order(&json!([]))
+            .error(2);
         assert_contains(&error, why);
         assert_contains(&error, "bulkhead.toml, line");
     }

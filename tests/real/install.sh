@@ -37,6 +37,28 @@ build_ts_client() {
     --target es2023 --types node ts_client.mts)
 }
 
+chat_page=examples/support-chat/page
+install_chat_page() { cp "$chat_page/package.json" "$1" && install_npm "$1"; }
+
+# Type-checks and bundles a copy of the support chat's page, so that the checkout stays clean.
+build_chat_page() {
+  once chat-page "$(<"$chat_page/package.json")" install_chat_page
+  cp "$chat_page"/{chat.tsx,index.html,style.css,tsconfig.json} "$work/chat-page"
+  npm run --silent --prefix "$work/chat-page" build
+}
+
+openapi_files=(@octokit/openapi@23.0.2 @readme/oas-examples@8.2.2 @twilio-alpha/mcp@0.7.0)
+# Unpacks only the files that are used, since GitHub's package alone comes to 400 MB.
+install_openapi_files() (
+  cd "$1" || exit
+  npm pack --silent "${openapi_files[@]}" >/dev/null
+  tar xzf octokit-*.tgz --strip-components 2 package/generated/api.github.com.json
+  tar xzf readme-*.tgz --strip-components 1 package/3.{0,1}/yaml
+  tar xzf twilio-*.tgz --strip-components 4 package/twilio-oai/spec/yaml/twilio_api_v2010.yaml
+  rm ./*.tgz
+)
+need_openapi_files() { once openapi "${openapi_files[*]}" install_openapi_files; }
+
 # need PROGRAM [PACKAGE]: installs its Debian package, if the program is missing.
 need() {
   command -v "$1" >/dev/null && return

@@ -28,6 +28,9 @@ install_servers() {
 old_sdk=(mcp-server-time==0.6.2 mcp==1.6.0 pydantic==2.11.10)
 install_old_sdk() { install_venv "$1" "${old_sdk[@]}"; }
 
+uv=uv==0.13.15
+install_uv() { install_venv "$1" "$uv"; }
+
 phoenix=(arize-phoenix==20.26.1 'opentelemetry-sdk<1.46')
 install_phoenix() {
   install_venv "$1" "${phoenix[@]}"
@@ -44,6 +47,7 @@ install_promtool() {
   # It has a package of its own from Debian 13.
   unpack "$1" promtool 2>/dev/null || unpack "$1" prometheus
 }
+install_docker-registry() { unpack "$1" docker-registry; }
 install_pgbouncer() {
   unpack "$1" pgbouncer
   DEBIAN_FRONTEND=noninteractive apt-get satisfy -y -qq --no-install-recommends \
@@ -74,21 +78,28 @@ need_postgres() {
 
 once npm "${servers[*]}" install_servers
 once old-sdk "${old_sdk[*]}" install_old_sdk
+once uv "$uv" install_uv
 build_ts_client
+build_chat_page
 need chromium
 need ps procps
 need shellcheck
 need openssl
+need bwrap bubblewrap
 need_postgres
+need_unpacked docker-registry docker-registry
 need_unpacked pgbouncer pgbouncer
 need_unpacked promtool prometheus
 
 pytest=("$work/py/bin/pytest" --rootdir . -o testpaths=tests/real -o "cache_dir=$work/pytest")
+# No test uses these plugins, and one leaves a folder in the checkout.
+pytest+=(-p no:hypothesispytest -p no:schemathesis)
 # Phoenix is large, so it waits until a test needs it. The real run reports any error of this one.
 selected="$("${pytest[@]}" "$@" --collect-only --verbosity=-1 2>/dev/null || true)"
 if [[ "$selected" == *test_phoenix.py::* ]]; then
   once phoenix "${phoenix[*]}" install_phoenix
 fi
+[[ "$selected" != *test_openapi_files.py::* ]] || need_openapi_files
 
 if [[ -z "${BULKHEAD:-}" ]]; then
   cargo build --package e2e

@@ -1,10 +1,13 @@
 //! JSON from guests and models, and digests of ours.
 
 use std::borrow::Cow;
+use std::marker::PhantomData;
 use std::sync::{Arc, LazyLock};
 
 use regex::bytes::Regex;
-use serde::Serialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{MapAccess, Visitor};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Number, Value};
 
@@ -19,6 +22,36 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r#"(?s-u)"(?:[^"\\]|\\.)*"?|[\[\]{},]|[0-9-][0-9.eE+-]*"#)
         .expect("the pattern is valid")
 });
+
+/// A `T` that must be written as an object. Serde also takes a list of its fields for one.
+pub struct Object<T>(pub T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Fields<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> Visitor<'de> for Fields<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, fields: A) -> Result<T, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(fields))
+            }
+        }
+
+        deserializer.deserialize_map(Fields(PhantomData)).map(Self)
+    }
+}
+
+/// For a field that is a list of such.
+pub fn objects<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    field: D,
+) -> Result<Vec<T>, D::Error> {
+    Ok(Vec::<Object<T>>::deserialize(field)?.into_iter().map(|it| it.0).collect())
+}
 
 /// As [`parse_untrusted`], for a tool's arguments, which must reach it as the agent meant them.
 pub fn parse_arguments(text: &str) -> Result<Value, String> {

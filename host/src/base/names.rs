@@ -81,6 +81,7 @@ pub fn explain_serde(message: &str) -> String {
     else {
         return message
             .replace("expected usize", "expected a whole number, 0 or more")
+            .replace("expected u64", "expected a whole number, 0 or more")
             .replace("expected u32", "expected a whole number, 0 or more")
             .replace("expected a sequence", "expected a list")
             .replace("expected u16", "expected a whole number from 0 to 65535");

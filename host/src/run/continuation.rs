@@ -19,7 +19,7 @@ use crate::storage::record::{
     Amendment, Record, Response, Resumed, ShownStop, Stop, ToolResult, ToolStarted, WaitEnded,
     Withheld, with_reason,
 };
-use crate::storage::store::Occasion;
+use crate::storage::store::{Occasion, Request};
 
 /// How a stopped run is to go on.
 #[derive(Debug, Clone)]
@@ -36,6 +36,8 @@ pub struct Continuation {
     pub(crate) follower: Follower,
     pub(crate) served: bool,
     pub(crate) credentials: RunCredentials,
+    /// The idempotency key of the chat message that this answer is.
+    pub(crate) request: Option<Request>,
     /// The room that a server has set aside for a run that it resumes by itself.
     pub(crate) slot: Option<Slot>,
 }
@@ -52,7 +54,7 @@ enum Word {
 impl Continuation {
     fn new(word: Word) -> Self {
         let (call_id, by, reason, tenant, follower, served, slot) = Default::default();
-        let (edits, hold, accepts_changes, scope, credentials) = Default::default();
+        let (edits, hold, accepts_changes, scope, credentials, request) = Default::default();
         Self {
             word,
             call_id,
@@ -66,6 +68,7 @@ impl Continuation {
             follower,
             served,
             credentials,
+            request,
             slot,
         }
     }
@@ -182,7 +185,7 @@ impl Continuation {
                 return Ok(());
             }
             Word::Response(Response::Answer { .. }) => {
-                "answer a run that has more tools than it does, or another goal or plan"
+                "answer a run that has more tools than it does, or another goal, plan or context"
             }
             _ => "approve, deny, resolve or resume",
         };

@@ -1,5 +1,6 @@
 //! Where a run takes place: taking its lease, and driving it to its stop.
 
+use crate::base::json;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -98,6 +99,25 @@ pub fn listing(
     }
 }
 
+/// A user may have chosen the value, and must not rub out a name or an instruction with it.
+fn check_are_secrets(credentials: &RunCredentials, start: &Start) -> Result<()> {
+    if credentials.is_empty() {
+        return Ok(());
+    }
+    let mut fixed = json::to_value(start);
+    // The user may well paste it into these.
+    for said in ["goal", "history", "call", "labels"] {
+        fixed[said].take();
+    }
+    fixed["brief"]["goal"].take();
+    if credentials.are_in(&fixed) {
+        return Err(bad_input!(
+            "a credential is also in the run's names, context, plan, instructions, tools or limits, so it is no secret"
+        ));
+    }
+    Ok(())
+}
+
 impl Environment {
     /// For the one run that has them. They are scrubbed from all that it records.
     pub fn with_credentials(self, credentials: RunCredentials) -> Result<Self> {
@@ -120,16 +140,8 @@ impl Environment {
         let record = Record::from(start.clone());
         // The agent gets what is recorded, which is without known secrets.
         let clean = redactor.scrubber().clean(&record);
-        // A user may have chosen the value, and must not rub out a name or an instruction with it.
-        if clean.has_changed
-            && self.credentials.are_in(&(
-                &start.identity,
-                &start.instructions,
-                &start.tools,
-                &start.brief.plan,
-            ))
-        {
-            return Err(bad_input!("a credential is also in the run's names, context, plan, instructions or tools, so it is no secret").into());
+        if clean.has_changed {
+            check_are_secrets(&self.credentials, &start)?;
         }
         let start: Arc<Start> = journal::as_recorded(record.clone(), Some(&clean))?;
         let (_place, patience) = self.wait_for_turn(&start, None).await?;
@@ -191,6 +203,7 @@ impl Environment {
             }
             kept => kept.flatten().unwrap_or_default(),
         };
+        check_are_secrets(fresh, &*recording.start()?)?;
         let own = self.clone().with_credentials(kept.renewed(fresh))?;
         Box::pin(own.take_up(stored, recording, agent, said)).await
     }
@@ -219,7 +232,14 @@ impl Environment {
         let cursor =
             Cursor::new(lines.into_iter().chain([shown.with(clean.text().clone())]), false)?;
         let credentials = self.sealed_credentials(&id);
-        let first = Batch { spent, entered, credentials, sync: true, ..writer.take_batch() };
+        let first = Batch {
+            spent,
+            entered,
+            credentials,
+            answer_key: continuation.request,
+            sync: true,
+            ..writer.take_batch()
+        };
         let lease = self.store.take_over(stored, self.served, occasion, first, patience).await?;
         if stored.records.last().is_some_and(|last| last.kind != EventType::Stop) {
             self.control.meter.takeovers.inc();

@@ -101,7 +101,8 @@ impl Tools {
             );
         }
         let Some(tool) = self.toolbox.get(&call.tool) else {
-            let why = format!("there is no tool named `{}`", call.tool);
+            let withheld = self.toolbox.withheld.get(&call.tool).cloned();
+            let why = withheld.unwrap_or_else(|| format!("there is no tool named `{}`", call.tool));
             return match self.policy.unknown {
                 Unknown::Deny => blank.denied(why, None),
                 Unknown::Error => {
@@ -201,7 +202,13 @@ impl Tools {
         approval: Option<&Amendment>,
     ) -> Result<(&Tool, Claim), Obstacle> {
         let (name, unchanged) = (&then.tool, Amendment::default());
-        let gone = || Obstacle::Denied(format!("the manifest no longer has a tool named `{name}`"));
+        let gone = || {
+            let withheld = self.toolbox.withheld.get(name).cloned();
+            Obstacle::Denied(
+                withheld
+                    .unwrap_or_else(|| format!("the manifest no longer has a tool named `{name}`")),
+            )
+        };
         let (tool, amendment) =
             (self.toolbox.get(name).ok_or_else(gone)?, approval.unwrap_or(&unchanged));
         let accepted = amendment

@@ -55,7 +55,7 @@ pub struct PolicyChanges {
 impl Policy {
     /// A rule for a tool that does not exist is an error: a misspelt `deny` would deny nothing.
     pub fn new(manifest: &Manifest, toolbox: &Toolbox) -> Result<Self> {
-        let is_a_tool = |name: &str| toolbox.get(name).is_some() || MEMORY_TOOLS.contains(&name);
+        let is_a_tool = |name: &str| toolbox.may_have(name) || MEMORY_TOOLS.contains(&name);
         let of_policy =
             manifest.policy.tools.iter().map(|(name, it)| ("the policy", name, it.span()));
         let mut named =

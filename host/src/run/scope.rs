@@ -90,10 +90,11 @@ impl TokenScope {
             && run.eval_case.is_none()
     }
 
-    /// An answer steers a run, so it must gain the token no tool. The holder of a token with a goal or a plan is not
+    /// An answer steers a run, so it must gain the token no tool and no context. The holder of a token with a goal or a plan is not
     /// the user, and in any other run its answer would count as the user's words.
     pub(crate) fn may_steer(&self, run: &Start) -> bool {
         (!self.is_briefed() || (self.digest.is_some() && run.brief.token == self.digest))
+            && (run.identity.context.is_empty() || run.identity.context == self.context)
             && run.tools.iter().all(|tool| self.allows(&tool.name))
             && (self.tools.is_none() || run.identity.only_tools.is_some())
     }

@@ -40,6 +40,17 @@ impl Tools {
         Self { toolbox, policy, stand_in: None, disclosed, versions }
     }
 
+    /// Those of `disclosed` that have not come to differ from the lock.
+    pub fn offered(&self) -> Arc<[ToolSpec]> {
+        let is_withdrawn = |spec: &ToolSpec| {
+            self.toolbox.get(&spec.name).is_some_and(|it| it.runner.has_withdrawn(&spec.name))
+        };
+        if self.disclosed.iter().any(is_withdrawn) {
+            return self.disclosed.iter().filter(|it| !is_withdrawn(it)).cloned().collect();
+        }
+        self.disclosed.clone()
+    }
+
     /// A replay has no tools, and ends before it would need them.
     pub fn present(tools: Option<&Self>) -> Result<&Self, Error> {
         tools.ok_or_else(|| Error::Host("a replay can't run a tool".to_owned()))

@@ -31,7 +31,8 @@ pub use sections::{
     RedactionSection, RetentionSection,
 };
 pub use tools::{
-    BodyKind, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind, ToolSection,
+    BodyKind, ChildFor, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind,
+    ToolSection,
 };
 pub use webhooks::{Topic, Webhook};
 
@@ -203,19 +204,37 @@ impl Manifest {
             .chain(&self.redaction.secret_env)
     }
 
+    /// As it names them.
+    pub(crate) fn components(&self) -> impl Iterator<Item = &PathBuf> {
+        self.agent.component.iter().chain(self.tool_tables().flat_map(|tool| &tool.component))
+    }
+
+    pub(crate) fn lock_file(&self) -> Option<PathBuf> {
+        Some(self.path()?.with_extension("lock"))
+    }
+
+    /// An MCP server's program or script. A sandboxed one may name data in a folder that it can write to.
+    fn files_named_by(&self, tool: &ToolSection) -> Vec<PathBuf> {
+        let Ok(ToolKind::McpProcess(command)) = tool.kind() else { return Vec::new() };
+        let whole = |path: &Path| std::path::absolute(self.resolve(path)).unwrap_or_default();
+        let own =
+            || tool.dirs.iter().map(Spanned::get_ref).filter(|it| it.write && tool.is_sandboxed());
+        let arguments = command[1..]
+            .iter()
+            .filter(|it| !own().any(|dir| whole(it.as_ref()).starts_with(whole(&dir.host))));
+        command[..1]
+            .iter()
+            .chain(arguments)
+            .map(|it| self.resolve(it.as_ref()))
+            .filter(|it| it.is_file())
+            .collect()
+    }
+
     /// The files that decide what a run does, which no guest may be able to change.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
         let components =
             self.tool_tables().flat_map(|tool| tool.component.iter().chain(&tool.openapi));
-        // An MCP server's program or script runs with no sandbox.
-        let commands = self.tool_tables().filter_map(|tool| match tool.kind() {
-            Ok(ToolKind::McpProcess(command)) => Some(command),
-            _ => None,
-        });
-        let programs = commands
-            .flatten()
-            .map(|word| self.resolve(Path::new(word)))
-            .filter(|path| path.is_file());
+        let programs = self.tool_tables().flat_map(|tool| self.files_named_by(tool));
         let others = [&self.agent.component, &self.memory.seed].into_iter().flatten();
         let script = self.model().and_then(|model| model.script.as_ref());
         components
@@ -224,5 +243,6 @@ impl Manifest {
             .map(|path| self.resolve(path))
             .chain(programs)
             .chain(self.path.clone())
+            .chain(self.lock_file())
     }
 }

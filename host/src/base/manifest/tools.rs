@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
+use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 use toml::Spanned;
 
 use super::auth::with_credentials;
+use super::limits::Seconds;
 use super::{Auth, Basic, Binding, EnvName, OAuth};
 use crate::base::names::named_enum;
 use crate::base::types::SideEffect;
@@ -29,6 +31,15 @@ pub struct ToolSection {
     pub env: Vec<EnvName>,
     /// Settings that it gets, which are no secret.
     pub set_env: BTreeMap<EnvName, String>,
+    pub sandbox: Option<bool>,
+    /// Each a host and a port.
+    pub tcp: Vec<String>,
+    pub max_memory_mib: Option<NonZeroU32>,
+    pub max_threads: Option<NonZeroU16>,
+    pub per: Option<ChildFor>,
+    pub processes: Option<NonZeroU16>,
+    pub max_children: Option<NonZeroU16>,
+    pub idle_s: Option<Seconds>,
     pub only: Option<Vec<String>>,
     pub prefix: Option<String>,
 
@@ -65,6 +76,9 @@ impl ToolSection {
         const OF_SEVERAL: &str = "`mcp` or `openapi`";
         const OF_REST: &str = "a `request` or `openapi`";
         const ONE_REQUEST: &str = "a `request` and no `openapi`";
+        const CONFINED: &str = "a `component`, or an `mcp` command and `sandbox`";
+        const FENCED: &str = "an `mcp` command and `sandbox`";
+        const PER: &str = "`per`";
         let rest = match (&self.openapi, &self.request) {
             (Some(file), _) => Some((ToolKind::OpenApi(file), &[OF_SEVERAL, OF_REST])),
             (None, request) => {
@@ -72,7 +86,7 @@ impl ToolSection {
             }
         };
         let (kind, names): (_, &[&str]) = match (&self.component, &self.mcp, rest) {
-            (Some(path), None, None) => (ToolKind::Component(path), &["a `component`"]),
+            (Some(path), None, None) => (ToolKind::Component(path), &["a `component`", CONFINED]),
             (None, Some(Either::Short(command)), None) if command.is_empty() => {
                 return Err(
                     "`mcp` is empty. Give the server's command and its arguments".to_owned()
@@ -92,10 +106,22 @@ impl ToolSection {
                 );
             }
         };
+        let mut names = names.to_vec();
+        names.extend(
+            self.sandbox.iter().flat_map(|_| [CONFINED, FENCED]).chain(self.per.map(|_| PER)),
+        );
         let keys = [
+            ("sandbox", self.sandbox.is_some(), MCP_PROCESS),
+            ("per", self.per.is_some(), MCP_PROCESS),
+            ("processes", self.processes.is_some(), MCP_PROCESS),
+            ("max_children", self.max_children.is_some(), PER),
+            ("idle_s", self.idle_s.is_some(), PER),
+            ("tcp", !self.tcp.is_empty(), FENCED),
+            ("max_memory_mib", self.max_memory_mib.is_some(), FENCED),
+            ("max_threads", self.max_threads.is_some(), FENCED),
             ("grants", !self.grants.is_empty(), "a `component`"),
-            ("dirs", !self.dirs.is_empty(), "a `component`"),
-            ("http", !self.http.is_empty(), "a `component`"),
+            ("dirs", !self.dirs.is_empty(), CONFINED),
+            ("http", !self.http.is_empty(), CONFINED),
             ("env", !self.env.is_empty(), MCP_PROCESS),
             ("set_env", !self.set_env.is_empty(), MCP_PROCESS),
             ("only", self.only.is_some(), OF_SEVERAL),
@@ -109,7 +135,44 @@ impl ToolSection {
             Some((key, _, home)) => {
                 Err(format!("`{key}` is only for a table with {home}. Take it out"))
             }
-            None => Ok(kind),
+            None if self
+                .dirs
+                .iter()
+                .all(|it| it.get_ref().guest.is_some() == self.component.is_some()) =>
+            {
+                Ok(kind)
+            }
+            None if self.component.is_some() => {
+                Err("each of `dirs` needs `guest`, the path that the tool sees".to_owned())
+            }
+            None => {
+                Err("a server sees each of `dirs` at its real path. Take `guest` out".to_owned())
+            }
+        }
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        self.sandbox == Some(true)
+    }
+
+    /// The server or the file that describes its tools, where the manifest does not.
+    pub fn describer(&self) -> Option<String> {
+        Some(match self.kind().ok()? {
+            ToolKind::McpProcess(command) => command.join(" "),
+            // The rest of a URL may hold a key.
+            ToolKind::McpHttp(endpoint) => {
+                url::Url::parse(&endpoint.url).ok()?.origin().ascii_serialization()
+            }
+            ToolKind::OpenApi(file) => file.display().to_string(),
+            ToolKind::Component(_) | ToolKind::Rest(_) => return None,
+        })
+    }
+
+    /// The class that `side_effect` gives this tool, if any.
+    pub fn class_of(&self, tool: &str) -> Option<SideEffect> {
+        match self.side_effect.as_ref()? {
+            Either::Short(class) => Some(*class),
+            Either::Table(by_tool) => by_tool.get(tool).copied(),
         }
     }
 
@@ -121,6 +184,8 @@ impl ToolSection {
             ("dirs", json!(self.dirs)),
             ("http", json!(self.http)),
             ("mcp", json!(self.mcp)),
+            ("sandbox", json!(self.sandbox)),
+            ("tcp", json!(self.tcp)),
             ("env", json!(self.env)),
             ("set_env", json!(self.set_env)),
             ("request.method", request["method"].clone()),
@@ -166,7 +231,8 @@ impl ToolSection {
 #[serde(deny_unknown_fields)]
 pub struct DirGrant {
     pub host: PathBuf,
-    pub guest: String,
+    /// Only a component has one.
+    pub guest: Option<String>,
     #[serde(default)]
     pub write: bool,
 }
@@ -176,6 +242,14 @@ with_credentials! {
         pub origin: String,
         /// Absent: GET and HEAD.
         pub methods: Option<Vec<String>>,
+    }
+}
+
+named_enum! {
+    /// Who gets children of their own.
+    pub enum ChildFor as "`per`" {
+        Tenant = "tenant",
+        User = "user",
     }
 }
 

@@ -100,7 +100,7 @@ impl Authorizer {
         self.headers.contains_key(name) || (has_a_token && AUTHORIZATION == name)
     }
 
-    pub fn sets_parameter(&self, name: &str) -> bool {
+    fn sets_parameter(&self, name: &str) -> bool {
         self.query.iter().any(|(own, _)| names::are_alike(own, name))
     }
 
@@ -110,10 +110,15 @@ impl Authorizer {
         mut request: Request,
         run: &RunCredentials,
     ) -> Result<Signed<'_>, String> {
-        if let Some((name, _)) = request.url.query_pairs().find(|it| self.sets_parameter(&it.0)) {
-            return Err(format!(
-                "the parameter `{name}` carries a credential, so only the host sets it"
-            ));
+        // A server that insists on a key sends its dummy.
+        let is_own = |pair: &&str| {
+            url::form_urlencoded::parse(pair.as_bytes()).any(|it| self.sets_parameter(&it.0))
+        };
+        if let Some(query) =
+            request.url.query().filter(|it| it.split('&').any(|pair| is_own(&pair)))
+        {
+            let rest = query.split('&').filter(|it| !is_own(it)).collect::<Vec<_>>().join("&");
+            request.url.set_query(Some(&rest));
         }
         for (name, value) in &self.query {
             request.url.query_pairs_mut().append_pair(name, value.expose_secret());
@@ -160,12 +165,16 @@ impl Signed<'_> {
         let Self { mut request, network, renewable } = self;
         let Some(source) = renewable else { return network.open(request).await };
         let first = network.open(request.clone()).await?;
-        if first.status() != StatusCode::UNAUTHORIZED {
+        if first.status() != StatusCode::UNAUTHORIZED || !source.renewing_may_help() {
             return Ok(first);
         }
         let refused = request.headers.get(AUTHORIZATION);
         let Ok((token, _)) = source.token(network, refused).await else { return Ok(first) };
         request.headers.insert(AUTHORIZATION, token);
-        network.open(request).await
+        let second = network.open(request).await?;
+        if second.status() == StatusCode::UNAUTHORIZED {
+            source.note_a_vain_renewal();
+        }
+        Ok(second)
     }
 }

@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: usize = 32 << 10;
 /// A token is replaced this long before it expires, or a tenth of its life if that is less.
 const MARGIN: Duration = Duration::from_mins(1);
+/// So that few tokens are good at once, and all of those are scrubbed.
+const PAUSE_AFTER_A_VAIN_RENEWAL: Duration = Duration::from_mins(5);
 
 #[derive(Default)]
 pub struct TokenSources(parking_lot::Mutex<HashMap<String, Arc<TokenSource>>>);
@@ -32,6 +34,8 @@ pub struct TokenSource {
     learned: Learned,
     /// Locked while a new one is fetched, so that many calls make one request.
     kept: tokio::sync::Mutex<Option<Kept>>,
+    /// When an API last refused a new token as well. That 401 was not about the token.
+    renewed_in_vain: parking_lot::Mutex<Option<Instant>>,
 }
 
 struct Kept {
@@ -67,6 +71,7 @@ impl TokenSources {
             request,
             learned: learned.clone(),
             kept: None.into(),
+            renewed_in_vain: None.into(),
         };
         Ok(self.0.lock().entry(name).or_insert(Arc::new(source)).clone())
     }
@@ -93,6 +98,14 @@ fn request(oauth: &OAuth, url: Url, secret: &str) -> Request {
 }
 
 impl TokenSource {
+    pub fn renewing_may_help(&self) -> bool {
+        self.renewed_in_vain.lock().is_none_or(|at| at.elapsed() > PAUSE_AFTER_A_VAIN_RENEWAL)
+    }
+
+    pub fn note_a_vain_renewal(&self) {
+        *self.renewed_in_vain.lock() = Some(Instant::now());
+    }
+
     /// A bearer token other than the one that was `refused`, and whether it was fetched just now.
     pub async fn token(
         &self,

@@ -32,6 +32,22 @@ impl Origin {
         Ok(origin)
     }
 
+    /// Such as `api.example.com:443`.
+    pub fn with_port(&self) -> String {
+        let (scheme, host) = self.0.split_once("://").unwrap_or_default();
+        let has_one = host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        format!(
+            "{host}{}",
+            if has_one {
+                ""
+            } else if scheme == "https" {
+                ":443"
+            } else {
+                ":80"
+            }
+        )
+    }
+
     /// This origin with the path and query of `url`, so that nothing else of a guest's spelling is sent.
     pub fn with_path_of(&self, url: &Url) -> Option<Url> {
         Url::parse(&format!("{self}{}", &url[Position::BeforePath..Position::AfterQuery])).ok()

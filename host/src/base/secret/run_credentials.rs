@@ -7,11 +7,14 @@ use http::HeaderValue;
 use secrecy::{ExposeSecret, SecretString};
 
 use super::scrub::{SHORTEST_SECRET, Scrubber};
+use super::spellings::START_BYTES;
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::{json, names};
 
 const MAX_COUNT: usize = 8;
 const MAX_BYTES: usize = 8 << 10;
+const LONG_BYTES: usize = 128;
+const MAX_REPEATS: usize = 8;
 
 /// One leaves here only as a header, or sealed.
 #[derive(Clone, Default)]
@@ -55,6 +58,14 @@ impl RunCredentials {
             {
                 return Err(bad_input!(
                     "the credential `{name}` must be {SHORTEST_SECRET} to {MAX_BYTES} printable ASCII characters with no space. Give the token alone, without `Bearer`"
+                ));
+            }
+            // Each place where its start stands in a text is followed to the end.
+            if value.len() > LONG_BYTES
+                && value.matches(&value[..START_BYTES]).count() > MAX_REPEATS
+            {
+                return Err(bad_input!(
+                    "the credential `{name}` repeats itself too much to be a token"
                 ));
             }
         }

@@ -17,7 +17,6 @@ use crate::base::json;
 pub(super) const REPLACEMENT: &str = "[redacted]";
 /// Anything shorter turns up in ordinary text all the time.
 pub(super) const SHORTEST_SECRET: usize = 6;
-/// Each byte takes a few kilobytes in the pattern.
 const MAX_BYTES_IN_ALL: usize = 64 << 10;
 
 /// Has no `Debug`, which would print the secrets.
@@ -40,13 +39,14 @@ struct BySource {
 impl Learned {
     /// A source's last few are kept, since a replaced token may be good for a while yet.
     pub fn add(&self, source: &str, secret: &str) {
-        const KEPT: usize = 3;
+        const KEPT: usize = 16;
         let mut known = self.0.write();
         let latest = known.latest.entry(source.to_owned()).or_default();
         latest.insert(0, secret.to_owned());
         latest.truncate(KEPT);
         let all = known.latest.values().flatten().map(String::as_str);
-        known.all = SecretSet::new(all.filter(|it| Scrubber::covers(it)).collect()).map(Arc::new);
+        known.all = SecretSet::new(&all.filter(|it| Scrubber::covers(it)).collect::<Vec<_>>())
+            .map(Arc::new);
     }
 }
 
@@ -93,7 +93,7 @@ impl Scrubber {
 
     /// One that knows these too. None of them has a space or a line break.
     pub fn with<'a>(&self, secrets: impl IntoIterator<Item = &'a str>) -> Self {
-        let more = SecretSet::new(secrets.into_iter().collect()).map(Arc::new);
+        let more = SecretSet::new(&Vec::from_iter(secrets)).map(Arc::new);
         Self {
             sets: self.sets.iter().cloned().chain(more).collect(),
             learned: self.learned.clone(),
@@ -201,19 +201,18 @@ mod tests {
     use super::*;
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+        #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
         #[test]
         fn no_spelling_of_a_secret_survives(secret in "[!-~é]{8,40}", before in "[a-z ]{0,9}", after in "[a-z ]{0,9}") {
-            // Each is new, since one that has met a secret no longer looks for its start first.
-            let scrubber = || Scrubber::new([secret.as_str()]).unwrap();
+            let scrubber = Scrubber::new([secret.as_str()]).unwrap();
             let json = Value::from(secret.as_str()).to_string();
             let json = &json[1..json.len() - 1];
             let form: String = url::form_urlencoded::byte_serialize(secret.as_bytes()).collect();
             let every_byte = secret.bytes().fold(String::new(), |text, byte| text + &format!("%{byte:02x}"));
             for spelling in [&secret, json, &json.replace('/', "\\/").replace('é', "\\u00E9"), &form, &every_byte] {
                 let text = format!("{before} {spelling} {after}");
-                prop_assert_eq!(scrubber().text(&text), format!("{before} {REPLACEMENT} {after}"));
+                prop_assert_eq!(scrubber.text(&text), format!("{before} {REPLACEMENT} {after}"));
             }
 
             let plain = format!("{before}{secret}{after}");
@@ -221,7 +220,7 @@ mod tests {
             let wrapped: Vec<_> = standard.as_bytes().chunks(16).map(String::from_utf8_lossy).collect();
             let in_url: String = url::form_urlencoded::byte_serialize(standard.as_bytes()).collect();
             for encoded in [&standard, &URL_SAFE_NO_PAD.encode(&plain), &wrapped.join("\r\n"), &in_url] {
-                prop_assert!(scrubber().text(encoded).contains(REPLACEMENT), "{encoded}");
+                prop_assert!(scrubber.text(encoded).contains(REPLACEMENT), "{encoded}");
             }
         }
     }
@@ -240,6 +239,27 @@ mod tests {
         let text = "host-key-1-of-the-run access-token";
         assert_eq!(run.text(text), "[redacted] [redacted]");
         assert_eq!(host.text(text), "[redacted]-of-the-run [redacted]");
+    }
+
+    #[test]
+    fn a_secret_with_escapes_of_its_own_goes_whole_in_each_spelling() {
+        let secret = r"a-long-start-%25-\\\\-&amp;-\u0041-end";
+        let scrubber = Scrubber::new([secret]).unwrap();
+        let (json, form) = (
+            Value::from(secret).to_string(),
+            url::form_urlencoded::byte_serialize(secret.as_bytes()),
+        );
+        for spelling in [
+            secret,
+            json.trim_matches('"'),
+            &form.collect::<String>(),
+            &secret.replace('&', "&amp;"),
+        ] {
+            assert_eq!(
+                scrubber.text(&format!("a-long-start-{spelling}.")),
+                "a-long-start-[redacted]."
+            );
+        }
     }
 
     #[test]

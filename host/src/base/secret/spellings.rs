@@ -1,8 +1,12 @@
 //! Finding a set of secrets in text, in the spellings that they come back in.
+//!
+//! A pattern for a whole token of a few kilobytes takes far longer to compile than a run takes. So one pattern finds
+//! the start of any secret, and the rest is followed from there, a character at a time.
 
+use std::collections::HashMap;
 use std::fmt::Write;
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
@@ -11,55 +15,62 @@ use regex_automata::hybrid::dfa::{Cache, DFA};
 use regex_automata::meta::Regex;
 use regex_automata::nfa::thompson;
 use regex_automata::util::{start, syntax};
-use regex_automata::{Anchored, MatchKind};
+use regex_automata::{Anchored, Input, MatchKind};
 
-/// How much of each secret is looked for first.
-const START_BYTES: usize = 12;
+pub(super) const START_BYTES: usize = 12;
+/// Of one character. That is four rounds of JSON.
+const LONGEST_ESCAPE: usize = 42;
+const LINE_BREAKS: [&[u8]; 4] = [b"\n", b"\r\n", br"\n", br"\r\n"];
 
-/// The pattern for a long token takes far longer to compile than a run takes. So that waits until a text has the
-/// start of one, which few ever do.
 pub(super) struct SecretSet {
-    starts: Pattern,
-    whole: Pattern,
+    /// Each secret as text, and inside base64.
+    forms: Vec<Form>,
     lowercase: Vec<String>,
-}
-
-struct Pattern {
-    secrets: Vec<String>,
+    starts: String,
     regex: OnceLock<Regex>,
-    /// Can say whether a text may be the start of a match. None where the secrets are too long for one.
+    /// Can say whether a text may end inside a start. None where there are too many for one.
     automaton: OnceLock<Option<(DFA, Mutex<Cache>)>>,
 }
 
+struct Form {
+    text: String,
+    is_base64: bool,
+}
+
 impl SecretSet {
-    pub fn new(mut secrets: Vec<&str>) -> Option<Self> {
-        // The first alternative wins, and one secret may start with another.
-        secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        let pattern = |bytes| Pattern {
-            secrets: secrets.iter().map(|it| it[..it.floor_char_boundary(bytes)].into()).collect(),
+    pub fn new(secrets: &[&str]) -> Option<Self> {
+        let starts =
+            secrets.iter().flat_map(|it| forms(&it[..it.floor_char_boundary(START_BYTES)]));
+        (!secrets.is_empty()).then(|| Self {
+            forms: secrets.iter().flat_map(|it| forms(it)).collect(),
+            lowercase: secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect(),
+            starts: starts.map(|it| it.pattern()).collect::<Vec<_>>().join("|"),
             regex: OnceLock::new(),
             automaton: OnceLock::new(),
-        };
-        (!secrets.is_empty()).then(|| Self {
-            starts: pattern(START_BYTES),
-            whole: pattern(usize::MAX),
-            lowercase: secrets.iter().map(|secret| secret.to_ascii_lowercase()).collect(),
         })
     }
 
     pub fn warm_up(&self) {
-        self.starts.regex();
+        self.regex();
     }
 
-    /// None where no start is in the bytes, so that the short pattern says all that the long one would.
-    fn whole_for(&self, bytes: &[u8]) -> Option<&Pattern> {
-        let is_needed = self.whole.regex.get().is_some() || self.starts.regex().is_match(bytes);
-        is_needed.then_some(&self.whole)
+    fn regex(&self) -> &Regex {
+        self.regex.get_or_init(|| compile(&self.starts))
     }
 
+    fn next_start(&self, bytes: &[u8], from: usize) -> Option<usize> {
+        Some(self.regex().find(Input::new(bytes).range(from..))?.start())
+    }
+
+    /// One secret may start with another, so the longest counts.
     pub fn spans(&self, bytes: &[u8]) -> Vec<Range<usize>> {
-        let found = self.whole_for(bytes).into_iter().flat_map(|it| it.regex().find_iter(bytes));
-        found.map(|it| it.range()).collect()
+        let (mut spans, mut from) = (Vec::new(), 0);
+        while let Some(start) = self.next_start(bytes, from) {
+            let end = self.forms.iter().filter_map(|it| it.follow(bytes, start).ok()).max();
+            spans.extend(end.map(|end| start..end));
+            from = end.unwrap_or(start + 1);
+        }
+        spans
     }
 
     pub fn is_in_lowercase(&self, text: &str) -> bool {
@@ -68,30 +79,19 @@ impl SecretSet {
 
     /// The first place from which the rest of the bytes may be the start of a secret.
     pub fn may_start_at(&self, bytes: &[u8]) -> Option<usize> {
-        let Some((automaton, cache)) = self.whole_for(bytes).unwrap_or(&self.starts).automaton()
-        else {
-            return Some(0);
+        let Some((automaton, cache)) = self.automaton() else { return Some(0) };
+        let is_cut_off = |start: &usize| {
+            self.forms
+                .iter()
+                .any(|it| it.follow(bytes, *start).is_err_and(|at| may_be_cut_at(&bytes[at..])))
         };
+        let begun =
+            std::iter::successors(self.next_start(bytes, 0), |at| self.next_start(bytes, at + 1))
+                .find(is_cut_off);
         let mut cache = cache.lock();
-        (0..bytes.len()).find(|at| could_go_on(automaton, &mut cache, &bytes[*at..]))
-    }
-}
-
-impl Pattern {
-    fn source(&self) -> String {
-        self.secrets.iter().flat_map(|it| spellings(it)).collect::<Vec<_>>().join("|")
-    }
-
-    fn regex(&self) -> &Regex {
-        self.regex.get_or_init(|| {
-            // With so many spellings, a prefilter takes long to build and skips nothing faster.
-            let config =
-                Regex::config().auto_prefilter(false).utf8_empty(false).nfa_size_limit(None);
-            let built =
-                Regex::builder().configure(config).syntax(over_bytes()).build(&self.source());
-            // The regex crate's own error would quote the pattern.
-            built.unwrap_or_else(|_| unreachable!("each character of a secret is escaped"))
-        })
+        (0..begun.unwrap_or(bytes.len()))
+            .find(|at| could_go_on(automaton, &mut cache, &bytes[*at..]))
+            .or(begun)
     }
 
     fn automaton(&self) -> Option<&(DFA, Mutex<Cache>)> {
@@ -100,13 +100,78 @@ impl Pattern {
                 .configure(DFA::config().match_kind(MatchKind::All).skip_cache_capacity_check(true))
                 .syntax(over_bytes())
                 .thompson(thompson::Config::new().utf8(false))
-                .build(&self.source())
+                .build(&self.starts)
                 .ok()?;
             let cache = automaton.create_cache().into();
             Some((automaton, cache))
         };
         self.automaton.get_or_init(build).as_ref()
     }
+}
+
+impl Form {
+    fn pattern_of(&self, character: char) -> String {
+        if self.is_base64 { base64_symbol(character) } else { escapable(character) }
+    }
+
+    fn pattern(&self) -> String {
+        let each: Vec<_> = self.text.chars().map(|it| self.pattern_of(it)).collect();
+        each.join(if self.is_base64 { r"(?:\r?\n|(?:\\r)?\\n)?" } else { "" })
+    }
+
+    /// Where it ends if it starts here, or else how far it gets. A character may start its own escape, so several
+    /// places are followed at once.
+    fn follow(&self, bytes: &[u8], start: usize) -> Result<usize, usize> {
+        let (mut places, mut next) = (vec![start], Vec::new());
+        for (index, character) in self.text.char_indices() {
+            for &place in &places {
+                let breaks = LINE_BREAKS
+                    .iter()
+                    .filter(|it| self.is_base64 && index > 0 && bytes[place..].starts_with(it));
+                for at in breaks.map(|it| place + it.len()).chain([place]) {
+                    self.each_length(character, &bytes[at..], |length| next.push(at + length));
+                }
+            }
+            next.sort_unstable();
+            next.dedup();
+            if next.is_empty() {
+                return Err(places[places.len() - 1]);
+            }
+            places.clear();
+            std::mem::swap(&mut places, &mut next);
+        }
+        Ok(places[places.len() - 1])
+    }
+
+    /// Of the spellings of this character that the bytes start with.
+    fn each_length(&self, character: char, bytes: &[u8], mut found: impl FnMut(usize)) {
+        static ESCAPES: LazyLock<Mutex<HashMap<(char, bool), Regex>>> =
+            LazyLock::new(Mutex::default);
+        let is_itself = bytes.starts_with(character.encode_utf8(&mut [0; 4]).as_bytes());
+        let longest = match bytes.first() {
+            Some(b'%' | b'\\' | b'&') => LONGEST_ESCAPE.min(bytes.len()),
+            Some(b'+' | b'-' | b'_') if !is_itself => 1,
+            _ => return is_itself.then(|| character.len_utf8()).into_iter().for_each(found),
+        };
+        let mut known = ESCAPES.lock();
+        let whole = known
+            .entry((character, self.is_base64))
+            .or_insert_with(|| compile(&format!("^(?:{})$", self.pattern_of(character))));
+        (1..=longest).filter(|length| whole.is_match(&bytes[..*length])).for_each(&mut found);
+    }
+}
+
+/// Whether the text may end inside the next character's spelling, or a line break before it.
+fn may_be_cut_at(rest: &[u8]) -> bool {
+    rest.len() < LONGEST_ESCAPE && rest.first().is_none_or(|it| b"%\\&\r\n".contains(it))
+}
+
+fn compile(pattern: &str) -> Regex {
+    // With so many spellings, a prefilter takes long to build and skips nothing faster.
+    let config = Regex::config().auto_prefilter(false).utf8_empty(false).nfa_size_limit(None);
+    let built = Regex::builder().configure(config).syntax(over_bytes()).build(pattern);
+    // The regex crate's own error would quote the pattern.
+    built.unwrap_or_else(|_| unreachable!("each character of a secret is escaped"))
 }
 
 /// Whether these bytes may be the start of a secret. In doubt, yes.
@@ -129,17 +194,15 @@ fn over_bytes() -> syntax::Config {
     syntax::Config::new().unicode(false).utf8(false)
 }
 
-/// Patterns for the secret as text, and inside base64 at each of the three possible offsets.
-fn spellings(secret: &str) -> Vec<String> {
-    let mut patterns = vec![secret.chars().map(escapable).collect::<String>()];
-    for offset in 0..3 {
+/// The secret as text, and inside base64 at each of the three possible offsets.
+fn forms(secret: &str) -> Vec<Form> {
+    let in_base64 = |offset: usize| {
         let encoded = STANDARD_NO_PAD.encode([&[0; 2][..offset], secret.as_bytes()].concat());
         // The characters at either end also depend on the bytes around the secret.
-        let own = &encoded[(offset * 8).div_ceil(6)..(offset + secret.len()) * 8 / 6];
-        let symbols: Vec<String> = own.chars().map(base64_symbol).collect();
-        patterns.push(symbols.join(r"(?:\r?\n|(?:\\r)?\\n)?"));
-    }
-    patterns
+        let text = encoded[(offset * 8).div_ceil(6)..(offset + secret.len()) * 8 / 6].to_owned();
+        Form { text, is_base64: true }
+    };
+    (0..3).map(in_base64).chain([Form { text: secret.to_owned(), is_base64: false }]).collect()
 }
 
 fn base64_symbol(symbol: char) -> String {

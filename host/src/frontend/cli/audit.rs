@@ -34,7 +34,7 @@ pub fn audit(it: &Audit) -> String {
     blocks.extend(rules(&it.rules));
     blocks.extend((!it.unsandboxed.is_empty()).then(|| {
         format!(
-            "{} {}",
+            "{} {}\nTo confine one, give its table sandbox = true",
             style("not sandboxed, and so not bound by these lists:").yellow().bold(),
             joined(&it.unsandboxed)
         )
@@ -43,7 +43,16 @@ pub fn audit(it: &Audit) -> String {
 }
 
 fn party(it: &Party) -> String {
+    let limits = it.sandbox.iter().flat_map(|it| {
+        let threads = it.max_threads.map_or("no limit on processes here".to_owned(), |most| {
+            format!("{most} processes and threads")
+        });
+        [format!("{} MiB for each process", it.max_memory_mib), threads]
+    });
     let facts = [
+        ("sandboxed", joined(limits)),
+        ("addresses, unread", joined(&it.tcp)),
+        ("holds in the clear", joined(&it.holds)),
         (
             "not sandboxed",
             joined(

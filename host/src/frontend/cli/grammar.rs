@@ -56,6 +56,15 @@ pub enum Command {
         #[arg(value_name = "GUEST.wasm")]
         guest: Option<PathBuf>,
     },
+    /// Pin each component, and each MCP or OpenAPI tool, in bulkhead.lock
+    #[allow(clippy::doc_markdown, reason = "it is for a terminal")]
+    Lock {
+        /// Write nothing, and exit with 1 if the lock would change
+        #[arg(long)]
+        check: bool,
+    },
+    /// Download the packages of sandboxed MCP servers, and the components of registries
+    Fetch,
     /// List runs, the newest first
     #[command(after_help = "Examples:
   bulkhead runs --waiting

@@ -129,8 +129,11 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
     #[cfg(feature = "telemetry")]
     let builder = builder.telemetry_from_env();
     #[cfg(feature = "servers")]
-    let builder =
-        if matches!(command, Command::Serve(_)) { serving::with_tokens(builder) } else { builder };
+    let builder = if matches!(command, Command::Serve(_)) {
+        serving::with_tokens(builder).servers_may_be_down()
+    } else {
+        builder
+    };
     let host = builder.build()?;
 
     let mut app = App { host, screen, common };
@@ -210,6 +213,8 @@ impl App {
                 self.show(&host.inspect(guest).await?, report::inspection)?;
             }
             Command::Inspect { guest: None } => self.show(&host.audit().await?, audit::audit)?,
+            Command::Lock { check } => return self.lock(check).await,
+            Command::Fetch => self.fetch().await?,
             Command::Stats(args) => self.stats(args).await?,
             Command::Compare { run } => {
                 let run = host.trace(&locate(run)).await?;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::args::ForgetArgs;
 use super::memory::listed;
-use super::{App, prompt};
+use super::{App, Exit, prompt};
 use crate::frontend::present::text::{self, line};
 use crate::{Error, Receipt, Result, create_project};
 
@@ -65,6 +65,36 @@ impl App {
         }
         self.screen.waiting("forgetting");
         self.show(&self.host.forget_user(&tenant, &user).await?, receipt)
+    }
+
+    pub(super) async fn lock(&self, only_checks: bool) -> Result<Exit> {
+        let locked =
+            if only_checks { self.host.check_lock().await? } else { self.host.lock().await? };
+        self.show(&locked, |it| {
+            let file = line(&it.path.to_string_lossy());
+            match (&it.difference, only_checks) {
+                (None, _) => format!("{file} is up to date"),
+                (Some(difference), true) => format!(
+                    "{}\n{file} is not up to date. To accept this, run `bulkhead lock`",
+                    text::block(difference)
+                ),
+                (Some(_), false) => format!(
+                    "wrote {file}. Read it before you commit it\ncomponents: {}\ntools: {}",
+                    it.components, it.tools
+                ),
+            }
+        })?;
+        Ok(if only_checks && locked.difference.is_some() { Exit::Stopped } else { Exit::Success })
+    }
+
+    pub(super) async fn fetch(&self) -> Result<()> {
+        let fetched = self.host.fetch().await?;
+        self.show(&json!({ "fetched": fetched }), |_| match &fetched[..] {
+            [] => "there is nothing to fetch".to_owned(),
+            all => {
+                all.iter().map(|it| format!("fetched {}", line(it))).collect::<Vec<_>>().join("\n")
+            }
+        })
     }
 
     pub(super) async fn backup(&self, file: &Path) -> Result<()> {

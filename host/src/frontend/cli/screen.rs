@@ -92,7 +92,7 @@ impl Screen {
     pub fn warn(&self, warning: &str) {
         match &self.log {
             Some(log) => log.write("warning", warning, json!({ "event": "warning" })),
-            None => self.tell(&format!("warning: {}", text::line(warning))),
+            None => self.tell(&format!("warning: {}", text::lines(warning))),
         }
     }
 

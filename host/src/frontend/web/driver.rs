@@ -78,7 +78,7 @@ impl Update {
     }
 }
 
-fn bytes_of(said: &Said) -> usize {
+pub fn bytes_of(said: &Said) -> usize {
     match said {
         Said::Message { text, .. } | Said::Reply(text) | Said::Result { content: text, .. } => {
             text.len()

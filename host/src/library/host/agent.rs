@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 
 use super::Host;
-use crate::base::error::Result;
+use crate::base::error::{Result, bad_input};
 use crate::base::run_error::RunError;
 use crate::run::Policy;
 use crate::services::capability::{Folder, Grants};
@@ -134,8 +134,7 @@ impl Host {
 
     pub(super) async fn choose_agent(&self, options: &AgentOptions) -> Result<Chosen> {
         let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
-        let in_manifest = manifest.agent.component.as_ref().map(|path| manifest.resolve(path));
-        let path = options.component.as_ref().or(in_manifest.as_ref());
+        let path = options.component.as_ref().or(manifest.agent.component.as_ref());
         let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
         let grants = match (listed, path) {
             (Some(names), _) => Grants::from_manifest(table, manifest, names)?,
@@ -148,8 +147,17 @@ impl Host {
         if let Some(path) = &options.component {
             Folder::check_none_can_replace(manifest, path)?;
         }
-        let wasm = if let Some(path) = path {
+        let wasm = if let Some(path) = &options.component {
             Wasm::read(path).await?
+        } else if let Some(name) = path {
+            let loader = self.loader().await?;
+            if let Some(lock) = loader.components().missing_from(name) {
+                let (name, file) = (name.display(), lock.file.display());
+                return Err(bad_input!(
+                    "the agent {name} is not in {file}. To add it, run `bulkhead lock`"
+                ));
+            }
+            loader.components().read(name).await?
         } else {
             let build = BUILT_IN.iter().find(|(grant, _)| grants.contains(grant));
             Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))

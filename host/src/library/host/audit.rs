@@ -12,7 +12,7 @@ use crate::base::net::Origin;
 use crate::base::types::Tier;
 use crate::services::capability::{Grants, HTTP};
 use crate::services::sandbox::Wasm;
-use crate::services::tool::Api;
+use crate::services::tool::{Api, sandbox_limits};
 
 /// Each party, and the same facts by what is at stake.
 #[derive(Debug, Clone, Serialize)]
@@ -37,6 +37,15 @@ pub struct Party {
     pub kind: &'static str,
     /// A process of the user's own, which can reach all that the user can, and holds its keys.
     pub unsandboxed: bool,
+    /// Set for a server's process that is in the sandbox.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<SandboxLimits>,
+    /// The addresses that it may connect to, unread.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tcp: Vec<String>,
+    /// Those of `keys` that its process holds.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub holds: Vec<String>,
     pub reads: Vec<Tier>,
     pub writes: Vec<Tier>,
     /// With the methods that it may use on each.
@@ -52,7 +61,32 @@ pub struct Party {
     pub ungranted: Vec<String>,
 }
 
+/// What a sandboxed server is held to on this machine.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct SandboxLimits {
+    /// For each of its processes.
+    pub max_memory_mib: u64,
+    /// Absent where the machine does not limit them.
+    pub max_threads: Option<u64>,
+}
+
 impl Party {
+    fn is_granted(&mut self, table: &ToolSection, has_http: bool) {
+        let access = |write| if write { "read and write" } else { "read" };
+        let folders = table.dirs.iter().map(toml::Spanned::get_ref);
+        self.folders =
+            folders.map(|it| format!("{} ({})", it.host.display(), access(it.write))).collect();
+        for route in table.http.iter().map(toml::Spanned::get_ref).filter(|_| has_http) {
+            let methods = route
+                .methods
+                .as_ref()
+                .map_or(vec!["GET", "HEAD"], |it| it.iter().map(String::as_str).collect());
+            self.reaches_with(&route.origin, &methods, &route.auth());
+        }
+    }
+
     fn reaches<'a>(
         &mut self,
         url: &str,
@@ -157,15 +191,21 @@ impl Host {
                 return self
                     .audit_guest(
                         "component",
-                        Wasm::read(&manifest.resolve(path)).await?,
+                        self.loader().await?.components().read(path).await?,
                         &grants,
                         table,
                     )
                     .await;
             }
             ToolKind::McpProcess(command) => {
-                (party.name, party.unsandboxed) = (command.join(" "), true);
+                (party.name, party.unsandboxed) = (command.join(" "), !table.is_sandboxed());
                 party.keys = table.env.iter().map(|name| name.as_str().to_owned()).collect();
+                if table.is_sandboxed() {
+                    let (max_memory_mib, max_threads) = sandbox_limits(table);
+                    party.sandbox = Some(SandboxLimits { max_memory_mib, max_threads });
+                    (party.holds, party.tcp) = (party.keys.clone(), table.tcp.clone());
+                    party.is_granted(table, true);
+                }
             }
             ToolKind::McpHttp(endpoint) => {
                 party.name = format!("the MCP server at {}", party.reaches(&endpoint.url, &[], []));
@@ -201,36 +241,15 @@ impl Host {
             capabilities,
             &held.iter().filter(|name| *name != HTTP).collect::<Vec<_>>(),
         )?;
-        let folders = table.dirs.iter().map(toml::Spanned::get_ref);
         let mut party = Party {
             name: inspection.name,
             kind,
             reads: by_name.readable_tiers(capabilities),
             writes: by_name.writable_tiers(),
-            folders: folders
-                .map(|it| {
-                    format!(
-                        "{} ({})",
-                        it.host.display(),
-                        if it.write { "read and write" } else { "read" }
-                    )
-                })
-                .collect(),
             ungranted,
             ..Party::default()
         };
-        for route in table
-            .http
-            .iter()
-            .map(toml::Spanned::get_ref)
-            .filter(|_| held.iter().any(|name| name == HTTP))
-        {
-            let methods = route
-                .methods
-                .as_ref()
-                .map_or(vec!["GET", "HEAD"], |it| it.iter().map(String::as_str).collect());
-            party.reaches_with(&route.origin, &methods, &route.auth());
-        }
+        party.is_granted(table, held.iter().any(|name| name == HTTP));
         if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model"))
             && let Some(url) = &model.base_url
         {

@@ -35,6 +35,7 @@ pub struct HostBuilder {
     exports_spans: bool,
     control: Arc<Control>,
     open_store: Option<Store>,
+    servers_may_be_down: bool,
 }
 
 impl HostBuilder {
@@ -60,6 +61,7 @@ impl HostBuilder {
             exports_spans: false,
             control: Arc::default(),
             open_store: None,
+            servers_may_be_down: false,
         }
     }
 
@@ -76,6 +78,7 @@ impl HostBuilder {
             capabilities: first.own_capabilities.clone(),
             tools: first.native_tools.clone(),
             control: first.control.clone(),
+            servers_may_be_down: first.servers_may_be_down,
             open_store: first.store.get().cloned(),
             ..Self::new(manifest)
         }
@@ -107,6 +110,11 @@ impl HostBuilder {
     pub fn tool(mut self, tool: NativeTool) -> Self {
         self.tools.push(tool);
         self
+    }
+
+    /// Goes on without an MCP server that does not come up, until [`Host::retry_servers`] finds that it has.
+    pub fn servers_may_be_down(self) -> Self {
+        Self { servers_may_be_down: true, ..self }
     }
 
     /// Exports each run over OTLP, if the `OTEL_*` variables name a collector. Call
@@ -195,6 +203,9 @@ impl HostBuilder {
             store: OnceCell::new_with(self.open_store),
             redactor: OnceCell::new(),
             sandbox: OnceCell::new(),
+            lock: OnceCell::new(),
+            servers_may_be_down: self.servers_may_be_down,
+            retrying: Mutex::default(),
             tools: OnceCell::new(),
             tools_without_servers: OnceCell::new(),
             model: OnceCell::new(),

@@ -82,6 +82,7 @@ impl Host {
             .call(wait.call_id)
             .followed_by(options.follower.clone());
         (answer.served, answer.credentials) = (options.served, options.credentials.clone());
+        answer.request = options.request(None);
         Box::pin(host.try_proceed(&run, options.scope.iter().fold(answer, Continuation::within)))
             .await
     }
@@ -92,7 +93,7 @@ impl Host {
     ) -> Result<Option<(Self, String, Wait)>, RunError> {
         let store = self.store().await?;
         options.check_is_allowed()?;
-        // A retry of the request that led to the question is no answer to it.
+        // A retry gets its first run, and answers no question that has come of that.
         if let Some(request) = options.request(None)
             && store.run_of_request(request).await?.is_some()
         {
@@ -108,7 +109,8 @@ impl Host {
         };
         let run = self.opened(last).await?;
         let start = run.start()?;
-        let may_answer = options.scope.as_ref().is_none_or(|it| it.may_steer(&start));
+        let may_answer = start.identity.context == *options.its_context()
+            && options.scope.as_ref().is_none_or(|it| it.may_steer(&start));
         let Some(wait) = first_wait(&run).filter(|it| may_answer && it.kind == WaitKind::Question)
         else {
             return Ok(None);

@@ -69,8 +69,8 @@ impl Host {
 
 impl Gateway {
     /// Those that policy could let run, without their bound arguments.
-    pub fn tools(&self) -> &[ToolSpec] {
-        &self.environment.tools.disclosed
+    pub fn tools(&self) -> Arc<[ToolSpec]> {
+        self.environment.tools.offered()
     }
 
     /// `arguments` is JSON text, and the options' goal is what the user asked for. The same call while it waits gives the same pending outcome.
@@ -98,7 +98,7 @@ impl Gateway {
     /// It lasts for `life`, also past a restart, or until its user is forgotten.
     pub async fn make_token(&self, scope: &TokenScope, life: Duration) -> Result<NewToken> {
         let toolbox = &self.environment.tools.toolbox;
-        if let Some(name) = scope.tools.iter().flatten().find(|name| toolbox.get(name).is_none()) {
+        if let Some(name) = scope.tools.iter().flatten().find(|name| !toolbox.may_have(name)) {
             return Err(bad_input!(
                 "`tools` names `{name}`, which is not a tool. {}",
                 names::suggest(name, toolbox.names())

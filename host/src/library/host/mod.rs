@@ -6,6 +6,7 @@ mod builder;
 mod conversations;
 mod export;
 mod gateway;
+mod locking;
 mod metrics;
 mod moving;
 mod options;
@@ -21,6 +22,7 @@ mod setup;
 mod start;
 mod stats;
 mod tokens;
+mod tools;
 mod webhooks;
 
 use std::collections::{BTreeMap, HashMap};
@@ -33,11 +35,12 @@ use secrecy::SecretString;
 use tokio::sync::{Mutex, OnceCell};
 
 pub use agent::{Agent, AgentOptions};
-pub use audit::{Audit, Party};
+pub use audit::{Audit, Party, SandboxLimits};
 pub use builder::HostBuilder;
 pub use conversations::{ThreadSummary, Turn};
 pub use export::{Exported, RunRef};
 pub use gateway::Gateway;
+pub use locking::Locked;
 pub use moving::Rotated;
 pub use options::RunOptions;
 pub use overview::WaitingRun;
@@ -51,14 +54,15 @@ pub use webhooks::WebhookSender;
 
 use crate::base::error::{Result, bad_input};
 use crate::base::manifest::{Manifest, Webhook};
-use crate::base::net::{Keys, Network};
+use crate::base::net::Network;
 use crate::base::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
-use crate::run::{Capacity, Control, Policy, Tools};
-use crate::services::capability::{Capabilities, Capability, Protected};
+use crate::run::{Capacity, Control, Tools};
+use crate::services::capability::{Capabilities, Capability};
+use crate::services::lock::Lock;
 use crate::services::memory::{Embedder, Memory};
 use crate::services::model::Model;
 use crate::services::sandbox::{Inspection, Sandbox, Wasm};
-use crate::services::tool::{Loader, NativeTool, Schema, Toolbox};
+use crate::services::tool::{NativeTool, Schema};
 use crate::storage::journal::{self, Observer};
 use crate::storage::store::{Budgets, Location, Store};
 
@@ -105,7 +109,11 @@ struct Parts {
     store: OnceCell<Store>,
     redactor: OnceCell<Arc<Redactor>>,
     sandbox: OnceCell<Sandbox>,
-    tools: OnceCell<Arc<Tools>>,
+    lock: OnceCell<Option<Arc<Lock>>>,
+    servers_may_be_down: bool,
+    /// Held while those are tried again.
+    retrying: Mutex<()>,
+    tools: OnceCell<parking_lot::RwLock<Arc<Tools>>>,
     tools_without_servers: OnceCell<Arc<Tools>>,
     model: OnceCell<Arc<Model>>,
 }
@@ -158,7 +166,8 @@ impl Host {
     /// Without it, the servers are killed when the host is dropped.
     pub async fn shutdown(&self) {
         let close = async |Self(parts): Self| {
-            let tools = OptionFuture::from(parts.tools.get().map(|tools| tools.toolbox.close()));
+            let toolbox = parts.tools.get().map(|tools| tools.read().toolbox.clone());
+            let tools = OptionFuture::from(toolbox.as_ref().map(|it| it.close()));
             #[cfg(feature = "telemetry")]
             let tools = futures_util::future::join(
                 tools,
@@ -274,41 +283,6 @@ impl Host {
                 Sandbox::new(capabilities.clone(), cache_folder.clone(), self.observer())
             })
             .await
-    }
-
-    async fn loader<'a>(&'a self, observer: &'a Observer) -> Result<Loader<'a>> {
-        let Parts {
-            manifest, credentials, scrubber, network, store_location, cache_folder, ..
-        } = &*self.0;
-        // A store that was moved to Postgres may have left its folder behind, with the same key.
-        let store = store_location.folder().unwrap_or(HostBuilder::DEFAULT_STORE.as_ref());
-        let protected = Protected { store, cache: cache_folder.as_deref() };
-        let sandbox = self.sandbox().await?;
-        let keys = Keys::new(credentials, scrubber, network);
-        Ok(Loader { manifest, sandbox, credentials, scrubber, network, keys, observer, protected })
-    }
-
-    pub(crate) async fn tools(&self) -> Result<&Arc<Tools>> {
-        self.0.tools.get_or_try_init(|| Box::pin(self.load_tools(true))).await
-    }
-
-    /// It starts no MCP server, and needs none of their keys.
-    async fn tools_without_servers(&self) -> Result<&Arc<Tools>> {
-        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
-            return self.tools().await;
-        }
-        self.0.tools_without_servers.get_or_try_init(|| Box::pin(self.load_tools(false))).await
-    }
-
-    async fn load_tools(&self, starts_servers: bool) -> Result<Arc<Tools>> {
-        let (observer, manifest) = (self.observer(), self.manifest());
-        let toolbox =
-            Toolbox::load(&self.loader(&observer).await?, &self.0.native_tools, starts_servers)
-                .await;
-        let toolbox = toolbox.map_err(|it| it.map_message(|text| self.scrub(text)))?;
-        let policy =
-            if starts_servers { Policy::new } else { Policy::of_any_tools }(manifest, &toolbox)?;
-        Ok(Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy))))
     }
 
     async fn model(&self) -> Result<&Arc<Model>> {

@@ -91,9 +91,8 @@ impl Host {
     /// `memory` is the agent's grants, if it gets the host's memory tools.
     pub(super) async fn rules(&self, memory: Option<&Grants>) -> Result<Rules> {
         let (manifest, credentials) = (self.manifest(), Credentials::placeholders(self.manifest()));
-        let observer = self.observer();
         let keys = Keys::new(&credentials, &self.0.scrubber, &self.0.network);
-        let loader = Loader { credentials: &credentials, keys, ..self.loader(&observer).await? };
+        let loader = Loader { credentials: &credentials, keys, ..self.loader().await? };
         let mut toolbox = Toolbox::outline(&loader, &self.0.native_tools).await;
         if let Some(grants) = memory {
             toolbox = toolbox.with_memory(grants, loader.sandbox)?;

@@ -15,7 +15,7 @@ use crate::services::sandbox::LinkedAgent;
 use crate::storage::journal;
 use crate::storage::journal::Progress;
 use crate::storage::record::Start;
-use crate::storage::store::{MAX_TRIES, Occasion, RunSummary};
+use crate::storage::store::{MAX_TRIES, Occasion, RunSummary, Sealed, StoredRun};
 
 /// How often to look whether a run that someone else drives has stopped.
 const POLL: Duration = Duration::from_millis(25);
@@ -134,7 +134,10 @@ impl Host {
         {
             // The replica that has it may be gone, and then its lease has to run out.
             let time = run::CANCEL_PATIENCE + self.0.lease;
-            let why = self.redactor().await?.label(&asked.stop.why.unwrap_or_default());
+            let why = self
+                .redactor_for(&store.run(&id).await?)
+                .await?
+                .label(&asked.stop.why.unwrap_or_default());
             store.ask_to_cancel(&id, (why, asked.spares_a_doubt), time).await?;
             self.until_cancelled(&id, time).await?;
             store.withdraw_cancellation(&id).await?;
@@ -161,7 +164,7 @@ impl Host {
         };
         let start = recording.start()?;
         if let Some(stop) = continuation.cancellation() {
-            let redactor = self.redactor().await?;
+            let redactor = &self.redactor_for(&stored).await?;
             let ending = Ending { start: &start, webhooks: &self.webhooks_of(&id).await? };
             ending.store_for_idle(&store, redactor, &stored, stop).await?;
             return Ok(self.outcome(&id).await.inspect(|run| self.tell_of(run, redactor))?);
@@ -187,6 +190,18 @@ impl Host {
         let stopped =
             environment.proceed(&stored, recording, agent.as_ref(), (record, continuation)).await?;
         Ok(self.report(&stopped, &environment)?)
+    }
+
+    /// It knows the run's own credentials too.
+    async fn redactor_for(&self, run: &StoredRun) -> Result<Arc<Redactor>> {
+        let (redactor, place) =
+            (self.redactor().await?, Sealed::Credentials(&run.summary.run_id).place());
+        Ok(redactor.with(
+            &run.credentials
+                .as_ref()
+                .and_then(|it| redactor.unseal(it, &place))
+                .unwrap_or_default(),
+        ))
     }
 
     async fn find(&self, run: &str, tenant: Option<&str>) -> Result<RunSummary, RunError> {

@@ -74,7 +74,7 @@ impl Gateway {
             Some(scope) => {
                 self.tools().iter().filter(|it| scope.allows(&it.name)).cloned().collect()
             }
-            None => self.environment.tools.disclosed.clone(),
+            None => self.tools(),
         };
         ToolSession {
             gateway: self.clone(),

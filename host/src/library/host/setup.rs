@@ -4,12 +4,14 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use super::{Agent, Host};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::secret::RunCredentials;
+use crate::base::types::ToolSpec;
 use crate::run::{Environment, Tools};
 use crate::services::capability::Grants;
 use crate::services::model::Model;
 use crate::services::sandbox::{LinkedAgent, Wasm};
+use crate::services::tool::MEMORY_TOOLS;
 use crate::storage::journal::Follower;
 use crate::storage::record::Start;
 use crate::storage::store::StoredRun;
@@ -32,6 +34,20 @@ impl Host {
         stored: &StoredRun,
         start: &Start,
     ) -> Result<(Environment, Option<LinkedAgent>)> {
+        if start.call.as_ref().is_none_or(|it| it.all_tools) {
+            let Tools { toolbox, .. } = &*self.tools().await?;
+            let is_missing = |it: &&ToolSpec| {
+                toolbox.get(&it.name).is_none() && !MEMORY_TOOLS.contains(&&*it.name)
+            };
+            if let Some(tool) =
+                start.tools.iter().find(is_missing).filter(|_| !toolbox.down.is_empty())
+            {
+                return Err(Error::Host(format!(
+                    "the server of `{}` is down, so nothing was changed. Try again once it is up",
+                    tool.name
+                )));
+            }
+        }
         if let Some(call) = &start.call {
             let grants = Grants::parse(&self.0.capabilities, &start.agent.grants)?;
             return Ok((self.gateway_with(grants, call.all_tools).await?.environment, None));
@@ -42,14 +58,15 @@ impl Host {
     }
 
     async fn tools_for(&self, agent: Option<&LinkedAgent>) -> Result<Arc<Tools>> {
-        let all = self.tools().await?;
         let Some(LinkedAgent { grants, .. }) = agent.filter(|it| it.memory_tools) else {
-            return Ok(all.clone());
+            return self.tools().await;
         };
         let (sandbox, mut known) = (self.sandbox().await?, self.0.tools_with_memory.lock().await);
         Ok(match known.entry(grants.names()) {
             Entry::Occupied(tools) => tools.get().clone(),
             Entry::Vacant(place) => {
+                // Read under the lock, since a server that has come up replaces them.
+                let all = self.tools().await?;
                 let toolbox = Arc::new(all.toolbox.with_memory(grants, sandbox)?);
                 place.insert(Arc::new(Tools::new(toolbox, all.policy.clone()))).clone()
             }

@@ -60,12 +60,12 @@ impl Host {
             named => named,
         };
         let (only_tools, disclosed) =
-            (options.scope.and_then(|it| it.tools), &environment.tools.disclosed);
+            (options.scope.and_then(|it| it.tools), environment.tools.offered());
         let tools: Arc<[ToolSpec]> = match &only_tools {
             Some(names) => {
                 disclosed.iter().filter(|it| names.contains(&it.name)).cloned().collect()
             }
-            None => disclosed.clone(),
+            None => disclosed,
         };
         let is_a_strangers = |spec: &ToolSpec| {
             environment.tools.toolbox.get(&spec.name).is_some_and(Tool::is_described_by_a_stranger)

@@ -11,7 +11,9 @@ use crate::base::manifest::{DirGrant, Manifest};
 
 pub struct Folder {
     /// With no symlink in it.
-    host: PathBuf,
+    pub host: PathBuf,
+    /// As the manifest has it.
+    pub named: PathBuf,
     guest: String,
     pub write: bool,
 }
@@ -44,7 +46,8 @@ impl Folder {
     }
 
     fn unchecked(manifest: &Manifest, DirGrant { host, guest, write }: &DirGrant) -> Self {
-        Self { host: real_path(&manifest.resolve(host)), guest: guest.clone(), write: *write }
+        let (named, guest) = (manifest.resolve(host), guest.clone().unwrap_or_default());
+        Self { host: real_path(&named), named, guest, write: *write }
     }
 
     fn objection(&self, manifest: &Manifest, protected: &Protected) -> Option<String> {
@@ -124,7 +127,7 @@ fn real_path(path: &Path) -> PathBuf {
 
 /// Where a path ends, and every place that it passes on the way. Unlike `canonicalize`, this shows
 /// the symlinks, and takes a path whose end does not exist yet.
-fn walk(path: &Path) -> (PathBuf, Vec<PathBuf>) {
+pub fn walk(path: &Path) -> (PathBuf, Vec<PathBuf>) {
     /// Where Linux gives up too.
     const MAX_SYMLINKS: usize = 40;
 

@@ -5,12 +5,14 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use http::header::{CONTENT_LENGTH, HOST, RANGE};
+use http::header::{CONTENT_LENGTH, EXPECT, HOST, RANGE};
 use http::{HeaderValue, Method, StatusCode};
 use http_body_util::{BodyExt, Full};
 use parking_lot::Mutex;
 use url::{Position, Url};
-use wasmtime_wasi_http::{Error as HttpError, RequestOptions, WasiBody, WasiHttpHooks};
+use wasmtime_wasi_http::{
+    DEFAULT_FORBIDDEN_HEADERS, Error as HttpError, RequestOptions, WasiBody, WasiHttpHooks,
+};
 
 use super::{Caller, Routes};
 use crate::base::manifest::{Breach, Limit};
@@ -74,6 +76,30 @@ impl HttpGate {
         self.exchange(request.map(whole_body), RequestOptions::default())
             .await
             .map_err(|RequestError(_, why)| why)
+    }
+
+    /// For one that a server's process makes. An error says why it was denied, if it was. The rest is for the trace.
+    pub fn forward(
+        &self,
+        mut request: http::Request<hyper::body::Incoming>,
+    ) -> impl Future<Output = Result<http::Response<Vec<u8>>, Option<String>>> + use<> {
+        let of_the_connection = |headers: &mut http::HeaderMap| {
+            for name in DEFAULT_FORBIDDEN_HEADERS.iter().chain([&EXPECT]) {
+                headers.remove(name);
+            }
+        };
+        of_the_connection(request.headers_mut());
+        let request =
+            request.map(|body| body.map_err(|_| HttpError::HttpProtocolError).boxed_unsync());
+        let exchange = self.exchange(request, RequestOptions::default());
+        async move {
+            let denial = |RequestError(error, why)| {
+                matches!(error, HttpError::HttpRequestDenied).then_some(why)
+            };
+            let mut response = exchange.await.map_err(denial)?;
+            of_the_connection(response.headers_mut());
+            Ok(response)
+        }
     }
 
     /// The request is counted at once, even if nobody waits for its response.

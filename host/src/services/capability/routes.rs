@@ -17,6 +17,7 @@ pub struct Routes {
     pub(super) trusted: bool,
 }
 
+#[derive(Clone)]
 pub struct Route {
     pub origin: Origin,
     pub methods: Vec<Method>,
@@ -42,6 +43,19 @@ impl Routes {
 
     pub fn is_empty(&self) -> bool {
         self.granted.is_empty()
+    }
+
+    pub fn origins(&self) -> impl Iterator<Item = &Origin> {
+        self.granted.iter().map(|route| &route.origin)
+    }
+
+    /// With no method that changes anything.
+    pub fn for_reading(&self) -> Self {
+        let mut granted = self.granted.clone();
+        for route in &mut granted {
+            route.methods.retain(|it| matches!(*it, Method::GET | Method::HEAD));
+        }
+        Self { granted, ..*self }
     }
 
     pub fn can_write(&self) -> bool {

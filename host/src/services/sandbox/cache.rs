@@ -86,6 +86,15 @@ impl Cache {
         }
     }
 
+    /// For what is downloaded, and is the same for every engine.
+    pub fn folder_for(&self, what: &str) -> Option<PathBuf> {
+        let folder = self.folder.as_deref()?.with_file_name(what);
+        files::create_private_dir(&folder)
+            .and_then(|()| check_private(&folder))
+            .ok()
+            .map(|()| folder)
+    }
+
     pub fn description(&self, digest: &str) -> Option<Vec<ToolSpec>> {
         serde_json::from_slice(&fs::read(self.path(digest, "json")?).ok()?).ok()
     }

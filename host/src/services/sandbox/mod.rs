@@ -31,7 +31,7 @@ use crate::storage::journal::{Observer, Progress};
 use pool::{Pool, Prepared};
 use runtime::Runtime;
 
-const MAX_COMPONENT_MIB: usize = 128;
+pub const MAX_COMPONENT_MIB: usize = 128;
 
 /// A component's bytes, not yet trusted to be one.
 #[derive(Clone)]

@@ -10,8 +10,8 @@ use crate::base::error::{Result, bad_input};
 use crate::base::json;
 use crate::base::manifest::{Limit, Limits, ToolSection};
 use crate::base::types::ToolSpec;
-use crate::services::capability::{Caller, Folder, Grants, HTTP, Routes, RunContext, Traffic};
-use crate::services::sandbox::{Fault, LinkedTool, Wasm};
+use crate::services::capability::{Caller, Folder, Grants, HTTP, Routes, RunContext};
+use crate::services::sandbox::{Fault, LinkedTool};
 use crate::storage::journal::Halt;
 
 struct ComponentRunner {
@@ -38,7 +38,7 @@ impl Loader<'_> {
         let grants = Grants::from_manifest(&self.sandbox.capabilities, manifest, &section.grants)?;
         let grants = if routes.is_empty() { grants } else { grants.with_http() };
 
-        let wasm = Wasm::read(&manifest.resolve(path)).await?;
+        let wasm = self.components().read(path).await?;
         let linked = self.sandbox.link_tool(wasm, &grants).await;
         let linked = linked.map_err(|it| it.with_remedy(|missing| remedy(missing, place)))?;
         let specs = self
@@ -144,20 +144,7 @@ impl Runner for ComponentRunner {
         let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
         match ended.returned {
             Ok(result) => {
-                let host_had_no_room = ended.traffic.as_ref().is_some_and(Traffic::had_no_room);
-                let acted =
-                    result.is_err() && ended.traffic.as_ref().is_some_and(Traffic::has_acted);
-                let uncertain = ended.traffic.and_then(|traffic| match traffic.doubtful_status() {
-                    _ if traffic.has_unanswered() => {
-                        Some("one of its requests was sent, and no answer came".to_owned())
-                    }
-                    // A tool that goes on to succeed has dealt with it.
-                    status => status.filter(|_| result.is_err()).map(|status| {
-                        format!("it failed after one of its requests was answered {status}")
-                    }),
-                });
-                Ok(Outcome { uncertain, acted, host_had_no_room, ..result.into() }
-                    .within_size(&run.journal))
+                Ok(Outcome::from(result).after(ended.traffic.as_ref()).within_size(&run.journal))
             }
             // A component's start can reach all that its call can, but room runs out before any of it runs.
             Err(fault @ Fault::NoRoom(_)) => {

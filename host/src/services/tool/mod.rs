@@ -9,6 +9,7 @@ mod numbers;
 mod rest;
 mod schema;
 mod source;
+mod toolbox;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,20 +17,22 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-pub use mcp::MCP_IDEMPOTENCY_KEY;
+pub use mcp::{MCP_IDEMPOTENCY_KEY, sandbox_limits};
 pub use memory::{MEMORY_TOOLS, WRITE as MEMORY_WRITE};
 pub use native::NativeTool;
 pub use rest::Api;
 pub use schema::Schema;
+pub use toolbox::{Servers, Toolbox};
 
-use crate::base::error::{Error, Result, bad_input};
-use crate::base::manifest::{Breach, Limit, Manifest, ToolKind, ToolSection};
+use crate::base::manifest::{Breach, Limit, Manifest};
 use crate::base::net::{Keys, Network};
 use crate::base::secret::{Credentials, Scrubber};
 use crate::base::types::ToolSpec;
-use crate::services::capability::{Grants, Protected, RunContext};
+use crate::services::capability::{Protected, RunContext, Traffic};
+use crate::services::lock::{Lock, Pin};
+use crate::services::registry::Components;
 use crate::services::sandbox::Sandbox;
-use crate::storage::journal::{Halt, Journal, Observer};
+use crate::storage::journal::{Halt, Journal, Observer, Progress};
 
 use bind::Bindings;
 use source::Source;
@@ -45,6 +48,11 @@ pub trait Runner: Send + Sync {
         run: &Arc<RunContext>,
         call: u32,
     ) -> Result<Outcome, Halt>;
+
+    /// Whether this tool has come to differ from the lock.
+    fn has_withdrawn(&self, _tool: &str) -> bool {
+        false
+    }
 
     /// Ends whatever it keeps open between calls.
     async fn close(&self) {}
@@ -112,6 +120,26 @@ impl Outcome {
         Self { uncertain: Some(why.clone()), ..Self::failed(why) }
     }
 
+    /// For a tool that made these requests by itself.
+    fn after(self, traffic: Option<&Traffic>) -> Self {
+        let Some(traffic) = traffic else { return self };
+        let uncertain = match traffic.doubtful_status() {
+            _ if traffic.has_unanswered() => {
+                Some("one of its requests was sent, and no answer came".to_owned())
+            }
+            // A tool that goes on to succeed has dealt with it.
+            status => status
+                .filter(|_| self.result.is_err())
+                .map(|status| format!("it failed after one of its requests was answered {status}")),
+        };
+        Self {
+            acted: self.result.is_err() && traffic.has_acted(),
+            host_had_no_room: traffic.had_no_room(),
+            uncertain: self.uncertain.or(uncertain),
+            ..self
+        }
+    }
+
     fn within_size(self, journal: &Journal) -> Self {
         let (Ok(text) | Err(text)) = &self.result;
         journal.budget.check(Limit::ResultBytes, text.len()).map_or_else(Self::from, |()| self)
@@ -145,6 +173,7 @@ pub enum Kind {
 }
 
 #[derive(Clone)]
+#[allow(clippy::struct_excessive_bools, reason = "facts that don't depend on each other")]
 pub struct Tool {
     /// With the side effect that the host has settled on, and without the bound arguments.
     pub spec: ToolSpec,
@@ -162,6 +191,9 @@ pub struct Tool {
     pub reach: String,
     /// What `version` and `reach` are made of, by the manifest's names.
     pub settings: Arc<BTreeMap<&'static str, Value>>,
+    /// What a lock holds it to, if a server or a file describes it.
+    pub pin: Option<Arc<Pin>>,
+    is_locked: bool,
     pub bindings: Bindings,
     /// The user's credentials that a run must have to call it.
     pub needs: Vec<String>,
@@ -173,9 +205,9 @@ pub struct Tool {
 }
 
 impl Tool {
-    /// Whether its description and schema are an MCP server's that the manifest does not trust.
+    /// Whether its description and schema are an MCP server's that neither the manifest nor the lock vouches for.
     pub fn is_described_by_a_stranger(&self) -> bool {
-        self.kind == Kind::Mcp && self.untrusted
+        self.kind == Kind::Mcp && self.untrusted && !self.is_locked
     }
 }
 
@@ -186,113 +218,25 @@ pub struct Loader<'a> {
     pub scrubber: &'a Scrubber,
     pub network: &'a Arc<Network>,
     pub keys: Keys<'a>,
-    pub observer: &'a Observer,
+    pub observer: Observer,
+    pub lock: Option<&'a Arc<Lock>>,
     pub protected: Protected<'a>,
 }
 
 impl Loader<'_> {
-    async fn load(&self, section: &ToolSection, place: &str) -> Result<Source> {
-        match section.kind().map_err(Error::Input)? {
-            ToolKind::Component(path) => self.component(section, path, place).await,
-            ToolKind::McpProcess(command) => self.mcp_process(section, command).await,
-            ToolKind::McpHttp(endpoint) => self.mcp_http(section, endpoint).await,
-            ToolKind::Rest(request) => Api::of_request(section, request)
-                .and_then(|api| self.rest(section, api))
-                .map_err(Error::Input),
-            ToolKind::OpenApi(file) => self
-                .rest(section, Api::of_file(self.manifest, section, file).await?)
-                .map_err(Error::Input),
-        }
+    pub fn components(&self) -> Components<'_> {
+        let Self { manifest, lock, sandbox, observer, .. } = self;
+        Components { manifest, lock: lock.map(Arc::as_ref), cache: &sandbox.cache, observer }
+    }
+
+    fn warn(&self, warning: &str) {
+        (self.observer)(Progress::Warning(&self.scrubber.text(warning)));
     }
 }
 
-#[derive(Default)]
-pub struct Toolbox {
-    tools: BTreeMap<String, Tool>,
-    pub uses_model: bool,
-}
-
-impl Toolbox {
-    pub async fn load(
-        loader: &Loader<'_>,
-        native: &[NativeTool],
-        starts_servers: bool,
-    ) -> Result<Self> {
-        let (mut toolbox, manifest) = (Self::default(), loader.manifest);
-        for tool in native {
-            toolbox.add(tool.source(), &tool.section()).map_err(Error::Input)?;
-        }
-        for table in manifest.tools.iter().filter(|it| starts_servers || it.get_ref().mcp.is_none())
-        {
-            let (place, section) = (manifest.place(table.span()), table.get_ref());
-            let source = loader
-                .load(section, &place)
-                .await
-                .map_err(|it| manifest.placed(table.span(), it))?;
-            toolbox.add(source, section).map_err(|cause| bad_input!("{place}: {cause}"))?;
-        }
-        Ok(toolbox)
-    }
-
-    /// Starts no MCP server, and leaves out a table that can't be loaded.
-    pub async fn outline(loader: &Loader<'_>, native: &[NativeTool]) -> Self {
-        let mut toolbox = Self::default();
-        for tool in native {
-            drop(toolbox.add(tool.source(), &tool.section()));
-        }
-        for section in loader.manifest.tool_tables().filter(|it| it.mcp.is_none()) {
-            if let Ok(source) = loader.load(section, "").await {
-                drop(toolbox.add(source, section));
-            }
-        }
-        toolbox
-    }
-
-    /// With the host's tools for the memory that these grants reach.
-    pub fn with_memory(&self, grants: &Grants, sandbox: &Sandbox) -> Result<Self> {
-        let (tools, mut memory) =
-            (self.tools.clone(), memory::source(grants, &sandbox.capabilities));
-        let mut toolbox = Self { tools, uses_model: self.uses_model };
-        memory.specs.retain(|(spec, _)| self.get(&spec.name).is_none());
-        toolbox.add(memory, &ToolSection::default()).map_err(Error::Input)?;
-        Ok(toolbox)
-    }
-
-    fn add(&mut self, source: Source, section: &ToolSection) -> Result<(), String> {
-        self.uses_model |= source.uses_model;
-        for tool in source.into_tools(section)? {
-            if let Some(first) = self.tools.get(&tool.spec.name) {
-                let fix = if [first.kind, tool.kind].contains(&Kind::Mcp) {
-                    "Give the server a `prefix`, or choose its tools with `only`"
-                } else if section.openapi.is_some() {
-                    "Give the table a `prefix`, or choose its tools with `only`"
-                } else {
-                    "Remove or rename one"
-                };
-                let (name, first, second) = (&tool.spec.name, &first.source, &tool.source);
-                return Err(format!(
-                    "two tools are named `{name}`: one in {first} and one in {second}. {fix}"
-                ));
-            }
-            self.tools.insert(tool.spec.name.clone(), tool);
-        }
-        Ok(())
-    }
-
-    pub async fn close(&self) {
-        futures_util::future::join_all(self.iter().map(|tool| tool.runner.close())).await;
-    }
-
-    pub fn get(&self, name: &str) -> Option<&Tool> {
-        self.tools.get(name)
-    }
-
-    /// By name.
-    pub fn iter(&self) -> impl Iterator<Item = &Tool> {
-        self.tools.values()
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.tools.keys().map(String::as_str)
-    }
+/// How it differs is a stranger's text, and so is only for the log.
+fn differs_from_the_lock(tool: &str) -> String {
+    format!(
+        "`{tool}` differs from the project's lock, so it was not called. `bulkhead lock --check` shows how"
+    )
 }

@@ -1,11 +1,13 @@
 //! What every kind of tool goes through on its way into the toolbox.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Bindings, Kind, Runner, Schema, Tool};
 use crate::base::manifest::{Either, ToolSection};
 use crate::base::types::{SideEffect, ToolSpec};
 use crate::base::{json, names};
+use crate::services::lock::Pin;
 
 /// The tools that one runner offers, in its own words.
 #[allow(clippy::struct_excessive_bools, reason = "facts that don't depend on each other")]
@@ -24,6 +26,8 @@ pub struct Source {
     pub can_write_memory: bool,
     pub reaches_outside: bool,
     pub uses_model: bool,
+    /// The method and the path of each tool that is a file's operation.
+    pub operations: HashMap<String, String>,
 }
 
 impl Source {
@@ -45,6 +49,7 @@ impl Source {
             can_write_memory: false,
             reaches_outside: true,
             uses_model: false,
+            operations: HashMap::new(),
         }
     }
 
@@ -99,18 +104,14 @@ impl Source {
         version: &Arc<str>,
         section: &ToolSection,
     ) -> Result<Tool, String> {
-        let stated = match &section.side_effect {
-            Some(Either::Short(class)) => Some(*class),
-            Some(Either::Table(by_tool)) => by_tool.get(&spec.name).copied(),
-            None => None,
-        };
-        let (side_effect, classed_because) = match (stated, &self.writes_because) {
-            (Some(class), _) => (class, Some("the manifest says so".to_owned())),
-            (None, Some(why)) if spec.side_effect != SideEffect::Write => {
-                (SideEffect::Write, Some(why.clone()))
-            }
-            (None, _) => (spec.side_effect, None),
-        };
+        let (side_effect, classed_because) =
+            match (section.class_of(&spec.name), &self.writes_because) {
+                (Some(class), _) => (class, Some("the manifest says so".to_owned())),
+                (None, Some(why)) if spec.side_effect != SideEffect::Write => {
+                    (SideEffect::Write, Some(why.clone()))
+                }
+                (None, _) => (spec.side_effect, None),
+            };
         let mut checked = spec.parameters.clone();
         // The API would take any other key as a field of its own, past the schema and the policy.
         if let (Kind::Rest, Some(schema)) = (self.kind, checked.as_object_mut()) {
@@ -123,7 +124,16 @@ impl Source {
             ("parameters", spec.parameters.clone()),
             ("description", spec.description.clone().into()),
         ];
+        let operation = self.operations.get(&spec.name).cloned();
+        let pin = section.describer().map(|from| {
+            let mut pin = Pin::new(from, &spec.description, &spec.parameters);
+            pin.request.clone_from(&operation);
+            Arc::new(pin)
+        });
+        let own = own.into_iter().chain(operation.map(|it| ("openapi", it.into())));
         Ok(Tool {
+            pin,
+            is_locked: false,
             settings: Arc::new(section.settings().chain(own).collect()),
             spec: ToolSpec {
                 side_effect,

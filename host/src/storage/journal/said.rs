@@ -1,9 +1,9 @@
 //! Records as a chat shows them to its user: their own values, and nothing of the operator's rules.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::base::types::{ToolStatus, WaitKind};
-use crate::storage::record::{Decision, Record, Response, ToolCall, with_note};
+use crate::storage::record::{Decision, Record, Response, ToolCall, Withheld};
 
 /// One thing in a turn of a conversation. It is without known secrets, and is not masked.
 #[derive(Debug, Clone)]
@@ -19,8 +19,9 @@ pub enum Said {
     Call { call_id: String, tool: String, arguments: Value },
     #[non_exhaustive]
     Held { call_id: String },
+    /// `edits` has the arguments that the approver changed.
     #[non_exhaustive]
-    Decided { call_id: String, approved: bool },
+    Decided { call_id: String, approved: bool, edits: Map<String, Value> },
     #[non_exhaustive]
     Result { call_id: String, status: ToolStatus, content: String },
 }
@@ -52,13 +53,22 @@ impl Said {
                 Response::Answer { text } => {
                     vec![Self::Message { text, answers: Some(ended.call_id) }]
                 }
-                Response::Approval { approved, .. } => {
-                    vec![Self::Decided { call_id: ended.call_id, approved }]
+                Response::Approval { approved, amendment, .. } => {
+                    vec![Self::Decided {
+                        call_id: ended.call_id,
+                        approved,
+                        edits: amendment.arguments,
+                    }]
                 }
                 Response::Resolution { .. } => Vec::new(),
             },
             Record::ToolResult(it) => {
-                let content = with_note(it.note.as_deref(), it.plain.unwrap_or(it.content));
+                let content = match it.withheld {
+                    Some(Withheld::Repeat { .. }) => {
+                        "The same call already waits, or is under way.".to_owned()
+                    }
+                    _ => it.plain.unwrap_or(it.content),
+                };
                 vec![Self::Result { call_id: it.call_id, status: it.status, content }]
             }
             _ => Vec::new(),

@@ -323,6 +323,13 @@ CREATE TABLE tokens (
 CREATE INDEX tokens_by_user ON tokens (user_key, tenant_key);
 CREATE INDEX tokens_by_expiry ON tokens (expires_us);
 
+CREATE TABLE answer_keys (
+    request_key bytea PRIMARY KEY,
+    request bytea NOT NULL,
+    run bigint NOT NULL REFERENCES runs ON DELETE CASCADE
+);
+CREATE INDEX answer_keys_by_run ON answer_keys (run);
+
 CREATE TABLE plan_uses (
     entry bytea NOT NULL,
     run bigint REFERENCES runs ON DELETE CASCADE,

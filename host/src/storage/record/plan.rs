@@ -17,7 +17,9 @@ use crate::base::names::named_enum;
 )]
 #[non_exhaustive]
 pub struct Plan {
+    #[serde(deserialize_with = "crate::base::json::objects")]
     pub writes: Vec<PlannedWrite>,
+    #[serde(deserialize_with = "crate::base::json::objects")]
     pub lookups: Vec<PlannedLookup>,
 }
 

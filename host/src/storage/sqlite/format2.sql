@@ -182,6 +182,14 @@ ALTER TABLE runs ADD COLUMN unvetted INTEGER NOT NULL DEFAULT 0;
 -- Its user's own, sealed, for as long as it may go on.
 ALTER TABLE runs ADD COLUMN credentials BLOB;
 
+-- The idempotency keys of chat messages that answered a run's question, and so started none.
+CREATE TABLE answer_keys (
+    request_key BLOB PRIMARY KEY,
+    request BLOB NOT NULL,
+    run INTEGER NOT NULL REFERENCES runs ON DELETE CASCADE
+) STRICT;
+CREATE INDEX answer_keys_by_run ON answer_keys (run);
+
 -- Each use of a plan's entry, and the plans that a gateway's calls share. Both go with the token that
 -- brought the plan, or else with the run.
 CREATE TABLE plan_uses (

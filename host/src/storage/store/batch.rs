@@ -85,6 +85,8 @@ pub struct Batch {
     /// When the first of the calls that the run stops for expires.
     pub expires_at: Option<Timestamp>,
     pub notice: Option<NewNotice>,
+    /// That of the request which brought an answer.
+    pub answer_key: Option<Request>,
     /// The user's own, sealed. They replace those that the run had, and go when it ends.
     pub credentials: Option<Redacted<Vec<u8>>>,
     /// Whether this must survive a power cut, and not only the death of the process.
@@ -150,14 +152,20 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
         run.started_at,
         holder,
     ];
-    tx.must_change(sql, values, || {
-        Error::Conflict("a run has this idempotency key already".to_owned()).into()
-    })
+    tx.must_change(sql, values, key_is_taken)
+}
+
+fn key_is_taken() -> StoreError {
+    Error::Conflict("a run has this idempotency key already".to_owned()).into()
 }
 
 pub(super) fn write(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
     let ended_task = lock_memory(tx, batch)?;
     advance(tx, run, holder, batch)?;
+    if let Some(Request { key, asked }) = batch.answer_key {
+        let sql = "INSERT INTO answer_keys SELECT keyed(?2), keyed(?3), key FROM runs WHERE id = ?1 ON CONFLICT DO NOTHING";
+        tx.must_change(sql, values![run, key, asked], key_is_taken)?;
+    }
     if let Some(sealed) = &batch.credentials {
         tx.run("UPDATE runs SET credentials = ?2 WHERE id = ?1", values![run, *sealed.get()])?;
     }

@@ -11,7 +11,7 @@ use crate::base::error::{Error, Result, bad_input};
 use crate::storage::sql::{Db, Done, Value, Weight, values};
 
 /// Each comes after those that it refers to, and says whether its rows are numbered. The index of words is made anew.
-const TABLES: [(&str, bool); 24] = [
+const TABLES: [(&str, bool); 25] = [
     ("settings", false),
     ("components", false),
     ("runs", true),
@@ -33,6 +33,7 @@ const TABLES: [(&str, bool); 24] = [
     ("before_the_ledger", false),
     ("spending", false),
     ("notices", false),
+    ("answer_keys", false),
     ("tokens", false),
     ("plan_uses", false),
     ("shared_plans", false),

@@ -107,9 +107,10 @@ impl Store {
         self.lease(id, first, thread, patience, take).await
     }
 
-    /// The run that was started under this key.
+    /// The run that was started or answered under this key.
     pub async fn run_of_request(&self, request: Request) -> Result<Option<RunSummary>, RunError> {
-        let sql = "SELECT id, request = keyed(?2) FROM runs WHERE request_key = keyed(?1)";
+        let sql = "SELECT id, request = keyed(?2) FROM runs WHERE request_key = keyed(?1) UNION ALL
+            SELECT (SELECT id FROM runs WHERE key = run), request = keyed(?2) FROM answer_keys WHERE request_key = keyed(?1)";
         let found: Option<(String, bool)> = self
             .read_quickly(move |db| {
                 db.first(sql, values![request.key, request.asked], |row| {

@@ -1,5 +1,6 @@
 //! The routes for agents that run elsewhere: tools, calls, users' tokens and MCP.
 
+use crate::input::Object;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -39,7 +40,7 @@ struct NewCall {
     task: Option<String>,
     labels: Option<BTreeMap<String, String>>,
     goal: Option<String>,
-    plan: Option<Plan>,
+    plan: Option<Object<Plan>>,
     context: Option<Context>,
     credentials: Option<Secrets>,
 }
@@ -53,17 +54,14 @@ struct TokenRequest {
     tools: Option<Vec<String>>,
     expires_in: Option<u64>,
     goal: Option<String>,
-    plan: Option<Plan>,
+    plan: Option<Object<Plan>>,
     context: Option<Context>,
     credentials: Option<Secrets>,
 }
 
 pub async fn tools(State(api): State<Arc<Api>>, caller: Anyone) -> Json<Value> {
-    let allowed = api
-        .gateway
-        .tools()
-        .iter()
-        .filter(|tool| caller.scope().is_none_or(|it| it.allows(&tool.name)));
+    let tools = api.gateway().tools();
+    let allowed = tools.iter().filter(|tool| caller.scope().is_none_or(|it| it.allows(&tool.name)));
     Json(json!({ "tools": allowed.collect::<Vec<_>>() }))
 }
 
@@ -103,11 +101,12 @@ pub async fn call(
             .into_options(&headers, caller.scope());
         let options = plan
             .into_iter()
+            .map(|it| it.0)
             .fold(goal.into_iter().fold(options, RunOptions::goal), RunOptions::plan);
         let (options, own) = (request::with_idempotency_key(options, &headers), api.clone());
         api.driver.check_is_open()?;
         let work = async move {
-            own.gateway.call(&tool, arguments.as_ref().map_or("{}", |it| it.get()), options).await
+            own.gateway().call(&tool, arguments.as_ref().map_or("{}", |it| it.get()), options).await
         };
         let outcome = api.driver.see_through(work).await?;
         let wait = request::preferred_wait(&headers);
@@ -134,7 +133,8 @@ pub async fn outcome(
 
 /// A server that is told to stop answers at once.
 async fn wait_for(api: &Api, caller: &Anyone, id: &str, wait: Duration) -> Answer<Response> {
-    let look = |wait| api.gateway.outcome(id, caller.scope(), wait);
+    let gateway = api.gateway();
+    let look = |wait| gateway.outcome(id, caller.scope(), wait);
     Ok(respond(match api.stop.run_until_cancelled(look(wait.min(LONGEST_WAIT))).await {
         Some(outcome) => outcome?,
         None => look(Duration::ZERO).await?,
@@ -150,14 +150,15 @@ pub async fn make_token(
     let TokenRequest { tenant, user, thread, tools, expires_in, goal, plan, context, credentials } =
         parse(request).await?;
     let mut scope = TokenScope::new(tenant.as_deref().unwrap_or(DEFAULT_TENANT), user);
-    (scope.thread, scope.tools, scope.goal, scope.plan) = (thread, tools, goal, plan);
+    (scope.thread, scope.tools, scope.goal, scope.plan) =
+        (thread, tools, goal, plan.map(|it| it.0));
     scope.context = context.into_iter().flatten().map(|(name, value)| (name, value.0)).collect();
     let scope = credentials
         .into_iter()
         .flatten()
         .fold(scope, |it, (name, value)| it.credential(name, value));
     let life = Duration::from_secs(expires_in.unwrap_or(TOKEN_LIFE_S));
-    Ok(Json(api.gateway.make_token(&scope, life).await?))
+    Ok(Json(api.gateway().make_token(&scope, life).await?))
 }
 
 /// It keeps no session, so any server on the store can take any request, and each shows its token anew.
@@ -174,7 +175,7 @@ pub async fn mcp(
         let body = request::body(Request::from_parts(head.clone(), body)).await?;
         api.driver.check_is_open()?;
         let server = mcp::Server {
-            session: api.gateway.session(options),
+            session: api.gateway().session(options),
             calls: api.driver.tasks.clone(),
             stop: api.stop.clone(),
             operator: None,

@@ -38,11 +38,14 @@ const MAX_BODY_MIB: usize = 2;
 /// How long a start waits for interrupted turns to get back in line.
 const RESUME_PATIENCE: Duration = Duration::from_secs(10);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+const LONGEST_RETRY: Duration = Duration::from_secs(30);
 
 pub struct Api {
     host: Host,
     agent: Agent,
-    gateway: Gateway,
+    grants: AgentOptions,
+    /// Made anew when a server has come up.
+    gateway: parking_lot::RwLock<Arc<Gateway>>,
     stop: CancellationToken,
     tokens: Tokens,
     driver: Driver,
@@ -64,7 +67,8 @@ impl Api {
             host.prepare(&agent).await?;
         }
         Ok(Self {
-            gateway: host.gateway(&grants).await?,
+            gateway: Arc::new(host.gateway(&grants).await?).into(),
+            grants,
             stop: CancellationToken::new(),
             driver: Driver::new(host.clone(), room),
             host,
@@ -99,6 +103,7 @@ impl Api {
                 tokio::time::sleep(BETWEEN_LOOKS).await;
             }
         }));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(api.clone().keep_trying_servers()));
         ready()?;
         let routes = Router::new()
             .route("/v1/runs", post(routes::start).get(routes::list))
@@ -139,6 +144,24 @@ impl Api {
             .with_state(api.clone());
         let routes = if pages.is_empty() { routes } else { routes.layer(cors::layer(pages)) };
         super::serve(listener, routes, &api.driver, stop, drain).await
+    }
+
+    fn gateway(&self) -> Arc<Gateway> {
+        self.gateway.read().clone()
+    }
+
+    async fn keep_trying_servers(self: Arc<Self>) {
+        let (mut pause, mut were_down) = (BETWEEN_LOOKS, usize::MAX);
+        loop {
+            tokio::time::sleep(pause).await;
+            let down = self.host.retry_servers().await;
+            if down != were_down
+                && let Ok(gateway) = self.host.gateway(&self.grants).await
+            {
+                (*self.gateway.write(), were_down) = (Arc::new(gateway), down);
+            }
+            pause = if down == 0 { BETWEEN_LOOKS } else { (pause * 2).min(LONGEST_RETRY) };
+        }
     }
 
     /// Returns once the run is going on. Any refusal but 400 may pass.

@@ -15,6 +15,7 @@ use super::MAX_BODY_MIB;
 use crate::frontend::bad_input;
 use crate::frontend::web::Refusal;
 use crate::frontend::web::connections::CLIENT_PATIENCE;
+use crate::input::Object;
 use crate::{RunOptions, TokenScope, input};
 
 pub type Answer<T> = Result<T, Refusal>;
@@ -23,8 +24,29 @@ pub type Segments<T> = Result<Path<T>, PathRejection>;
 
 pub type Context = BTreeMap<String, Plain>;
 
-/// A user's credentials, by name.
-pub type Secrets = BTreeMap<String, String>;
+/// A user's credentials, by name. Serde's own error would quote one.
+#[derive(Deserialize)]
+#[serde(try_from = "Value")]
+pub struct Secrets(BTreeMap<String, String>);
+
+impl TryFrom<Value> for Secrets {
+    type Error = &'static str;
+
+    fn try_from(value: Value) -> Result<Self, Self::Error> {
+        serde_json::from_value(value)
+            .map(Self)
+            .map_err(|_| "it must be an object whose values are texts")
+    }
+}
+
+impl IntoIterator for Secrets {
+    type Item = (String, String);
+    type IntoIter = std::collections::btree_map::IntoIter<String, String>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.into_iter()
+    }
+}
 
 /// A text, or a number, true or false as a text.
 #[derive(Deserialize)]
@@ -139,6 +161,7 @@ pub async fn parse<T: DeserializeOwned>(request: Request) -> Answer<T> {
     })?;
     json.end()
         .map_err(|cause| bad_input!("the body is not valid: {}", input::explain_json(&cause)))?;
+    let Object(parsed) = parsed;
     Ok(parsed)
 }
 

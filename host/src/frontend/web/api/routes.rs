@@ -1,5 +1,6 @@
 //! The routes for runs, users and figures.
 
+use crate::input::Object;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ struct NewRun {
     thread: Option<String>,
     task: Option<String>,
     labels: Option<BTreeMap<String, String>>,
-    plan: Option<Plan>,
+    plan: Option<Object<Plan>>,
     context: Option<Context>,
     credentials: Option<Secrets>,
 }
@@ -65,6 +66,7 @@ pub async fn start(
             .into_options(&headers, caller.scope());
         let options = plan
             .into_iter()
+            .map(|it| it.0)
             .fold(with_idempotency_key(options, &headers).goal(goal), RunOptions::plan);
         api.driver.check_is_open()?;
         let (manner, own) = (Manner::of(&headers), api.clone());

@@ -11,6 +11,7 @@ use rmcp::transport::StreamableHttpClientTransport;
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::{Peer, RoleClient, ServiceError};
 
+use super::fence::Proxy;
 use super::http::{Failure, Http};
 use super::process::{Launch, Process};
 use super::reply::{MAX_MESSAGE_BYTES, OUTCOME_UNKNOWN};
@@ -25,7 +26,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(10).saturating_add(TIME_TO
 const GRACE: Duration = Duration::from_millis(500);
 
 pub enum Address {
-    Process(Launch),
+    Process(Box<Launch>),
     Http(Http),
 }
 
@@ -67,7 +68,7 @@ impl Connection {
         let (opened, process) = match address {
             Address::Process(launch) => {
                 let (process, output, input) =
-                    launch.start().map_err(|cause| format!("can't be started: {cause}"))?;
+                    launch.start().await.map_err(|cause| format!("can't be started: {cause}"))?;
                 let transport = Stdio::new(output, input);
                 let (has_answered, is_unread) =
                     (transport.has_answered.clone(), transport.is_unread());
@@ -158,6 +159,10 @@ impl Connection {
             _ => ("gave a reply that is not of the kind that was asked for".to_owned(), true),
         };
         (with_last_words(self.process.as_ref(), &cause).await, may_have_acted)
+    }
+
+    pub fn proxy(&self) -> Option<&Proxy> {
+        self.process.as_ref()?.proxy()
     }
 
     pub fn peer(&self) -> &Peer<RoleClient> {

@@ -1,50 +1,96 @@
-//! Tools that an MCP server offers. The server is outside the sandbox, and its word is not trusted.
+//! Tools that an MCP server offers. Its word is not trusted.
 
 mod connection;
 mod content;
+#[cfg_attr(not(target_os = "linux"), path = "no_fence.rs")]
+mod fence;
 mod http;
+mod listing;
+mod pool;
 mod process;
 mod reply;
 mod runner;
 mod stdio;
 
 use std::collections::HashMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use url::Url;
 
-use super::{Kind, Loader, Schema, Source};
+use super::{Kind, Loader, Source};
 use crate::base::error::{Error, Result, bad_input};
-use crate::base::manifest::{Auth, McpEndpoint, ToolSection};
+use crate::base::manifest::{Auth, McpEndpoint, ToolKind, ToolSection};
 use crate::base::net::{Authorizer, Origin};
 use crate::base::secret::RunCredentials;
 use crate::base::types::{SideEffect, ToolSpec};
 use crate::base::{json, names};
 use crate::storage::journal::Progress;
 use connection::{Address, Connection};
+use fence::Fence;
+pub use fence::limits as sandbox_limits;
+use listing::Watch;
+use pool::Pool;
 use process::Launch;
 pub use runner::MCP_IDEMPOTENCY_KEY;
 use runner::McpRunner;
 
-const MAX_PAGES: usize = 1000;
+/// A name with no slash is looked for in `search`, which is a `PATH`. Any other is a path from `folder`.
+fn find_program(name: &str, folder: &Path, search: Option<OsString>) -> Option<PathBuf> {
+    let places = match search {
+        _ if Path::new(name).components().count() > 1 => vec![PathBuf::new()],
+        search => std::env::split_paths(&search.unwrap_or("/bin:/usr/bin".into())).collect(),
+    };
+    places.into_iter().map(|place| folder.join(place).join(name)).find(|it| it.is_file())
+}
 
+/// Each loader's inner error is that of a server which did not come up.
 impl Loader<'_> {
     pub(super) async fn mcp_process(
         &self,
         section: &ToolSection,
         command: &[String],
-    ) -> Result<Source> {
-        let launch = Launch::new(command, section, self.manifest, self.credentials)?;
+    ) -> Result<Result<Source>> {
         let label = format!("the MCP server `{}`", command.join(" "));
-        let reach = json::digest_of(&(command, &section.env, &section.set_env));
-        self.mcp(section, label, Address::Process(launch), reach).await
+        let has_grants =
+            !(section.dirs.is_empty() && section.http.is_empty() && section.tcp.is_empty());
+        if has_grants && !section.is_sandboxed() {
+            self.warn(&format!("{label} has sandbox = false, so its `dirs`, `http` and `tcp` do nothing. It can reach all that you can"));
+        }
+        let launch = Launch::new(self, command, section).await?;
+        let reach = if section.is_sandboxed() {
+            json::digest_of(&(
+                command,
+                &section.env,
+                &section.set_env,
+                &section.dirs,
+                &section.http,
+                &section.tcp,
+            ))
+        } else {
+            json::digest_of(&(command, &section.env, &section.set_env))
+        };
+        self.mcp(section, label, Address::Process(launch.into()), reach).await
+    }
+
+    /// Downloads the package of a sandboxed server, and returns its command if it names one.
+    pub async fn fetch_server(&self, section: &ToolSection) -> Result<Option<String>> {
+        let (Ok(ToolKind::McpProcess(command)), true) = (section.kind(), section.is_sandboxed())
+        else {
+            return Ok(None);
+        };
+        (self.observer)(Progress::Waiting(&format!("fetching `{}`", command.join(" "))));
+        let is_fetched =
+            Fence::fetch(self, section, command, &process::folder_of(self.manifest)).await?;
+        Ok(is_fetched.then(|| command.join(" ")))
     }
 
     pub(super) async fn mcp_http(
         &self,
         section: &ToolSection,
         endpoint: &McpEndpoint,
-    ) -> Result<Source> {
+    ) -> Result<Result<Source>> {
         let url = Url::parse(&endpoint.url)
             .ok()
             .filter(|url| url.username().is_empty() && url.password().is_none());
@@ -81,23 +127,21 @@ impl Loader<'_> {
         label: String,
         address: Address,
         reach: String,
-    ) -> Result<Source> {
+    ) -> Result<Result<Source>> {
         (self.observer)(Progress::Waiting(&format!("waiting for {label}")));
         let start_timeout = self.manifest.limits.tool_timeout_s.0;
         let failed = |cause: String| bad_input!("{label} {cause}");
-        let connection = Connection::open(&address, false, start_timeout).await.map_err(failed)?;
-        let listed = tokio::time::timeout(
-            start_timeout,
-            connection.peer().list_all_tools_with_max_pages(MAX_PAGES),
-        )
-        .await;
-        let mut listed = match listed {
-            Ok(Ok(listed)) => listed.items,
-            Ok(Err(cause)) => {
-                let (cause, _) = connection.explain_failure(cause).await;
-                return Err(failed(format!("did not list its tools. It {cause}")));
-            }
-            Err(_) => return Err(failed(connection::too_slow("list its tools", start_timeout))),
+        let coming_up = async {
+            let connection = Connection::open(&address, false, start_timeout).await?;
+            let listed = tokio::time::timeout(start_timeout, listing::list(&connection)).await;
+            Ok((
+                listed.map_err(|_| connection::too_slow("list its tools", start_timeout))??,
+                connection,
+            ))
+        };
+        let (mut listed, connection) = match Box::pin(coming_up).await {
+            Ok(up) => up,
+            Err(cause) => return Ok(Err(failed(cause))),
         };
 
         if let Some(only) = &section.only {
@@ -114,7 +158,12 @@ impl Loader<'_> {
         listed.sort_by_key(|tool| ToolSpec::valid_name(&tool.name) != tool.name);
         let (mut specs, mut names) = (Vec::new(), HashMap::new());
         for tool in listed {
-            match describe(&tool, section, &names) {
+            let described = listing::describe(&tool, section.prefix.as_deref().unwrap_or_default());
+            let described = described.and_then(|spec| match names.get(&spec.name) {
+                Some(first) => Err(format!("`{first}` has the name `{}` already", spec.name)),
+                None => Ok(spec),
+            });
+            match described {
                 Ok(spec) => {
                     let version = json::digest_of(&(&tool.name, &spec));
                     names.insert(spec.name.clone(), tool.name.into_owned());
@@ -127,39 +176,25 @@ impl Loader<'_> {
                     )));
                 }
                 Err(why) => {
-                    let warning = format!("the tool `{}` of {label} is left out: {why}", tool.name);
-                    (self.observer)(Progress::Warning(&self.scrubber.text(&warning)));
+                    self.warn(&format!("the tool `{}` of {label} is left out: {why}", tool.name));
                 }
             }
         }
-        let runner =
-            Arc::new(McpRunner::new(label.clone(), address, start_timeout, names, connection));
+        let writes = names
+            .keys()
+            .filter(|name| section.class_of(name).is_none_or(|it| it == SideEffect::Write));
+        let has_a_proxy = matches!(&address, Address::Process(launch) if launch.has_a_proxy());
+        let runner = Arc::new(McpRunner {
+            label: label.clone(),
+            dies_of_discovery: connection.dies_of_discovery,
+            writes: writes.cloned().collect(),
+            pool: Pool::new(section, has_a_proxy, connection),
+            watch: self.lock.map(|lock| Watch::new(lock.clone(), self.observer.clone())),
+            address,
+            start_timeout,
+            names,
+        });
         let writes_because = Some("it is an MCP server's".to_owned());
-        Ok(Source { reach, writes_because, ..Source::new(label, Kind::Mcp, specs, runner) })
+        Ok(Ok(Source { reach, writes_because, ..Source::new(label, Kind::Mcp, specs, runner) }))
     }
-}
-
-/// An error says why this one tool can't be offered. `taken` has the server's name for each name so far.
-fn describe(
-    tool: &rmcp::model::Tool,
-    section: &ToolSection,
-    taken: &HashMap<String, String>,
-) -> Result<ToolSpec, String> {
-    if tool.name.is_empty() {
-        return Err("it has no name".to_owned());
-    }
-    // MCP allows dots and longer names, and models' APIs don't.
-    let name = ToolSpec::valid_name(&format!(
-        "{}{}",
-        section.prefix.as_deref().unwrap_or_default(),
-        tool.name
-    ));
-    if let Some(first) = taken.get(&name) {
-        return Err(format!("`{first}` has the name `{name}` already"));
-    }
-    let parameters = json::parse_untrusted(&json::to_value(&tool.input_schema).to_string())
-        .and_then(|parameters| Schema::new(&parameters).map(|_| parameters))
-        .map_err(|cause| format!("its schema is not valid: {cause}"))?;
-    let description = tool.description.as_deref().unwrap_or_default().to_owned();
-    Ok(ToolSpec { name, description, parameters, side_effect: SideEffect::Read })
 }

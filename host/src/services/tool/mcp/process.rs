@@ -12,9 +12,12 @@ use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::sync::watch;
 use tokio_util::codec::{AnyDelimiterCodec, FramedRead};
 
-use crate::base::error::Result;
+use super::fence::{Fence, Fenced, Proxy};
+use super::find_program;
+use crate::base::error::{Result, bad_input};
 use crate::base::manifest::{Manifest, ToolSection};
-use crate::base::secret::{Credentials, Exposed};
+use crate::base::secret::Exposed;
+use crate::services::tool::Loader;
 
 /// What the official SDKs pass on, and the locale and the temporary folder.
 const INHERITED: &[&str] = &[
@@ -45,6 +48,7 @@ pub struct Launch {
     folder: PathBuf,
     settings: Vec<(String, OsString)>,
     credentials: Vec<Exposed>,
+    fence: Option<Fence>,
 }
 
 pub struct Process {
@@ -52,25 +56,47 @@ pub struct Process {
     printed: watch::Receiver<VecDeque<String>>,
     #[cfg(unix)]
     _group: Group,
+    fenced: Option<Fenced>,
+}
+
+/// Where a server starts.
+pub fn folder_of(manifest: &Manifest) -> PathBuf {
+    let folder = manifest.resolve(Path::new("."));
+    folder.canonicalize().unwrap_or(folder)
 }
 
 impl Launch {
-    pub fn new(
+    pub async fn new(
+        loader: &Loader<'_>,
         command: &[String],
         section: &ToolSection,
-        manifest: &Manifest,
-        credentials: &Credentials,
     ) -> Result<Self> {
-        let folder = manifest.resolve(Path::new("."));
-        let folder = std::path::absolute(&folder).unwrap_or(folder);
-        let program = Path::new(&command[0]);
-        let is_a_credential =
-            |name: &str| manifest.secret_variables().any(|it| it.as_str() == name);
-        let inherited = INHERITED.iter().filter(|name| !is_a_credential(name));
+        let (manifest, program) = (loader.manifest, Path::new(&command[0]));
+        let (folder, is_sandboxed) = (folder_of(manifest), section.is_sandboxed());
+        // A sandbox has a home and a temporary folder of its own.
+        let is_kept_back = |name: &str| {
+            manifest.secret_variables().any(|it| it.as_str() == name)
+                || (is_sandboxed && ["HOME", "TMPDIR", "TEMP"].contains(&name))
+        };
+        let inherited = INHERITED.iter().filter(|name| !is_kept_back(name));
         let inherited =
             inherited.filter_map(|name| Some(((*name).to_owned(), std::env::var_os(name)?)));
         let set =
             section.set_env.iter().map(|(name, value)| (name.as_str().to_owned(), value.into()));
+        let settings: Vec<(String, OsString)> = inherited.chain(set).collect();
+        let search = settings.iter().rfind(|it| it.0 == "PATH").map(|it| it.1.clone());
+        let credentials =
+            section.env.iter().map(|name| loader.credentials.for_process(name, &command[0]));
+        let credentials = credentials.collect::<Result<_>>()?;
+        let mut fence = None;
+        if is_sandboxed {
+            fence = Some(Fence::new(loader, section, (command, &folder), search).await?);
+        } else if cfg!(unix) && find_program(&command[0], &folder, search).is_none() {
+            return Err(bad_input!(
+                "the MCP server `{}` can't be started: there is no such program",
+                command.join(" ")
+            ));
+        }
         Ok(Self {
             program: if program.components().count() > 1 {
                 folder.join(program)
@@ -79,22 +105,28 @@ impl Launch {
             },
             arguments: command[1..].to_vec(),
             folder,
-            settings: inherited.chain(set).collect(),
-            credentials: section
-                .env
-                .iter()
-                .map(|name| credentials.for_process(name, &command[0]))
-                .collect::<Result<_>>()?,
+            settings,
+            credentials,
+            fence,
         })
     }
 
-    pub fn start(&self) -> io::Result<(Process, ChildStdout, ChildStdin)> {
-        let mut command = Command::new(&self.program);
-        command
-            .args(&self.arguments)
-            .current_dir(&self.folder)
-            .env_clear()
-            .envs(self.settings.iter().cloned());
+    pub fn has_a_proxy(&self) -> bool {
+        self.fence.as_ref().is_some_and(Fence::has_a_proxy)
+    }
+
+    pub async fn start(&self) -> io::Result<(Process, ChildStdout, ChildStdin)> {
+        let (fenced, mut starting) =
+            self.fence.as_ref().map(|it| it.command(&self.settings)).transpose()?.unzip();
+        let mut command = fenced.unwrap_or_else(|| {
+            let mut command = Command::new(&self.program);
+            command
+                .args(&self.arguments)
+                .current_dir(&self.folder)
+                .env_clear()
+                .envs(self.settings.iter().cloned());
+            command
+        });
         for credential in &self.credentials {
             credential.give_to(command.as_std_mut());
         }
@@ -106,6 +138,7 @@ impl Launch {
             .stderr(Stdio::piped())
             .kill_on_drop(true)
             .spawn()?;
+        drop(command);
         #[cfg(unix)]
         let group = Group::of(&server)?;
         let (Some(input), Some(output), Some(errors)) =
@@ -115,12 +148,17 @@ impl Launch {
         };
         let (keep, printed) = watch::channel(VecDeque::new());
         tokio::spawn(keep_the_end(errors, keep));
-        let process = Process {
+        let mut process = Process {
+            fenced: None,
             server,
             printed,
             #[cfg(unix)]
             _group: group,
         };
+        if let Some(starting) = &mut starting {
+            // One that has given up fails its handshake, which then quotes what it printed.
+            process.fenced = starting.finish().await?;
+        }
         Ok((process, output, input))
     }
 }
@@ -156,6 +194,10 @@ impl Process {
             .filter(|line| !line.is_empty())
             .collect::<Vec<_>>()
             .join(" / ")
+    }
+
+    pub fn proxy(&self) -> Option<&Proxy> {
+        self.fenced.as_ref()?.proxy.as_deref()
     }
 
     pub async fn ended(&mut self) {

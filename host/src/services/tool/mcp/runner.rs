@@ -1,127 +1,139 @@
 //! Calling an MCP server's tools, and starting it again when it has died or hangs.
 
-use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::collections::{HashMap, HashSet};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rmcp::model::CallToolRequestParams;
 use rmcp::service::ServiceError;
 use serde_json::Value;
-use tokio::sync::Mutex;
-use tokio_util::task::TaskTracker;
 
 use super::connection::{Address, Connection};
 use super::content;
+use super::listing::Watch;
+use super::pool::{Child, Place, Pool};
 use crate::base::json;
-use crate::services::capability::RunContext;
-use crate::services::tool::{Outcome, Runner};
+use crate::services::capability::{Caller, RunContext, Traffic};
+use crate::services::tool::{Outcome, Runner, differs_from_the_lock};
 use crate::storage::journal::Halt;
 
 /// The key in a call's `_meta` that has its idempotency key, from a client to Bulkhead and from Bulkhead to a server.
 pub const MCP_IDEMPOTENCY_KEY: &str = "bulkhead/idempotencyKey";
 
 pub struct McpRunner {
-    label: String,
-    address: Address,
-    dies_of_discovery: bool,
-    start_timeout: Duration,
+    pub label: String,
+    pub address: Address,
+    pub dies_of_discovery: bool,
+    pub start_timeout: Duration,
     /// Each tool's name on the server, by its name here.
-    names: HashMap<String, String>,
-    connection: Mutex<Option<Arc<Connection>>>,
-    /// Set by a call that got no answer. The next one first looks whether the server is alive.
-    may_hang: AtomicBool,
-    /// Each waits until the cancellation of a call, or the end of a user's session, has reached the server.
-    cancelling: TaskTracker,
+    pub names: HashMap<String, String>,
+    /// The tools that count as writes. During any other's call, a child's proxy passes only reads.
+    pub writes: HashSet<String>,
+    pub pool: Arc<Pool>,
+    pub watch: Option<Watch>,
 }
 
 /// A call that is under way. The SDK cancels one that is dropped, whether its own time or its run's is up.
-struct Unanswered<'a>(&'a McpRunner, Option<Arc<Connection>>);
+struct Unanswered<'a>(&'a Pool, &'a Place<'a>, Option<Arc<Connection>>);
 
 impl Drop for Unanswered<'_> {
     fn drop(&mut self) {
         if let (Some(connection), Ok(runtime)) =
-            (self.1.take(), tokio::runtime::Handle::try_current())
+            (self.2.take(), tokio::runtime::Handle::try_current())
         {
-            self.0.may_hang.store(true, Ordering::SeqCst);
-            self.0.cancelling.spawn_on(async move { connection.is_alive().await }, &runtime);
+            self.1.distrust();
+            self.0.ending.spawn_on(async move { connection.is_alive().await }, &runtime);
         }
     }
 }
 
-impl McpRunner {
-    pub fn new(
-        label: String,
-        address: Address,
-        start_timeout: Duration,
-        names: HashMap<String, String>,
-        connection: Connection,
-    ) -> Self {
-        Self {
-            label,
-            address,
-            dies_of_discovery: connection.dies_of_discovery,
-            start_timeout,
-            names,
-            connection: Mutex::new(Some(Arc::new(connection))),
-            may_hang: false.into(),
-            cancelling: TaskTracker::new(),
-        }
-    }
+/// Set once a call has been sent, with its requests if they pass a proxy.
+type Sent = OnceLock<Option<Traffic>>;
 
-    async fn connected(&self) -> Result<Arc<Connection>, String> {
-        let mut slot = self.connection.lock().await;
+impl McpRunner {
+    async fn connected(&self, child: &Child) -> Result<Arc<Connection>, String> {
+        let mut slot = child.connection.lock().await;
         if let Some(open) = slot.as_ref().filter(|it| !it.peer().is_transport_closed())
-            && (!self.may_hang.load(Ordering::SeqCst) || open.is_alive().await)
+            && (!child.may_hang.load(Ordering::SeqCst) || open.is_alive().await)
         {
-            self.may_hang.store(false, Ordering::SeqCst);
+            child.may_hang.store(false, Ordering::SeqCst);
             return Ok(open.clone());
         }
         // Calls that are under way keep the old one until they end.
         *slot = None;
-        self.may_hang.store(false, Ordering::SeqCst);
+        child.may_hang.store(false, Ordering::SeqCst);
         let new =
             Connection::open(&self.address, self.dies_of_discovery, self.start_timeout).await?;
         Ok(slot.insert(Arc::new(new)).clone())
     }
 
-    /// Also says whether it is this call's alone. A server may tie a session to whoever began it.
-    async fn connected_for(&self, run: &RunContext) -> Result<(Arc<Connection>, bool), String> {
+    /// An error completes a sentence about the server, which has not been sent the call.
+    async fn try_call(
+        &self,
+        caller: Caller,
+        request: (&str, &Value),
+        sent: &Sent,
+    ) -> Result<Outcome, String> {
+        let place = self.pool.take(&caller.run.identity).await;
+        // A server may tie a session to whoever began it.
         if let Address::Http(http) = &self.address
-            && let Some(own) = http.for_user(&run.credentials)
+            && let Some(own) = http.for_user(&caller.run.credentials)
         {
-            let opened = Connection::open(&Address::Http(own), false, self.start_timeout).await?;
-            return Ok((Arc::new(opened), true));
+            let connection =
+                Arc::new(Connection::open(&Address::Http(own), false, self.start_timeout).await?);
+            let outcome = self.ask(&place, &connection, caller, request, sent).await;
+            Arc::into_inner(connection).map(|own| self.pool.ending.spawn(own.close()));
+            return outcome;
         }
-        Ok((self.connected().await?, false))
+        self.ask(&place, &self.connected(&place.child).await?, caller, request, sent).await
     }
 
     async fn ask(
         &self,
-        connection: Arc<Connection>,
-        name: &str,
-        arguments: &Value,
-        key: String,
-    ) -> Outcome {
+        place: &Place<'_>,
+        connection: &Arc<Connection>,
+        caller: Caller,
+        (name, arguments): (&str, &Value),
+        sent: &Sent,
+    ) -> Result<Outcome, String> {
+        let mut unanswered = Unanswered(&self.pool, place, Some(connection.clone()));
+        if let Some(watch) = &self.watch
+            && watch
+                .look(connection, &self.names, caller.run.journal.redactor.scrubber())
+                .await?
+                .contains(name)
+        {
+            unanswered.2 = None;
+            return Ok(Err(differs_from_the_lock(name)).into());
+        }
         let mut request =
             CallToolRequestParams::new(self.names.get(name).cloned().unwrap_or_default());
         request.arguments = arguments.as_object().cloned();
+        let key = caller.run.idempotency_key(caller.call);
         request.meta.get_or_insert_default().insert(MCP_IDEMPOTENCY_KEY.to_owned(), key.into());
-        let mut unanswered = Unanswered(self, Some(connection.clone()));
-        let answer = connection.peer().call_tool(request).await;
-        unanswered.1 = None;
+        // The call may have waited long for its child.
+        caller.run.journal.check_lease().map_err(|cause| format!("was not called: {cause}"))?;
+        let answer = {
+            let opening = connection.proxy().map(|it| it.open(caller, self.writes.contains(name)));
+            sent.get_or_init(|| opening.as_ref()?.traffic.clone());
+            connection.peer().call_tool(request).await
+        };
+        unanswered.2 = None;
         let its_own_word = match &answer {
             Err(ServiceError::McpError(error)) => Some(error.message.to_string()),
             _ => None,
         };
         let (cause, may_have_acted) = match answer {
-            Ok(result) => return content::as_text(&json::to_value(&result)).into(),
+            Ok(result) => return Ok(content::as_text(&json::to_value(&result)).into()),
             Err(error) => connection.explain_failure(error).await,
         };
         let why = format!("{} {cause}", self.label);
-        self.may_hang.fetch_or(may_have_acted, Ordering::SeqCst);
+        if may_have_acted {
+            place.distrust();
+        }
         let outcome = if may_have_acted { Outcome::cut_short(why) } else { Outcome::failed(why) };
-        Outcome { plain: its_own_word.or(outcome.plain), ..outcome }
+        Ok(Outcome { plain: its_own_word.or(outcome.plain), ..outcome })
     }
 }
 
@@ -134,32 +146,27 @@ impl Runner for McpRunner {
         run: &Arc<RunContext>,
         call: u32,
     ) -> Result<Outcome, Halt> {
-        let was_sent = OnceLock::new();
+        let (sent, caller) =
+            (Sent::new(), Caller { run: run.clone(), call, component: "".into(), untrusted: true });
         let calling = async {
-            match self.connected_for(run).await {
-                Ok((connection, is_own)) => {
-                    was_sent.get_or_init(|| ());
-                    let outcome = self
-                        .ask(connection.clone(), name, arguments, run.idempotency_key(call))
-                        .await;
-                    if let Some(own) = Arc::into_inner(connection).filter(|_| is_own) {
-                        self.cancelling.spawn(own.close());
-                    }
-                    outcome
-                }
-                Err(cause) => Outcome::failed(format!("{} {cause}", self.label)),
-            }
+            let tried = self.try_call(caller, (name, arguments), &sent).await;
+            tried.unwrap_or_else(|cause| Outcome::failed(format!("{} {cause}", self.label)))
         };
         let outcome = Outcome::within_limits(&run.journal, Box::pin(calling)).await?;
-        Ok(Outcome { uncertain: outcome.uncertain.filter(|_| was_sent.get().is_some()), ..outcome })
+        Ok(match sent.into_inner() {
+            None => Outcome { uncertain: None, ..outcome },
+            Some(traffic) => match traffic.as_ref().map(Traffic::check) {
+                Some(Err(breach)) => breach.into(),
+                _ => outcome.after(traffic.as_ref()),
+            },
+        })
+    }
+
+    fn has_withdrawn(&self, name: &str) -> bool {
+        self.watch.as_ref().is_some_and(|it| it.differing.lock().contains(name))
     }
 
     async fn close(&self) {
-        self.cancelling.close();
-        self.cancelling.wait().await;
-        let connection = self.connection.lock().await.take();
-        if let Some(connection) = connection.and_then(Arc::into_inner) {
-            connection.close().await;
-        }
+        self.pool.close().await;
     }
 }

@@ -23,7 +23,6 @@ use crate::base::names;
 use crate::base::net::{self, Authorizer, Origin};
 use crate::base::types::{SideEffect, ToolSpec};
 use crate::services::capability::{Route, Routes};
-use crate::storage::journal::Progress;
 use pick::Pick;
 use runner::RestRunner;
 use shape::{IDEMPOTENCY_KEY, Shape};
@@ -43,6 +42,8 @@ struct Operation {
     description: String,
     parameters: Value,
     version: String,
+    /// Its method and path, if a file gives them.
+    place: Option<String>,
     shape: Shape,
 }
 
@@ -129,16 +130,25 @@ impl Loader<'_> {
         let methods = api.operations.iter().map(|it| it.shape.method.clone()).collect();
         let routes = Arc::new(Routes::one(Route { origin, methods, authorizer }, section));
         for warning in &api.left_out {
-            (self.observer)(Progress::Warning(&self.scrubber.text(warning)));
+            self.warn(warning);
         }
 
-        let offer = |(Operation { name, description, parameters, version, shape }, pick)| {
+        let places = api
+            .operations
+            .iter()
+            .filter_map(|it| Some((it.name.clone(), it.place.clone()?)))
+            .collect();
+        let offer = |(Operation { name, description, parameters, version, shape, .. }, pick)| {
             let side_effect = if shape.writes() { SideEffect::Write } else { SideEffect::Read };
             let spec = ToolSpec { name: name.clone(), description, parameters, side_effect };
             ((spec, version.into()), (name, (shape, pick)))
         };
         let (specs, operations) = api.operations.into_iter().zip(picks).map(offer).unzip();
         let runner = Arc::new(RestRunner { operations, headers, routes, in_doubt_on });
-        Ok(Source { reach: digest_of(&reach), ..Source::new(api.label, Kind::Rest, specs, runner) })
+        Ok(Source {
+            reach: digest_of(&reach),
+            operations: places,
+            ..Source::new(api.label, Kind::Rest, specs, runner)
+        })
     }
 }

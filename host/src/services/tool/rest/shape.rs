@@ -6,7 +6,9 @@ use serde::Serialize;
 use serde_json::{Map, Value};
 use url::Url;
 
-use super::style::{Parameter, Style, as_text, check_has_no_bracket, encode, items};
+use super::style::{
+    MAX_KEY_BYTES, Parameter, Style, as_text, check_has_no_bracket, encode, items, take,
+};
 use super::template::{QueryItem, Template, fill};
 use crate::base::manifest::BodyKind;
 use crate::base::names::are_alike;
@@ -28,6 +30,9 @@ pub struct Shape {
     /// Those that the host fills.
     #[serde(skip)]
     pub bound: Vec<String>,
+    /// Whether no object among the arguments may have a bound name, since nobody chose what the schema nests.
+    #[serde(skip)]
+    pub binds_at_any_depth: bool,
 }
 
 #[derive(Serialize)]
@@ -55,7 +60,12 @@ impl Body {
 
 /// Whether a server may take the key for this name, or for something inside it.
 fn is_under(key: &str, name: &str) -> bool {
-    are_alike(key, name) || key.split_once('[').is_some_and(|(root, _)| are_alike(root, name))
+    // PHP reads a dot or a space as `_`, and `qs` reads `[a]` as `a`.
+    let fold = |it: &str| {
+        let steps = it.trim_start_matches([' ', '[']).replace(['.', ' '], "_").replace(']', "");
+        steps.to_lowercase().to_uppercase() + "["
+    };
+    fold(key).starts_with(&fold(name))
 }
 
 impl Shape {
@@ -70,6 +80,9 @@ impl Shape {
         key: &str,
     ) -> Result<http::Request<Vec<u8>>, String> {
         let arguments = arguments.as_object().cloned().unwrap_or_default();
+        if self.binds_at_any_depth {
+            arguments.values().try_for_each(|it| self.check_has_nothing_bound(it))?;
+        }
         let (mut url, mut rest) = (self.fill_url(&arguments)?, arguments.clone());
         let in_body = self.body.iter().flat_map(|it| &it.fields);
         for parameter in self.url.parameters().chain(&self.headers).chain(in_body) {
@@ -108,6 +121,10 @@ impl Shape {
         for item in &self.url.query {
             match item {
                 QueryItem::Pieces(pieces) => query.push(fill(pieces, arguments)?),
+                QueryItem::Written(it, start) => {
+                    let values = it.pairs(arguments.get(&it.argument).unwrap_or(&Value::Null))?;
+                    query.extend(values.into_iter().map(|(_, value)| format!("{start}{value}")));
+                }
                 QueryItem::Optional(it) => {
                     query.extend(self.pairs(it, arguments.get(&it.argument))?);
                 }
@@ -120,11 +137,13 @@ impl Shape {
 
     fn pairs(&self, parameter: &Parameter, value: Option<&Value>) -> Result<Vec<String>, String> {
         let Some(value) = value.filter(|it| !it.is_null()) else { return Ok(Vec::new()) };
+        // An object's keys stand beside those that the schema, policy and `bind` go by.
+        let fields = self.body.iter().flat_map(|it| &it.fields).map(|it| &it.name);
+        let flat = self.declared.iter().filter(|it| it.contains('['));
+        let others = self.url.keys().chain(fields.chain(&self.bound).chain(flat).cloned());
+        let others: Vec<_> = others.filter(|name| !is_under(&parameter.name, name)).collect();
         let write = |(key, value): (String, String)| {
-            // An exploded object's keys stand beside those that the schema, policy and `bind` go by.
-            let fields = self.body.iter().flat_map(|it| &it.fields).map(|it| it.name.clone());
-            let mut others = self.url.keys().chain(fields).chain(self.bound.iter().cloned());
-            if !is_under(&key, &parameter.name) && others.any(|name| is_under(&key, &name)) {
+            if key != parameter.name && others.iter().any(|name| is_under(&key, name)) {
                 return Err(format!(
                     "`{}` can't have the key `{key}`, which is set elsewhere",
                     parameter.argument
@@ -139,7 +158,9 @@ impl Shape {
     fn add_to_query(&self, url: &mut Url, rest: &Map<String, Value>) -> Result<(), String> {
         let filled = url.query_pairs().map(|(key, _)| key.into_owned());
         let keys: Vec<_> = self.url.keys().chain(filled).collect();
+        let mut room = MAX_KEY_BYTES;
         for (name, value) in rest {
+            take(&mut room, name.len() * items(value).count())?;
             let is_declared = self.declared.contains(name);
             let clashes =
                 |own: &String| are_alike(name, own) || (!is_declared && is_under(name, own));
@@ -162,6 +183,16 @@ impl Shape {
         }
     }
 
+    fn check_has_nothing_bound(&self, value: &Value) -> Result<(), String> {
+        match value {
+            Value::Array(items) => items.iter().try_for_each(|it| self.check_has_nothing_bound(it)),
+            Value::Object(fields) => fields.iter().try_for_each(|(key, it)| {
+                self.check_is_not_bound(key).and_then(|()| self.check_has_nothing_bound(it))
+            }),
+            _ => Ok(()),
+        }
+    }
+
     fn fill_body(
         &self,
         body: &Body,
@@ -171,15 +202,11 @@ impl Shape {
         let rest = match body.whole.as_ref().map(|name| arguments.get(name)) {
             None => rest,
             Some(None) => return Ok(None),
-            Some(Some(whole)) => {
-                let mut keys = items(whole).filter_map(Value::as_object).flat_map(Map::keys);
-                keys.try_for_each(|key| self.check_is_not_bound(key))?;
-                match (body.kind, whole) {
-                    (BodyKind::Json, _) => return Ok(Some(whole.to_string())),
-                    (BodyKind::Form, Value::Object(fields)) => fields.clone(),
-                    _ => return Err("a form's body must be an object".to_owned()),
-                }
-            }
+            Some(Some(whole)) => match (body.kind, whole) {
+                (BodyKind::Json, _) => return Ok(Some(whole.to_string())),
+                (BodyKind::Form, Value::Object(fields)) => fields.clone(),
+                _ => return Err("a form's body must be an object".to_owned()),
+            },
         };
         let given: Vec<_> =
             body.fields.iter().filter_map(|it| Some((it, arguments.get(&it.argument)?))).collect();
@@ -195,7 +222,7 @@ impl Shape {
         }
         for (name, value) in &rest {
             if !self.declared.contains(name) {
-                check_has_no_bracket(name)?;
+                check_has_no_bracket(name).and_then(|()| self.check_is_not_bound(name))?;
             }
             pairs.extend(self.pairs(&Parameter::new(name, name, Style::DeepObject), Some(value))?);
         }
@@ -215,7 +242,15 @@ mod tests {
 
     fn shape(url: &str, body: Option<Body>) -> Shape {
         let (url, (headers, declared, bound)) = (Template::parse(url).unwrap(), Default::default());
-        Shape { method: Method::POST, url, headers, body, declared, bound }
+        Shape {
+            method: Method::POST,
+            url,
+            headers,
+            body,
+            declared,
+            bound,
+            binds_at_any_depth: false,
+        }
     }
 
     proptest! {

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 /// All but what RFC 3986 calls unreserved.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
-/// Of all the keys that one nested argument comes to.
-const MAX_KEY_BYTES: usize = 4 << 20;
+/// Of all the keys that one argument comes to.
+pub const MAX_KEY_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, Serialize)]
 pub struct Parameter {
@@ -103,22 +103,31 @@ impl Parameter {
     /// For a query or a form: each key as it is, and each value encoded.
     pub fn pairs(&self, value: &Value) -> Result<Vec<(String, String)>, String> {
         let pair = |key: &String, value: &Value| (key.clone(), encode(&as_text(value)));
+        let mut room = MAX_KEY_BYTES;
         let between = match self.style {
             _ if items(value).next().is_none() && self.style != Style::Json => {
                 return Ok(Vec::new());
             }
             Style::Json => return Ok(vec![(self.name.clone(), encode(&value.to_string()))]),
             Style::DeepObject => {
-                let (mut pairs, mut room) = (Vec::new(), MAX_KEY_BYTES);
+                let mut pairs = Vec::new();
                 return nest(self.name.clone(), value, &mut pairs, &mut room).map(|()| pairs);
             }
             _ if self.explode => {
-                return Ok(match fields(value).filter(|_| self.style != Style::Plain) {
-                    Some(fields) => fields
-                        .flat_map(|(key, all)| items(all).map(move |it| pair(key, it)))
-                        .collect(),
-                    None => items(value).map(|it| pair(&self.name, it)).collect(),
-                });
+                let keyed: Vec<_> = match fields(value).filter(|_| self.style != Style::Plain) {
+                    Some(fields) => fields.collect(),
+                    None => vec![(&self.name, value)],
+                };
+                for (key, all) in &keyed {
+                    if **key != self.name {
+                        check_has_no_bracket(key)?;
+                    }
+                    take(&mut room, key.len() * items(all).count())?;
+                }
+                return Ok(keyed
+                    .into_iter()
+                    .flat_map(|(key, all)| items(all).map(move |it| pair(key, it)))
+                    .collect());
             }
             Style::SpaceDelimited => "%20",
             Style::PipeDelimited => "%7C",
@@ -138,15 +147,19 @@ pub fn check_has_no_bracket(key: &str) -> Result<(), String> {
     }
 }
 
+/// Each value repeats its whole key, so a long key over a long list multiplies.
+pub fn take(room: &mut usize, bytes: usize) -> Result<(), String> {
+    *room = room.checked_sub(bytes).ok_or("the arguments are too large for a form or a query")?;
+    Ok(())
+}
+
 fn nest(
     name: String,
     value: &Value,
     pairs: &mut Vec<(String, String)>,
     room: &mut usize,
 ) -> Result<(), String> {
-    // Each value repeats its whole path, so a long key over a long list multiplies.
-    *room =
-        room.checked_sub(name.len()).ok_or("the arguments are too large for a form or a query")?;
+    take(room, name.len())?;
     let mut inner = |key: &str, value| {
         check_has_no_bracket(key).and_then(|()| nest(format!("{name}[{key}]"), value, pairs, room))
     };

@@ -26,6 +26,8 @@ pub enum QueryItem {
     Pieces(Vec<Piece>),
     /// Left out where its argument is.
     Optional(Parameter),
+    /// The same, with its key as a manifest has spelt it.
+    Written(Parameter, String),
 }
 
 impl Template {
@@ -49,7 +51,10 @@ impl Template {
                     if start.find('=').is_some_and(|at| at + 1 == start.len())
                         && end.is_empty() =>
                 {
-                    QueryItem::Optional(Parameter::new(&key, &it.argument, Style::Plain))
+                    QueryItem::Written(
+                        Parameter::new(&key, &it.argument, Style::Plain),
+                        start.clone(),
+                    )
                 }
                 _ => QueryItem::Pieces(pieces),
             })
@@ -68,7 +73,7 @@ impl Template {
     pub fn parameters(&self) -> impl Iterator<Item = &Parameter> {
         let in_query = self.query.iter().flat_map(|item| match item {
             QueryItem::Pieces(pieces) => parameters(pieces).collect(),
-            QueryItem::Optional(parameter) => vec![parameter],
+            QueryItem::Optional(parameter) | QueryItem::Written(parameter, _) => vec![parameter],
         });
         parameters(&self.path).chain(in_query)
     }
@@ -76,7 +81,9 @@ impl Template {
     /// The keys that its query may have.
     pub fn keys(&self) -> impl Iterator<Item = String> {
         self.query.iter().filter_map(|item| match item {
-            QueryItem::Optional(parameter) => Some(parameter.name.clone()),
+            QueryItem::Optional(parameter) | QueryItem::Written(parameter, _) => {
+                Some(parameter.name.clone())
+            }
             QueryItem::Pieces(pieces) => {
                 let Piece::Text(start) = pieces.first()? else { return None };
                 Some(url::form_urlencoded::parse(start.as_bytes()).next()?.0.into_owned())

@@ -41,6 +41,7 @@ impl Api {
         let shape = Shape {
             declared: Schema::properties(&parameters).map(str::to_owned).collect(),
             bound: section.bind.keys().cloned().collect(),
+            binds_at_any_depth: false,
             body: body.map(Body::of_the_rest),
             method,
             url,
@@ -53,6 +54,7 @@ impl Api {
                 name: name.clone(),
                 description: section.description.clone().unwrap_or_default(),
                 version: digest_of(&(request, &parameters)),
+                place: None,
                 parameters,
                 shape,
             }],

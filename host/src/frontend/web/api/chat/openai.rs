@@ -1,5 +1,6 @@
 //! `OpenAI`'s chat completions, with the agent as the model.
 
+use crate::input::Object;
 use std::sync::Arc;
 
 use axum::Json;
@@ -29,9 +30,9 @@ struct Chat {
     messages: Vec<Value>,
     model: Option<String>,
     user: Option<String>,
-    metadata: Option<Metadata>,
+    metadata: Option<Object<Metadata>>,
     stream: Option<bool>,
-    stream_options: Option<StreamOptions>,
+    stream_options: Option<Object<StreamOptions>>,
     n: Option<u32>,
     context: Option<Context>,
     credentials: Option<Secrets>,
@@ -80,8 +81,10 @@ pub async fn complete(
         }
         // Some clients put their own instructions last.
         messages.retain(|it| it["role"] != "system" && it["role"] != "developer");
-        let (goal, Metadata { tenant, thread }) =
-            (goal_of(messages.pop().as_ref(), "content")?, metadata.unwrap_or_default());
+        let (goal, Metadata { tenant, thread }) = (
+            goal_of(messages.pop().as_ref(), "content")?,
+            metadata.map(|it| it.0).unwrap_or_default(),
+        );
         let whose = Whose { tenant, user, thread, context, credentials, ..Whose::default() };
         let options = with_idempotency_key(whose.into_options(&headers, caller.scope()), &headers);
         let (options, model) =
@@ -93,7 +96,7 @@ pub async fn complete(
         let following = start(&api, &caller, options).await?;
         let chunks = Chunks {
             head: head(&following.run_id, "chat.completion.chunk", &model),
-            with_usage: stream_options.is_some_and(|it| it.include_usage == Some(true)),
+            with_usage: stream_options.is_some_and(|it| it.0.include_usage == Some(true)),
             typing: Typing::default(),
             has_text: false,
         };

@@ -1,6 +1,6 @@
 //! A turn as the AI SDK's messages, and the names that its stream shares with them.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{metadata, notice, text_of};
 use crate::{Said, StopReason, ToolStatus, Turn, WaitKind};
@@ -20,6 +20,12 @@ pub fn tool_call_id(run_id: &str, call_id: &str) -> String {
 
 pub fn output(content: String) -> Value {
     serde_json::from_str(&content).unwrap_or(content.into())
+}
+
+pub fn edit(call: &mut Value, edits: Map<String, Value>) {
+    if let Some(input) = call["input"].as_object_mut() {
+        input.extend(edits);
+    }
 }
 
 /// A held call speaks for itself.
@@ -89,7 +95,8 @@ fn add(parts: &mut Vec<Value>, run_id: &str, said: Said) {
         Said::Held { .. } => {
             (part["state"], part["approval"]) = ("approval-requested".into(), json!({ "id": id }));
         }
-        Said::Decided { approved, .. } => {
+        Said::Decided { approved, edits, .. } => {
+            edit(part, edits);
             part["state"] = if approved { "approval-responded" } else { "output-denied" }.into();
             part["approval"] = json!({ "id": id, "approved": approved });
         }

@@ -13,12 +13,15 @@ use crate::frontend::bad_input;
 use crate::frontend::web::api::Api;
 use crate::frontend::web::api::request::{Answer, Segments, Whose, segments};
 use crate::frontend::web::api::tokens::Anyone;
+use crate::frontend::web::driver::bytes_of;
 use crate::frontend::web::{Refusal, filter};
-use crate::{Run, RunOptions, input};
+use crate::{Host, Run, RunOptions, Turn, input};
 
 const PAGING: &[&str] = &["before", "limit"];
 const DEFAULT_LIMIT: usize = 50;
 const MAX_LIMIT: usize = 200;
+const MAX_PAGE_BYTES: usize = 4 << 20;
+const TURNS_READ_AT_ONCE: usize = 10;
 
 #[derive(Default)]
 pub(super) struct Query {
@@ -60,21 +63,36 @@ impl Query {
         Ok(read)
     }
 
-    pub fn whose(&self, caller: &Anyone, thread: Option<String>) -> RunOptions {
+    /// An approver sees what waits, and not all that a user has said.
+    pub fn whose(&self, caller: &Anyone, thread: Option<String>) -> Answer<RunOptions> {
+        caller.check_may_act()?;
         let whose = Whose {
             tenant: self.tenant.clone(),
             user: self.user.clone(),
             thread,
             ..Whose::default()
         };
-        whose.into_options(&HeaderMap::new(), caller.scope())
+        Ok(whose.into_options(&HeaderMap::new(), caller.scope()))
     }
 
-    /// `found` was read with room for one more than a page. Returns the last of the page, if another follows.
-    fn cut<'a, T>(&self, found: &'a mut Vec<T>) -> Option<&'a T> {
-        let has_more = found.len() > self.limit;
-        found.truncate(self.limit);
-        found.last().filter(|_| has_more)
+    /// The latest turns that fit a page, and whether there are more.
+    async fn turns(&self, host: &Host, whose: &RunOptions) -> Answer<(Vec<Turn>, bool)> {
+        let (mut page, mut bytes) = (Vec::<Turn>::new(), 0);
+        loop {
+            let before = page.last().map(|it| &it.run_id).or(self.before.as_ref());
+            let more = host.turns(whose, before.map(String::as_str), TURNS_READ_AT_ONCE).await?;
+            let is_the_end = more.len() < TURNS_READ_AT_ONCE;
+            for turn in more {
+                if page.len() == self.limit || bytes > MAX_PAGE_BYTES {
+                    return Ok((page, true));
+                }
+                bytes += turn.said.iter().map(|it| bytes_of(&it.1)).sum::<usize>();
+                page.push(turn);
+            }
+            if is_the_end {
+                return Ok((page, false));
+            }
+        }
     }
 }
 
@@ -85,10 +103,11 @@ pub async fn list(
 ) -> Response {
     let answering = async {
         let query = Query::read(query.as_deref(), PAGING)?;
-        let whose = query.whose(&caller, None);
+        let whose = query.whose(&caller, None)?;
         let mut threads =
             api.host.threads(&whose, query.before.as_deref(), query.limit + 1).await?;
-        let next = query.cut(&mut threads).map(|it| it.last_run.clone());
+        let has_more = threads.drain(query.limit.min(threads.len())..).next().is_some();
+        let next = threads.last().filter(|_| has_more).map(|it| &it.last_run);
         Ok(Json(json!({ "threads": threads, "next": next })).into_response())
     };
     caller.answer(answering.await)
@@ -102,14 +121,14 @@ pub async fn one(
 ) -> Response {
     let answering = async {
         let (id, query) = (segments(id)?, Query::read(query.as_deref(), PAGING)?);
-        let whose = query.whose(&caller, Some(id.clone()));
-        let mut turns = api.host.turns(&whose, query.before.as_deref(), query.limit + 1).await?;
+        let whose = query.whose(&caller, Some(id.clone()))?;
+        let (turns, has_more) = query.turns(&api.host, &whose).await?;
         let is_another =
             caller.scope().and_then(|it| it.thread.as_ref()).is_some_and(|own| *own != id);
         if is_another || (turns.is_empty() && query.before.is_none()) {
             return Err(Refusal::new(StatusCode::NOT_FOUND, "this user has no such thread"));
         }
-        let next = query.cut(&mut turns).map(|it| it.run_id.clone());
+        let next = turns.last().filter(|_| has_more).map(|it| it.run_id.clone());
         let messages: Vec<_> = turns.into_iter().rev().flat_map(parts::messages).collect();
         Ok(Json(json!({ "id": id, "messages": messages, "next": next })).into_response())
     };

@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::parts::{NO_RESULT, has_ended, last_words, message_id, output, tool_call_id};
+use super::parts::{NO_RESULT, edit, has_ended, last_words, message_id, output, tool_call_id};
 use super::threads::Query;
 use super::typing::{Piece, Typing};
 use super::{Protocol, follow, goal_of, metadata, respond, start};
@@ -63,7 +63,7 @@ pub async fn pick_up(
     RawQuery(query): RawQuery,
 ) -> Response {
     let answering = async {
-        let whose = Query::read(query.as_deref(), &[])?.whose(&caller, Some(segments(id)?));
+        let whose = Query::read(query.as_deref(), &[])?.whose(&caller, Some(segments(id)?))?;
         let last = api.host.turns(&whose, None, 1).await?.pop();
         Ok(match last.filter(|it| !has_ended(it.stop_reason)) {
             Some(turn) => stream(follow(&api, &caller, turn.run_id, None), &caller),
@@ -144,7 +144,10 @@ impl Chunks {
                     json!({ "type": "tool-approval-request", "approvalId": id, "toolCallId": id }),
                 );
             }
-            Said::Decided { approved: true, .. } => return self.out.push(self.open[index].clone()),
+            Said::Decided { approved: true, edits, .. } => {
+                edit(&mut self.open[index], edits);
+                return self.out.push(self.open[index].clone());
+            }
             Said::Result { status: ToolStatus::Ok, content, .. } => {
                 json!({ "type": "tool-output-available", "toolCallId": id, "output": output(content), "providerExecuted": true })
             }

@@ -12,6 +12,8 @@ const MAX_SCHEMA_KIB: usize = 256;
 
 pub struct Arguments<'a> {
     pub bound: &'a [String],
+    /// Each name that was taken, with the one that its second use got.
+    pub renamed: Vec<(String, String)>,
     all: Vec<Argument<'a>>,
 }
 
@@ -25,7 +27,7 @@ struct Argument<'a> {
 
 impl<'a> Arguments<'a> {
     pub fn new(bound: &'a [String]) -> Self {
-        Self { bound, all: Vec::new() }
+        Self { bound, renamed: Vec::new(), all: Vec::new() }
     }
 
     /// Returns the name that the agent knows it by. `about` may have its description.
@@ -39,11 +41,13 @@ impl<'a> Arguments<'a> {
         let is_taken = |name: &str| self.all.iter().any(|it| are_alike(&it.name, name));
         // Under another name, the model could set what the host is meant to.
         let bound = self.bound.iter().find(|it| are_alike(it, name));
-        let mut name = bound.map_or(name, String::as_str).to_owned();
+        let first = bound.map_or(name, String::as_str);
+        let mut name = first.to_owned();
         while bound.is_none() && is_taken(&name) {
             name = format!("{place}_{name}");
         }
         if !is_taken(&name) {
+            self.renamed.extend((name != first).then(|| (first.to_owned(), name.clone())));
             let description = about["description"].as_str();
             self.all.push(Argument { name: name.clone(), schemas, description, is_required });
         }

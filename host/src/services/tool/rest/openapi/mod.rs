@@ -44,6 +44,7 @@ impl Listed<'_> {
 }
 
 struct Reader<'a> {
+    manifest: &'a Manifest,
     document: &'a Document,
     section: &'a ToolSection,
     request: &'a RestRequest,
@@ -78,7 +79,7 @@ impl Api {
             ));
         };
         let bound = section.bind.keys().cloned().collect();
-        let reader = Reader { document: &document, section, request, base, bound };
+        let reader = Reader { manifest, document: &document, section, request, base, bound };
         let mut api = Self {
             label: file.display().to_string(),
             origin,
@@ -152,6 +153,25 @@ impl Reader<'_> {
         Ok(())
     }
 
+    /// A limit on `amount` would be none if the API took `body_amount` in its place.
+    fn check_rules_cover(&self, tool: &str, renamed: &[(String, String)]) -> Result<(), String> {
+        let (rule, flow) = (self.manifest.policy.tools.get(tool), self.manifest.flow.get(tool));
+        let rules = serde_json::json!([
+            rule.map(|it| it.get_ref().to_table()),
+            flow.map(|it| it.get_ref().targets())
+        ])
+        .to_string();
+        let names = |name: &str| {
+            rules.contains(&format!("\"{name}\"")) || rules.contains(&format!("\"{name}."))
+        };
+        match renamed.iter().find(|(first, second)| names(first) && !names(second)) {
+            Some((first, second)) => Err(format!(
+                "it has `{first}` twice, and its rules don't cover the second, `{second}`"
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn operation(&self, listed: &Listed) -> Result<Operation, String> {
         let (id, about) = (listed.id().ok_or("it has no `operationId`")?, listed.about);
         let own_server =
@@ -174,6 +194,7 @@ impl Reader<'_> {
             body: None,
             declared: Vec::new(),
             bound: self.bound.clone(),
+            binds_at_any_depth: true,
         };
         let mut arguments = Arguments::new(&self.bound);
         shape.add_parameters(
@@ -186,6 +207,11 @@ impl Reader<'_> {
             shape.body =
                 body::read(self.document, &about["requestBody"], preferred, &mut arguments)?;
         }
+        let name = ToolSpec::valid_name(&format!(
+            "{}{id}",
+            self.section.prefix.as_deref().unwrap_or_default()
+        ));
+        self.check_rules_cover(&name, &arguments.renamed)?;
         let parameters = arguments.into_schema(self.document)?;
         shape.declared = Schema::properties(&parameters).map(str::to_owned).collect();
 
@@ -195,9 +221,12 @@ impl Reader<'_> {
             .collect();
         words.dedup();
         Ok(Operation {
-            name: ToolSpec::valid_name(&format!(
-                "{}{id}",
-                self.section.prefix.as_deref().unwrap_or_default()
+            name,
+            // A `request.url` is the manifest's own word, and may differ from one place to the next.
+            place: Some(format!(
+                "{} {}/{path}",
+                shape.method,
+                if self.request.url.is_some() { "" } else { base }
             )),
             description: words.join("\n").chars().take(MAX_DESCRIPTION_CHARS).collect(),
             version: digest_of(&(self.request, &shape, &parameters)),

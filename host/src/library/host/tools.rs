@@ -1,0 +1,96 @@
+//! The project's tools, which are loaded once, and the servers among them that were down then.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use super::{Host, HostBuilder, Parts};
+use crate::base::error::Result;
+use crate::base::net::Keys;
+use crate::run::{Policy, Tools};
+use crate::services::capability::Protected;
+use crate::services::tool::{Loader, Servers, Toolbox};
+use crate::storage::journal::Progress;
+
+impl Host {
+    /// It knows of no lock.
+    pub(super) async fn unlocked_loader(&self) -> Result<Loader<'_>> {
+        let Parts {
+            manifest, credentials, scrubber, network, store_location, cache_folder, ..
+        } = &*self.0;
+        // A store that was moved to Postgres may have left its folder behind, with the same key.
+        let store = store_location.folder().unwrap_or(HostBuilder::DEFAULT_STORE.as_ref());
+        let protected = Protected { store, cache: cache_folder.as_deref() };
+        let (sandbox, keys, observer) =
+            (self.sandbox().await?, Keys::new(credentials, scrubber, network), self.observer());
+        Ok(Loader {
+            manifest,
+            sandbox,
+            credentials,
+            scrubber,
+            network,
+            keys,
+            observer,
+            protected,
+            lock: None,
+        })
+    }
+
+    pub(super) async fn loader(&self) -> Result<Loader<'_>> {
+        Ok(Loader { lock: self.current_lock().await?, ..self.unlocked_loader().await? })
+    }
+
+    pub(crate) async fn tools(&self) -> Result<Arc<Tools>> {
+        let servers = if self.0.servers_may_be_down { Servers::MayBeDown } else { Servers::Needed };
+        let load = || Box::pin(async move { self.load_tools(servers).await.map(RwLock::new) });
+        Ok(self.0.tools.get_or_try_init(load).await?.read().clone())
+    }
+
+    /// It starts no MCP server, and needs none of their keys.
+    pub(super) async fn tools_without_servers(&self) -> Result<Arc<Tools>> {
+        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
+            return self.tools().await;
+        }
+        let load = || Box::pin(self.load_tools(Servers::LeftOut));
+        self.0.tools_without_servers.get_or_try_init(load).await.cloned()
+    }
+
+    async fn load_tools(&self, servers: Servers) -> Result<Arc<Tools>> {
+        let toolbox = Toolbox::load(&self.loader().await?, &self.0.native_tools, servers).await;
+        let toolbox = toolbox.map_err(|it| it.map_message(|text| self.scrub(text)))?;
+        let policy = if servers == Servers::LeftOut { Policy::of_any_tools } else { Policy::new };
+        let policy = policy(self.manifest(), &toolbox)?;
+        Ok(Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy))))
+    }
+
+    /// Tries once more to start each server that was [down](HostBuilder::servers_may_be_down). Returns how many still
+    /// are. A [`Gateway`](crate::Gateway) has the tools that there were when it was made.
+    pub async fn retry_servers(&self) -> usize {
+        let mut down = 0;
+        for host in self.others().iter().chain([self]) {
+            let _alone = host.0.retrying.lock().await;
+            let Some(current) = host.0.tools.get() else { continue };
+            let numbers = current.read().toolbox.down.clone();
+            for number in numbers {
+                if let Err(error) = Box::pin(host.retry_server(current, number)).await {
+                    host.observer()(Progress::Warning(
+                        &host.scrub(&format!("a server's tools are still left out: {error}")),
+                    ));
+                }
+            }
+            down += current.read().toolbox.down.len();
+        }
+        down
+    }
+
+    async fn retry_server(&self, current: &RwLock<Arc<Tools>>, number: usize) -> Result<()> {
+        let so_far = current.read().toolbox.clone();
+        if let Some(toolbox) = so_far.retry(&self.loader().await?, number).await? {
+            let policy = Arc::new(Policy::new(self.manifest(), &toolbox)?);
+            let mut with_memory = self.0.tools_with_memory.lock().await;
+            *current.write() = Arc::new(Tools::new(Arc::new(toolbox), policy));
+            with_memory.clear();
+        }
+        Ok(())
+    }
+}
