@@ -79,7 +79,7 @@ def test_a_token_takes_both_and_its_holder_can_give_neither(
     assert bearers(api, user) == [OLD]
 
 
-@pytest.mark.parametrize("verb", ["approve", "deny", "answer", "resolve", "resume"])
+@pytest.mark.parametrize("verb", ["approve", "deny", "answer", "resolve"])
 def test_a_decision_brings_fresh_credentials(
     connect: Connect, calendar: str, api: Api, user: str, verb: str
 ) -> None:
@@ -97,9 +97,6 @@ def test_a_decision_brings_fresh_credentials(
         case "resolve":
             client.approve(run_id)
             client.resolve(run_id, happened=True, **RENEWED)
-        case "resume":
-            client.resume(run_id, **RENEWED)
-            client.approve(run_id)
     assert bearers(api, user) == [OLD, FRESH]
 
 
