@@ -8,7 +8,7 @@ import postgres
 import pytest
 from harness import WORK, Project
 
-pytest.register_assert_rewrite("mcp_calls", "mcp_tools", "replicas")
+pytest.register_assert_rewrite("children", "mcp_calls", "mcp_tools", "replicas")
 
 
 def pytest_configure(config: pytest.Config) -> None:
