@@ -1,5 +1,6 @@
 //! The components that a manifest names: files, and artifacts in OCI registries.
 
+use oci_client::errors::OciDistributionError;
 use std::net::IpAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -87,9 +88,14 @@ impl Components<'_> {
         let read = |name: &str| files::read_bytes(&file(name)?, MAX_COMPONENT_MIB).ok();
         let last_pulled = || String::from_utf8(read(reference).filter(|_| !is_afresh)?).ok();
         if let Some(digest) = locked.or_else(last_pulled)
-            && let Some(bytes) = read(&digest).filter(|it| sha256(it) == digest)
+            && let Some(bytes) = read(&digest)
         {
-            return Ok(bytes);
+            if sha256(&bytes) == digest {
+                return Ok(bytes);
+            }
+            let warning =
+                format!("the cached copy of {reference} has been altered, so it is pulled again");
+            (self.observer)(Progress::Warning(&warning));
         }
         (self.observer)(Progress::Waiting(&format!("pulling {reference}")));
         let bytes = pull(reference).await?;
@@ -119,7 +125,18 @@ async fn pull(reference: &str) -> Result<Vec<u8>, String> {
     let logging_in = tokio::task::spawn_blocking(move || stored_login(&registry));
     let (client, login) = (client.map_err(in_words)?, logging_in.await.map_err(in_words)??);
     // The client holds a manifest to the digest in the reference.
-    let (manifest, _) = client.pull_image_manifest(&image, &login).await.map_err(in_words)?;
+    let (manifest, _) = client.pull_image_manifest(&image, &login).await.map_err(|cause| {
+        let advice = match (&cause, &login) {
+            (OciDistributionError::UnauthorizedError { .. }, RegistryAuth::Anonymous) => {
+                ". Docker has no login for this registry. Run `docker login`"
+            }
+            (OciDistributionError::UnauthorizedError { .. }, _) => {
+                ". The registry did not take Docker's login. Run `docker login` again"
+            }
+            _ => "",
+        };
+        in_words(cause) + advice
+    })?;
     let layer = match &manifest.layers[..] {
         [layer] if LAYER_TYPES.contains(&layer.media_type.as_str()) => layer,
         _ => {

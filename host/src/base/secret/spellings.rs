@@ -18,7 +18,9 @@ use regex_automata::util::{start, syntax};
 use regex_automata::{Anchored, Input, MatchKind};
 
 pub(super) const START_BYTES: usize = 12;
-/// Of one character. That is four rounds of JSON.
+/// Those of four rounds of JSON. With no bound, a long row of them would be searched again from each.
+const BACKSLASHES: &str = r"\\{1,16}";
+/// Of one character.
 const LONGEST_ESCAPE: usize = 42;
 const LINE_BREAKS: [&[u8]; 4] = [b"\n", b"\r\n", br"\n", br"\r\n"];
 
@@ -35,6 +37,11 @@ pub(super) struct SecretSet {
 struct Form {
     text: String,
     is_base64: bool,
+}
+
+struct Miss {
+    /// Whether more text could still make it a match.
+    may_be_cut: bool,
 }
 
 impl SecretSet {
@@ -83,7 +90,7 @@ impl SecretSet {
         let is_cut_off = |start: &usize| {
             self.forms
                 .iter()
-                .any(|it| it.follow(bytes, *start).is_err_and(|at| may_be_cut_at(&bytes[at..])))
+                .any(|it| matches!(it.follow(bytes, *start), Err(Miss { may_be_cut: true })))
         };
         let begun =
             std::iter::successors(self.next_start(bytes, 0), |at| self.next_start(bytes, at + 1))
@@ -119,12 +126,13 @@ impl Form {
         each.join(if self.is_base64 { r"(?:\r?\n|(?:\\r)?\\n)?" } else { "" })
     }
 
-    /// Where it ends if it starts here, or else how far it gets. A character may start its own escape, so several
+    /// Where it ends if it starts here. A character may start its own escape, so several
     /// places are followed at once.
-    fn follow(&self, bytes: &[u8], start: usize) -> Result<usize, usize> {
-        let (mut places, mut next) = (vec![start], Vec::new());
+    fn follow(&self, bytes: &[u8], start: usize) -> Result<usize, Miss> {
+        let (mut places, mut next, mut may_be_cut) = (vec![start], Vec::new(), false);
         for (index, character) in self.text.char_indices() {
             for &place in &places {
+                may_be_cut |= may_be_cut_at(&bytes[place..]);
                 let breaks = LINE_BREAKS
                     .iter()
                     .filter(|it| self.is_base64 && index > 0 && bytes[place..].starts_with(it));
@@ -135,7 +143,7 @@ impl Form {
             next.sort_unstable();
             next.dedup();
             if next.is_empty() {
-                return Err(places[places.len() - 1]);
+                return Err(Miss { may_be_cut });
             }
             places.clear();
             std::mem::swap(&mut places, &mut next);
@@ -154,10 +162,15 @@ impl Form {
             _ => return is_itself.then(|| character.len_utf8()).into_iter().for_each(found),
         };
         let mut known = ESCAPES.lock();
-        let whole = known
+        let spelling = known
             .entry((character, self.is_base64))
-            .or_insert_with(|| compile(&format!("^(?:{})$", self.pattern_of(character))));
-        (1..=longest).filter(|length| whole.is_match(&bytes[..*length])).for_each(&mut found);
+            .or_insert_with(|| compile(&format!("^(?:{})", self.pattern_of(character))));
+        // The longest reading comes first. Only a character that starts its own escape has more.
+        let mut room = longest;
+        while let Some(length) = spelling.find(&bytes[..room]).map(|it| it.end()) {
+            found(length);
+            room = if is_itself { length - 1 } else { 0 };
+        }
     }
 }
 
@@ -222,15 +235,18 @@ fn escapable(character: char) -> String {
         let _ = write!(url, "%(?:25)?{byte:02x}");
     }
     for unit in character.encode_utf16(&mut [0; 2]) {
-        let _ = write!(json, r"\\+u{unit:04x}");
+        let _ = write!(json, r"{BACKSLASHES}u{unit:04x}");
     }
+    let in_json = match character {
+        '"' | '/' => format!("|{BACKSLASHES}{character}"),
+        '\n' | '\r' | '\t' => {
+            format!("|{BACKSLASHES}{}", &character.escape_default().to_string()[1..])
+        }
+        _ => String::new(),
+    };
     let short = match character {
-        '"' => r#"|\\+"|&quot;"#,
+        '"' => "|&quot;",
         '\\' => r"|\\{2,4}",
-        '/' => r"|\\+/",
-        '\n' => r"|\\+n",
-        '\r' => r"|\\+r",
-        '\t' => r"|\\+t",
         ' ' => r"|\+",
         '&' => "|&amp;",
         '<' => "|&lt;",
@@ -241,8 +257,8 @@ fn escapable(character: char) -> String {
     let html = if character.is_ascii_alphanumeric() {
         String::new()
     } else {
-        format!("|&#0*{code};|&#x0*{code:x};")
+        format!("|&#0{{0,8}}{code};|&#x0{{0,8}}{code:x};")
     };
     // Escapes first: where the character starts its own escape, the longer reading must win.
-    format!("(?:(?i:{url}|{json}{html}){short}|{itself})")
+    format!("(?:(?i:{url}|{json}{html}){in_json}{short}|{itself})")
 }

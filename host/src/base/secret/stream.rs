@@ -53,6 +53,22 @@ mod tests {
     }
 
     #[test]
+    fn a_piece_may_end_inside_the_escape_of_a_character_that_starts_its_own() {
+        for (secret, text) in [
+            ("abcdefghijklmnop&qrstuvwxyz", "abcdefghijklmnop&amp;qrstuvwxyz"),
+            ("abcdefghijklmnop%qrstuvwxyz", "abcdefghijklmnop%25qrstuvwxyz"),
+            (r"abcdefghijklmnop\qrstuvwxyz", r"abcdefghijklmnop\u005cqrstuvwxyz"),
+        ] {
+            let scrubber = Scrubber::new([secret]).unwrap();
+            for (first, second) in (0..text.len()).map(|at| text.split_at(at)) {
+                let mut stream = StreamScrubber::new(&scrubber);
+                let given = stream.push(first) + &stream.push(second) + &stream.finish();
+                assert_eq!(given, "[redacted]", "{first}");
+            }
+        }
+    }
+
+    #[test]
     fn ordinary_text_is_not_held_back() {
         let scrubber = Scrubber::new(["hunter2-hunter2"]).unwrap();
         assert_eq!(StreamScrubber::new(&scrubber).push("It is here: hunter2-h"), "It is here: ");

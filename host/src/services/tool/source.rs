@@ -28,6 +28,8 @@ pub struct Source {
     pub uses_model: bool,
     /// The method and the path of each tool that is a file's operation.
     pub operations: HashMap<String, String>,
+    /// The locked tools that it has changed or dropped. The manifest may still name them.
+    pub withheld: Vec<String>,
 }
 
 impl Source {
@@ -50,6 +52,7 @@ impl Source {
             reaches_outside: true,
             uses_model: false,
             operations: HashMap::new(),
+            withheld: Vec::new(),
         }
     }
 
@@ -70,7 +73,9 @@ impl Source {
             ));
         }
         if let Some(Either::Table(by_tool)) = &section.side_effect
-            && let Some(name) = by_tool.keys().find(|name| names().all(|known| known != *name))
+            && let Some(name) = by_tool
+                .keys()
+                .find(|name| !self.withheld.contains(name) && names().all(|known| known != *name))
         {
             let fix = names::suggest(name, names());
             return Err(format!(
@@ -90,11 +95,11 @@ impl Source {
         let arguments =
             || self.specs.iter().flat_map(|(spec, _)| Schema::properties(&spec.parameters));
         match section.bind.keys().find(|name| arguments().all(|known| known != *name)) {
-            Some(name) => Err(format!(
+            Some(name) if self.withheld.is_empty() => Err(format!(
                 "`bind` names `{name}`, which is not an argument of any of its tools. {}",
                 names::suggest(name, arguments())
             )),
-            None => Ok(()),
+            _ => Ok(()),
         }
     }
 

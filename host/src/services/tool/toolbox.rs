@@ -156,6 +156,8 @@ impl Toolbox {
         loader: Option<&Loader>,
     ) -> Result<(), String> {
         self.uses_model |= source.uses_model;
+        self.withheld
+            .extend(source.withheld.iter().map(|it| (it.clone(), differs_from_the_lock(it))));
         for mut tool in source.into_tools(section)? {
             if let Some(why) = loader.and_then(|it| it.objection(&tool, section)) {
                 self.withheld.insert(tool.spec.name, why);

@@ -116,7 +116,11 @@ impl Connection {
             }
         };
         let cause = match opened {
-            Ok(Ok(session)) => return Ok(Self { session, process, dies_of_discovery }),
+            Ok(Ok(session)) => {
+                // Or the server would say for how long its tools are not held to the lock.
+                session.peer().set_response_cache_config(rmcp::ClientCacheConfig::disabled()).await;
+                return Ok(Self { session, process, dies_of_discovery });
+            }
             Ok(Err(cause)) => format!("did not complete the handshake: {}", in_words(cause)),
             Err(_) => too_slow("answer", timeout),
         };

@@ -144,9 +144,12 @@ impl Loader<'_> {
             Err(cause) => return Ok(Err(failed(cause))),
         };
 
+        let withheld = self.withhold(section, &mut listed);
         if let Some(only) = &section.only {
+            let mut needed =
+                only.iter().filter(|it| !withheld.contains(&listing::name_in(section, it)));
             let offered = || listed.iter().map(|tool| &*tool.name);
-            if let Some(name) = only.iter().find(|name| offered().all(|known| known != *name)) {
+            if let Some(name) = needed.find(|name| offered().all(|known| known != *name)) {
                 return Err(failed(format!(
                     "has no tool `{name}`. {}",
                     names::suggest(name, offered())
@@ -158,7 +161,7 @@ impl Loader<'_> {
         listed.sort_by_key(|tool| ToolSpec::valid_name(&tool.name) != tool.name);
         let (mut specs, mut names) = (Vec::new(), HashMap::new());
         for tool in listed {
-            let described = listing::describe(&tool, section.prefix.as_deref().unwrap_or_default());
+            let described = listing::describe(&tool, section);
             let described = described.and_then(|spec| match names.get(&spec.name) {
                 Some(first) => Err(format!("`{first}` has the name `{}` already", spec.name)),
                 None => Ok(spec),
@@ -195,6 +198,11 @@ impl Loader<'_> {
             names,
         });
         let writes_because = Some("it is an MCP server's".to_owned());
-        Ok(Ok(Source { reach, writes_because, ..Source::new(label, Kind::Mcp, specs, runner) }))
+        Ok(Ok(Source {
+            reach,
+            writes_because,
+            withheld,
+            ..Source::new(label, Kind::Mcp, specs, runner)
+        }))
     }
 }

@@ -151,6 +151,11 @@ impl Transport<RoleClient> for Stdio {
     }
 
     async fn receive(&mut self) -> Option<ServerJsonRpcMessage> {
+        /// Of messages that wait to be written. A server could otherwise ask without end, and read no reply.
+        const MAX_UNSENT: usize = 4096;
+        if Arc::strong_count(&self.input) > MAX_UNSENT {
+            return None;
+        }
         while self.ready.is_empty() {
             match self.lines.next().await {
                 Some(Ok(line)) => {

@@ -7,8 +7,12 @@ use seccompiler::{
     SeccompFilter, SeccompRule,
 };
 
-/// A child would inherit the session's keyring. With `io_uring` it could open a socket unseen.
-const REFUSED: [libc::c_long; 7] = [
+/// A child would inherit the session's keyring. With `io_uring` it could open a socket unseen. By taking
+/// over the sandbox's first process, it could outlive the host.
+const REFUSED: [libc::c_long; 10] = [
+    libc::SYS_ptrace,
+    libc::SYS_process_vm_writev,
+    libc::SYS_pidfd_getfd,
     libc::SYS_keyctl,
     libc::SYS_add_key,
     libc::SYS_request_key,

@@ -106,8 +106,10 @@ impl Fence {
             (program, &command[1..])
         };
         for word in arguments {
-            fence.view.show_named(&folder.join(word));
-            word.split_once('=').inspect(|(_, value)| fence.view.show_named(&folder.join(value)));
+            for name in [&**word].into_iter().chain(word.split_once('=').map(|it| it.1)) {
+                fence.view.show_named(&folder.join(name));
+                warn_of_keys_in(loader, &folder.join(name));
+            }
         }
         // So that a machine which can't do it is not taken for a server that is down.
         fence.command = ["/bin/sh", "-c", ":"].map(Into::into).into();
@@ -141,5 +143,16 @@ impl Fence {
 
     pub fn has_a_proxy(&self) -> bool {
         self.ways.as_ref().is_some_and(|it| it.has_http())
+    }
+}
+
+/// Such as a `.env` that the command names.
+fn warn_of_keys_in(loader: &Loader<'_>, file: &Path) {
+    let bytes = file.is_file().then(|| crate::base::files::read_bytes(file, 1).ok()).flatten();
+    if bytes.is_some_and(|it| loader.scrubber.bytes(&it) != it) {
+        loader.warn(&format!(
+            "{} holds one of the host's keys, and the sandboxed server whose command names it can read it",
+            file.display()
+        ));
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::view::View;
@@ -19,7 +20,8 @@ impl View {
         let mut next = vec![program.to_owned()];
         for _ in 0..MAX_DEPTH {
             for program in std::mem::take(&mut next) {
-                if self.is_out_of_reach(&program) {
+                // The child's own files name the next, and must not be able to name a key.
+                if is_a_program(&program) && self.is_out_of_reach(&program) {
                     self.show(&program);
                     // Each link on the way is the program under another name.
                     let names = walk(&program).1.into_iter().filter(|it| it.is_file());
@@ -55,8 +57,11 @@ impl View {
         if folder.ends_with("shims") {
             self.show(root);
         } else if folder.ends_with("bin") {
-            for name in BESIDE_BIN {
-                self.show(&root.join(name));
+            let real_root = walk(root).0;
+            for part in BESIDE_BIN.map(|name| root.join(name)) {
+                if walk(&part).0.starts_with(&real_root) {
+                    self.show(&part);
+                }
             }
         }
         let settings = head(&root.join("pyvenv.cfg")).filter(|_| folder.ends_with("bin"))?;
@@ -65,6 +70,10 @@ impl View {
             .into_iter()
             .find(|it| it.is_symlink() || !it.starts_with(root))
     }
+}
+
+fn is_a_program(file: &Path) -> bool {
+    file.metadata().is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o111 != 0)
 }
 
 fn head(file: &Path) -> Option<String> {
@@ -82,7 +91,7 @@ fn interpreter(script: &Path, search: Option<&OsStr>) -> Option<PathBuf> {
     let mut words = head.lines().next()?.strip_prefix("#!")?.split_whitespace();
     let name = match words.next()? {
         env if env.ends_with("/env") => {
-            words.find(|it| !it.starts_with('-') && !it.contains('='))?
+            words.find(|it| *it != "-S" && !it.contains('=')).filter(|it| !it.contains('/'))?
         }
         program => program,
     };

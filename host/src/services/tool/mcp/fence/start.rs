@@ -51,6 +51,9 @@ const APART: &[&str] = &[
     "localhost",
     "--proc",
     "/proc",
+    // Or a host that is root would let it write the kernel's settings, and any child the memory of the first process.
+    "--remount-ro",
+    "/proc",
     "--dev",
     "/dev",
     "--size",
@@ -152,9 +155,10 @@ impl Fence {
     /// Runs its command to the end. An error has the last of what that printed.
     pub(super) async fn run(&self, settings: Vec<(String, OsString)>) -> Result<(), String> {
         const LAST_LINES: usize = 12;
+        const LAST_BYTES: usize = 16 << 10;
         let running = async {
             let (mut command, mut starting) = self.command(&settings)?;
-            let child = command
+            let mut child = command
                 .stdin(Stdio::null())
                 .stdout(Stdio::null())
                 .stderr(Stdio::piped())
@@ -162,14 +166,20 @@ impl Fence {
                 .spawn()?;
             drop(command);
             let _fenced = starting.finish().await?;
-            child.wait_with_output().await
+            let (mut printed, mut stderr) = (Vec::new(), child.stderr.take());
+            while let Some(stderr) = &mut stderr
+                && tokio::io::AsyncReadExt::read_buf(stderr, &mut printed).await? > 0
+            {
+                printed.drain(..printed.len().saturating_sub(LAST_BYTES));
+            }
+            io::Result::Ok((child.wait().await?, printed))
         };
-        let output = running.await.map_err(|cause| cause.to_string())?;
-        let printed = String::from_utf8_lossy(&output.stderr);
+        let (status, printed) = running.await.map_err(|cause| cause.to_string())?;
+        let printed = String::from_utf8_lossy(&printed);
         let lines: Vec<_> = printed.lines().map(str::trim).filter(|it| !it.is_empty()).collect();
         let said = lines[lines.len().saturating_sub(LAST_LINES)..].join(" / ");
-        output.status.success().then_some(()).ok_or(if said.is_empty() {
-            output.status.to_string()
+        status.success().then_some(()).ok_or(if said.is_empty() {
+            status.to_string()
         } else {
             said
         })
