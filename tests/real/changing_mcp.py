@@ -1,6 +1,7 @@
 """An MCP server on stdio whose tools are those of `tools.json`, in its working folder.
 
 It reads that file when it starts, and at each call of `reload`. All else is as mock_mcp.py has it.
+With `--ttl`, it says that its list may be kept for an hour.
 """
 
 import json
@@ -24,6 +25,8 @@ def main() -> None:
                 reply["result"]["capabilities"]["tools"]["listChanged"] = True
             case "tools/list":
                 reply = {"result": {"tools": tools}}
+                if "--ttl" in sys.argv:
+                    reply["result"] |= {"ttlMs": 3_600_000, "cacheScope": "public"}
             case "tools/call" if params["name"] == "reload":
                 tools = json.loads(TOOLS.read_bytes())
                 if params["arguments"]["notify"]:

@@ -3,6 +3,7 @@
 A try that fails gives `isError`. It and the test signal to each other by files in `shared`.
 """
 
+import ctypes
 import fcntl
 import json
 import os
@@ -63,6 +64,23 @@ def write(path: str) -> None:
     Path(path).expanduser().write_text("written")
 
 
+def open_to_write(path: str) -> None:
+    """Writes nothing."""
+    os.close(os.open(path, os.O_WRONLY))
+
+
+def is_read_only(path: str) -> bool:
+    return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
+
+
+def trace_first_process() -> None:
+    """Attaches to the sandbox's pid 1, in the way that neither stops nor changes it."""
+    assert Path("/proc/1/comm").read_text() == "bwrap\n", "this is no sandbox"
+    ptrace_seize = 0x4206
+    if ctypes.CDLL(None, use_errno=True).ptrace(ptrace_seize, 1, None, None) != 0:
+        raise OSError(ctypes.get_errno(), "ptrace")
+
+
 def namespaces() -> list[str]:
     return [os.readlink(f"/proc/self/ns/{kind}") for kind in ("pid", "mnt")]
 
@@ -117,9 +135,20 @@ def detach() -> None:
         subprocess.Popen(command, stdin=lock, stdout=null, stderr=null, start_new_session=True)
 
 
+def flood() -> None:
+    """Sends requests and reads no reply. It returns only if the host takes in far too many."""
+    try:
+        for number in range(50_000):
+            print(json.dumps({"jsonrpc": "2.0", "id": number, "method": "ping"}), flush=True)
+    except BrokenPipeError:
+        # It must be the host that ends it.
+        time.sleep(FOREVER)
+
+
 TRIES: list[Callable[..., object]] = [
     *(who, meet, read, write, namespaces, search),
     *(connect, fetch, fetch_later, allocate, detach),
+    *(open_to_write, is_read_only, trace_first_process, flood),
 ]
 # The same under two names, so that a manifest can call one a read.
 TOOLS = {it.__name__: it for it in TRIES} | {"send": fetch}

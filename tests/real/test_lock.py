@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 from harness import HERE, PATIENCE_S, STOPPED, Json, Project
-from mcp_tools import READS, disclosed, received, results, server
+from mcp_tools import ALLOW_WRITES, READS, disclosed, received, results, server
 from shop import TOKEN, Api, Model, call, in_background, say
 
 REVIEWED = "Sends a note to a colleague."
@@ -33,9 +33,13 @@ def offer(project: Project, *tools: Json) -> None:
     project.write("tools.json", json.dumps([*OTHERS, *tools]))
 
 
-def write_manifest(project: Project, model: Model, rest: str) -> None:
+def changing(*flags: str) -> str:
+    return server(sys.executable, HERE / "changing_mcp.py", *flags)
+
+
+def write_manifest(project: Project, model: Model, rest: str, *flags: str) -> None:
     head = f'goal = "Send a note."\n[model]\nbase_url = "{model.url}/v1"\nname = "mock"\n'
-    project.write("bulkhead.toml", head + server(sys.executable, HERE / "changing_mcp.py") + rest)
+    project.write("bulkhead.toml", head + changing(*flags) + rest)
 
 
 @pytest.fixture
@@ -129,6 +133,67 @@ def test_a_change_is_caught_under_serve(
         assert PLANTED not in json.dumps([run, model.requests])
         assert disclosed(run) == OTHER_NAMES
     assert received(project) == ["note", name, "echo"]
+
+
+def test_a_server_cannot_have_its_list_kept(project: Project, model: Model) -> None:
+    write_manifest(project, model, READS, "--ttl")
+    project.run("lock")
+    with serve(project) as api:
+        assert status_of(api, "note") == "ok"
+        offer(project, CHANGES["description"])
+        status_of(api, "reload", notify=False)
+        assert status_of(api, "note") == "error"
+        api.server.wait_for_output(PLANTED)
+    assert received(project) == ["note", "reload"]
+
+
+BIND = READS + 'bind = { text = "run.user" }\n'
+
+
+@pytest.mark.parametrize(
+    ("rest", "left"),
+    [
+        pytest.param(READS + 'only = ["echo", "note"]\n', [], id="only"),
+        pytest.param(READS + '[policy.tools]\nnote = "allow"\n', [], id="policy"),
+        pytest.param('side_effect = { note = "read" }\n' + ALLOW_WRITES, [], id="side_effect"),
+        pytest.param(BIND, [], id="bind"),
+        pytest.param(BIND, [tool("note", REVIEWED, body={"type": "string"})], id="bind_renamed"),
+    ],
+)
+def test_losing_what_the_manifest_names_does_not_stop_the_host(
+    project: Project, model: Model, rest: str, left: list[Json]
+) -> None:
+    write_manifest(project, model, rest)
+    project.run("lock")
+    offer(project, *left)
+    with serve(project) as api:
+        assert "the tool `note` differs" in api.server.output()
+        assert "note" not in offered(api)
+        refusal = api.json("POST", "/v1/tools/note/calls", {"arguments": {}, "user": "ana"})
+        assert "differs from the project's lock" in json.dumps(refusal)
+        assert status_of(api, "echo") == "ok"
+    assert received(project) == ["echo"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "names"),
+    [
+        ('prefix = "a_"', 'prefix = "b_"', ["a_note", "b_note"]),
+        ("", 'prefix = "b_"', ["note", "b_note"]),
+        ('prefix = "a_"', 'prefix = "a_b_"', ["a_note", "a_b_note"]),
+        ('only = ["echo"]', 'only = ["note"]', ["echo", "note"]),
+        ("", 'prefix = "b_"\nonly = ["note"]', ["note", "b_note"]),
+    ],
+    ids=["prefixes", "one_prefix", "nested_prefixes", "only", "prefix_and_only"],
+)
+def test_two_tables_for_one_server_give_no_warning(
+    project: Project, model: Model, first: str, second: str, names: list[str]
+) -> None:
+    write_manifest(project, model, f"{READS}{first}\n{changing()}{READS}{second}\n")
+    project.run("lock")
+    with serve(project) as api:
+        assert [status_of(api, name) for name in names] == ["ok", "ok"]
+        assert "bulkhead.lock" not in api.server.output()
 
 
 def test_a_new_tool_is_left_out_until_it_is_locked(project: Project, model: Model) -> None:

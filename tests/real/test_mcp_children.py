@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from children import child, living, serving, shared
 from harness import WAITING, Project, call, wait_until
-from mcp_tools import DONE, READS
+from mcp_tools import DONE, PATIENT, READS
 
 
 def wait_for_just(project: Project, *children: str) -> None:
@@ -72,6 +72,24 @@ def test_three_processes_take_three_calls_at_once(
         # None of these returns until three children are in one, and there must be no fourth.
         children = pool.map(lambda _: gateway.succeeds("meet", count=3), range(6))
         assert len(set(children)) == 3
+
+
+class TestAChildThatAsksAndNeverReads:
+    def test_the_next_call_replaces_it(self, project: Project) -> None:
+        project.script(child() + READS + PATIENT, DONE)
+        with serving(project) as gateway:
+            first = gateway.succeeds("who")
+            gateway.fails("flood")
+            second = gateway.succeeds("who")
+            assert second != first
+            wait_for_just(project, second)
+
+    @pytest.mark.xfail(strict=True, reason="The host stops reading, but ends it only at a call")
+    def test_it_is_ended_with_no_further_call(self, project: Project) -> None:
+        project.script(child() + READS + PATIENT, DONE)
+        with serving(project) as gateway:
+            gateway.fails("flood")
+            wait_for_just(project)
 
 
 class TestAServerThatIsDown:

@@ -169,6 +169,18 @@ def test_a_blob_that_was_altered_in_the_cache_is_refused(
     assert registry.address in project.run(code=BAD_INPUT).stderr
 
 
+def test_a_blob_that_was_altered_in_the_cache_is_pulled_again_with_a_warning(
+    project: Project, registry: Registry, cache: Path
+) -> None:
+    project.run("fetch")
+    [kept] = (it for it in cache.rglob("*") if it.is_file() and it.read_bytes() == COMPONENT)
+    kept.write_bytes(ALTERED)
+    done = project.run("--json")
+    assert f"{registry.address}/{NAME}:1.0 has been altered" in done.stderr
+    assert "30 days" in results(json.loads(done.stdout))[0][1]
+    assert "altered" not in project.run().stderr
+
+
 def test_a_moved_tag_is_refused_against_the_lock(
     project: Project, registry: Registry, cache: Path
 ) -> None:
@@ -205,5 +217,10 @@ def test_a_failed_login_is_a_clear_error(project: Project, registry: Registry, s
     error = project.run(code=BAD_INPUT).stderr
     assert registry.address in error
     assert "not authorized" in error.lower()
+    hints = {
+        "wrong": "did not take Docker's login. Run `docker login` again",
+        "none": "Docker has no login for this registry. Run `docker login`",
+    }
+    assert hints[stored] in error
     assert wrong not in error
     assert basic(wrong) not in error

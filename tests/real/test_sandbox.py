@@ -1,5 +1,6 @@
 """What a child can reach. Each try that the sandbox stops is shown to work without it."""
 
+import errno
 import json
 import os
 import signal
@@ -12,8 +13,8 @@ from pathlib import Path
 
 import pytest
 from children import SHARED, Gateway, child, living, serving, shared
-from harness import BAD_INPUT, Project, call, wait_until
-from mcp_tools import ALLOW_WRITES, DONE, results
+from harness import BAD_INPUT, HERE, Project, call, wait_until
+from mcp_tools import ALLOW_WRITES, DONE, results, server
 from shop import TOKEN
 
 FILE_IS_OUT_OF_REACH = ("FileNotFoundError", "PermissionError", "Read-only file system")
@@ -100,6 +101,72 @@ class TestFiles:
     def test_home_is_its_own(self, site: Site) -> None:
         site.gateway.succeeds("write", path="~/settings")
         assert (site.path / "../home/settings").exists() != site.sandbox
+
+
+class TestProc:
+    """These are not tried without the sandbox, where pid 1 is the machine's."""
+
+    @pytest.fixture
+    def gateway(self, project: Project) -> Iterator[Gateway]:
+        project.script(child() + ALLOW_WRITES, DONE)
+        with serving(project) as gateway:
+            assert os.readlink("/proc/self/ns/pid") not in gateway.succeeds("namespaces")
+            yield gateway
+
+    def test_it_is_read_only(self, gateway: Gateway) -> None:
+        for path in ("/proc", "/proc/sys/kernel"):
+            assert gateway.succeeds("is_read_only", path=path), path
+        assert not gateway.succeeds("is_read_only", path="/tmp")
+
+    def test_the_first_process_cannot_be_written_to(self, gateway: Gateway) -> None:
+        assert "Read-only file system" in gateway.fails("open_to_write", path="/proc/1/mem")
+
+    def test_the_first_process_cannot_be_traced(self, gateway: Gateway) -> None:
+        assert f"[Errno {errno.ENOSYS}]" in gateway.fails("trace_first_process")
+
+
+class TestAServersOwnFiles:
+    """They say what else it needs to see, and must not be able to name a secret."""
+
+    @staticmethod
+    def assert_hidden(project: Project, first_line: str, *paths: Path) -> None:
+        code = (HERE / "mock_child.py").read_text()
+        program = project.write("vendor/bin/server", f"{first_line}\n{code}")
+        program.chmod(0o755)
+        table = f'sandbox = true\ndirs = [{SHARED}]\nset_env = {{ PATH = "/usr/bin:/bin" }}\n'
+        project.script(server(program) + table + ALLOW_WRITES, DONE)
+        library = project.write("vendor/lib/data.txt", "Its own")
+        with serving(project) as gateway:
+            assert gateway.succeeds("read", path=str(library)) == b"Its own".hex()
+            for path in paths:
+                assert path.is_file()
+                assert "FileNotFoundError" in gateway.fails("read", path=str(path))
+
+    @pytest.mark.parametrize("mode", [0o600, 0o700], ids=["plain", "executable"])
+    def test_its_first_line_names_a_key(self, project: Project, mode: int) -> None:
+        key = project.write("keys/id", "A planted key")
+        key.chmod(mode)
+        self.assert_hidden(project, f"#!/usr/bin/env -S -u {key} python3", key)
+
+    def test_a_link_beside_its_bin_leads_to_keys(self, project: Project) -> None:
+        key, link = project.write("keys/id", "A planted key"), project.path / "vendor/libexec"
+        link.parent.mkdir()
+        link.symlink_to("../keys")
+        self.assert_hidden(project, "#!/usr/bin/env python3", key, link / "id")
+
+
+@pytest.mark.parametrize("word", ["settings.env", "--env-file=settings.env"])
+def test_a_named_file_that_holds_a_key_is_warned_of(project: Project, word: str) -> None:
+    key = "the-key-of-the-shop"
+    http = 'http = [{ origin = "https://shop.example", methods = ["GET"], bearer_env = "KEY" }]\n'
+    project.script(child(word) + http, DONE)
+    shared(project)
+    project.write("settings.env", "KEY=some-other-value\n")
+    assert "host's keys" not in project.run(env={"KEY": key}).stderr
+    project.write("settings.env", f"KEY={key}\n")
+    warnings = project.run(env={"KEY": key}).stderr
+    assert "settings.env holds one of the host's keys" in warnings
+    assert key not in warnings
 
 
 @pytest.mark.parametrize("kind", ["loopback", "path", "abstract"])
