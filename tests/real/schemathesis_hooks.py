@@ -21,6 +21,8 @@ FAIR_REFUSALS = (
     r"so it is no secret",
     # A schema can't speak of a list's last item.
     r"the last of `messages` must be the user's",
+    # Nor of how often a text has its own start in it.
+    r"repeats itself too much to be a token",
     # To JSON Schema, 1.0 is an integer. The server takes only 1.
     r"floating point `[\d.e+]+(\.0|e\+?\d+)`",
 )
