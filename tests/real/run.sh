@@ -28,6 +28,9 @@ install_servers() {
 old_sdk=(mcp-server-time==0.6.2 mcp==1.6.0 pydantic==2.11.10)
 install_old_sdk() { install_venv "$1" "${old_sdk[@]}"; }
 
+aimock=@copilotkit/aimock@1.44.0
+install_aimock() { install_npm "$1" "$aimock"; }
+
 uv=uv==0.13.15
 install_uv() { install_venv "$1" "$uv"; }
 
@@ -78,6 +81,7 @@ need_postgres() {
 
 once npm "${servers[*]}" install_servers
 once old-sdk "${old_sdk[*]}" install_old_sdk
+once aimock "$aimock" install_aimock
 once uv "$uv" install_uv
 build_ts_client
 build_chat_page
