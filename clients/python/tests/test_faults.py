@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from servers import TOKEN, Connect, events
 
-from bulkhead import AsyncClient, BulkheadError, Client, Started, Text
+from bulkhead import AsyncClient, BulkheadError, Client, Drop, Started, Text
 from bulkhead._models import read_time
 from bulkhead._wire import StreamDecoder
 
@@ -105,6 +105,11 @@ def test_a_stream_may_be_split_anywhere() -> None:
     decoder = StreamDecoder()
     chunks = (bytes([byte]) for byte in stream.replace(b"\n", b"\r\n"))
     assert [item for chunk in chunks for item in decoder.feed(chunk)] == [Text(1, text)]
+
+
+def test_a_stream_says_which_reply_to_drop() -> None:
+    stream = events(("text", {"reply": 1, "text": "Hal"}), ("drop", {"reply": 1}))
+    assert list(StreamDecoder().feed(stream)) == [Text(1, "Hal"), Drop(1)]
 
 
 @pytest.mark.parametrize("name", ["", ".", ".."])

@@ -5,6 +5,7 @@ from ._errors import BulkheadError
 from ._models import (
     Call,
     Done,
+    Drop,
     Event,
     Notice,
     Page,
@@ -24,6 +25,7 @@ __all__ = [
     "Call",
     "Client",
     "Done",
+    "Drop",
     "Event",
     "Notice",
     "Page",

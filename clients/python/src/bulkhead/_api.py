@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import httpx
 
+from ._attachments import Attachment, encode
 from ._models import (
     Call,
     Json,
@@ -33,6 +34,8 @@ LONGEST_POLL_S = 30
 def run(
     goal: str,
     *,
+    attachments: Sequence[Attachment] = (),
+    output_schema: Mapping[str, object] | None = None,
     tenant: str | None = None,
     user: str | None = None,
     thread: str | None = None,
@@ -46,12 +49,16 @@ def run(
 ) -> Operation[Run]:
     """Runs the server's own agent until it stops. Look at `stop_reason`: no stop is an error.
 
+    `attachments` are PNG, JPEG, GIF, WebP or PDF files, each as its bytes or as a path that is read
+    here. With `output_schema`, a JSON Schema, the answer must fit it, and is parsed as `output`.
+
     `plan` is what the verdict `planned` holds its writes to. With none, the server's model makes
     one. `context` has values for `bind` and the instructions, and `credentials` has the user's own
     tokens, for `bearer_run`. A user's token can give none of these three.
     """
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
     body |= {"context": _entries(context), "credentials": _entries(credentials)}
+    body |= {"attachments": encode(attachments), "outputSchema": _object(output_schema)}
     headers = _headers(idempotency_key, traceparent)
     return _ask(Request("POST", "/v1/runs", body, headers=headers), read_run)
 
@@ -59,6 +66,8 @@ def run(
 def start(
     goal: str,
     *,
+    attachments: Sequence[Attachment] = (),
+    output_schema: Mapping[str, object] | None = None,
     tenant: str | None = None,
     user: str | None = None,
     thread: str | None = None,
@@ -73,6 +82,7 @@ def start(
     """As `run`, but returns the run's id as soon as the run is stored."""
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
     body |= {"context": _entries(context), "credentials": _entries(credentials)}
+    body |= {"attachments": encode(attachments), "outputSchema": _object(output_schema)}
     headers = _headers(idempotency_key, traceparent) | {"Prefer": "respond-async"}
     return _ask(Request("POST", "/v1/runs", body, headers=headers), lambda run: str(run["runId"]))
 
@@ -80,6 +90,8 @@ def start(
 def stream(
     goal: str,
     *,
+    attachments: Sequence[Attachment] = (),
+    output_schema: Mapping[str, object] | None = None,
     tenant: str | None = None,
     user: str | None = None,
     thread: str | None = None,
@@ -91,12 +103,13 @@ def stream(
     idempotency_key: str | None = None,
     traceparent: str | None = None,
 ) -> Request:
-    """As `run`, but yields `Started`, each `Text` and `Event`, and then `Done`.
+    """As `run`, but yields `Started`, each `Text`, `Drop` and `Event`, and then `Done`.
 
     Nothing is sent until you iterate. Leaving the loop does not stop the run.
     """
     body = _origin(tenant, user, thread, task, labels) | _brief(goal, plan)
     body |= {"context": _entries(context), "credentials": _entries(credentials)}
+    body |= {"attachments": encode(attachments), "outputSchema": _object(output_schema)}
     headers = _headers(idempotency_key, traceparent) | {"Accept": "text/event-stream"}
     return Request("POST", "/v1/runs", body, headers=headers)
 
@@ -282,7 +295,7 @@ def approve(
         "approve",
         callId=call_id,
         hold=hold,
-        arguments=None if arguments is None else dict(arguments),
+        arguments=_object(arguments),
         acceptChanges=accept_changes or None,
         by=by,
         reason=reason,
@@ -374,8 +387,13 @@ def _entries(entries: Mapping[str, T] | None) -> dict[str, T] | None:
     return dict(entries) if entries else None
 
 
+def _object(entries: Mapping[str, object] | None) -> Json | None:
+    """Unlike `_entries`, this keeps an empty one."""
+    return None if entries is None else dict(entries)
+
+
 def _brief(goal: str | None, plan: Mapping[str, object] | None) -> Json:
-    return {"goal": goal, "plan": None if plan is None else dict(plan)}
+    return {"goal": goal, "plan": _object(plan)}
 
 
 def _headers(idempotency_key: str | None, traceparent: str | None) -> dict[str, str | None]:

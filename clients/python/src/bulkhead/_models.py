@@ -61,12 +61,14 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Run:
-    """A run. One from a list has no `answer`."""
+    """A run. One from a list has no `answer` or `output`."""
 
     run_id: str
     stop_reason: str | None
     """Such as `success` or `blocked`, or None while the run goes on."""
     answer: str | None
+    output: Any
+    """The answer as parsed JSON, if the run has an output schema and succeeded. Otherwise None."""
     waiting: list[Waiting]
     goal: str
     tenant: str
@@ -101,6 +103,13 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Drop:
+    """That reply was broken off or was wrong, so discard its `Text`."""
+
+    reply: int
+
+
+@dataclass(frozen=True)
 class Event:
     """An event of the run's trace, masked."""
 
@@ -117,7 +126,7 @@ class Done:
     run: Run
 
 
-StreamItem: TypeAlias = Started | Text | Event | Done
+StreamItem: TypeAlias = Started | Text | Drop | Event | Done
 
 
 @dataclass(frozen=True)
@@ -183,6 +192,7 @@ def read_run(body: Json) -> Run:
         run_id=body["runId"],
         stop_reason=body["stopReason"],
         answer=body.get("answer"),
+        output=body.get("output"),
         waiting=read_waiting(body),
         goal=body["goal"],
         tenant=body["tenant"],

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import httpx
 
 from ._errors import BulkheadError
-from ._models import Done, Event, Json, Started, StreamItem, Text, read_run
+from ._models import Done, Drop, Event, Json, Started, StreamItem, Text, read_run
 
 T = TypeVar("T")
 
@@ -121,6 +121,8 @@ def _item(name: bytes, data: Json) -> StreamItem | None:
             return Started(data["runId"])
         case b"text":
             return Text(data["reply"], data["text"])
+        case b"drop":
+            return Drop(data["reply"])
         case b"event":
             return Event(data["seq"], data["type"], data["data"], data)
         case b"done":
