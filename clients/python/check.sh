@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Lints, type-checks and tests the package and examples/langgraph, in an environment of their own
-# under target/real. Needs Python 3.11 or later. Arguments go to pytest.
+# under target/real. Needs Python 3.11 or later, and bubblewrap on Linux. Arguments go to pytest.
 #
 #   BULKHEAD=target/debug/bulkhead clients/python/check.sh
 set -euo pipefail
@@ -23,6 +23,8 @@ install_client() {
 # An editable install holds the checkout's path.
 pins="$PWD $(cat "$package"/{pyproject.toml,requirements-check.txt} "$example/requirements.txt")"
 once py-client "$pins" install_client
+# For the example's sandbox.
+[[ "$OSTYPE" != linux* ]] || need bwrap bubblewrap
 # shellcheck disable=SC2154 # install.sh sets it.
 venv="$work/py-client"
 PATH="$venv/bin:$PATH"

@@ -56,6 +56,8 @@ def shop(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Shop]:
     with running([sys.executable, HERE / "orders_api.py", "--port", "0"], env=key) as api:
         api_url = api.wait_for_output(r"listening on (\S+)\n")[1]
         manifest = (HERE / "bulkhead.toml").read_text(encoding="utf-8")
+        if sys.platform != "linux":
+            manifest = manifest.replace("sandbox = true", "sandbox = false")
         project.write("bulkhead.toml", manifest.replace("http://127.0.0.1:8421", api_url))
         shutil.copy(HERE / "help_desk.py", tmp_path)
         env = {**key, "BULKHEAD_TOKEN": BACKEND_TOKEN, "BULKHEAD_CACHE_DIR": f"{tmp_path}/cache"}
