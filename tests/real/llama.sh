@@ -1,6 +1,9 @@
 #!/usr/bin/env bash
 # Sets up llama.cpp and SmolLM2-360M under target/real, and runs the real-model test against them.
 # Needs python3, and either llama-server or micromamba on the PATH. The first run downloads about 1 GB.
+#
+#   tests/real/llama.sh             set up, and run the test
+#   tests/real/llama.sh --install   only set up, and print the server's path, as test_llama.py does
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work="$PWD/target/real"
@@ -22,6 +25,11 @@ if [[ ! -f "$work/smol.gguf" ]]; then
     config.json tokenizer.json tokenizer_config.json model.safetensors
   "$work/venv/bin/python" tests/real/to_gguf.py "$work/smol" "$work/smol.partial"
   mv "$work/smol.partial" "$work/smol.gguf"
+fi
+
+if [[ "${1:-}" == --install ]]; then
+  echo "$server"
+  exit
 fi
 
 cargo test --workspace --no-run
