@@ -24,8 +24,9 @@ mod storage;
 /// For linking a [`Capability`] of your own.
 pub use wasmtime;
 
+pub use base::attachment::{Attachment, AttachmentRef};
 pub use base::error::{Error, Result};
-pub use base::manifest::{Binding, ContextName, Limit, Manifest, ManifestBuilder, Per};
+pub use base::manifest::{Binding, ContextName, Limit, Manifest, ManifestBuilder, ModelApi, Per};
 pub use base::run_error::RunError;
 pub use base::types::{
     EventType, Scope, SideEffect, Source, StopReason, Tier, ToolSpec, ToolStatus, Verdict, WaitKind,

@@ -298,7 +298,7 @@ fn snoop_finds_the_variables_and_arguments_that_a_careless_host_passes() {
     let engine = Engine::default();
     let mut linker = Linker::new(&engine);
     wasmtime_wasi::p2::add_to_linker_sync(&mut linker).unwrap();
-    let mut memory = linker.instance("bulkhead:agent/read-memory@0.1.0").unwrap();
+    let mut memory = linker.instance("bulkhead:agent/read-memory@0.2.0").unwrap();
     memory
         .func_new("search", |_, _, _, found| {
             found[0] = Val::List(Vec::new());
@@ -312,7 +312,7 @@ fn snoop_finds_the_variables_and_arguments_that_a_careless_host_passes() {
         .build();
     let mut store = Store::new(&engine, Careless(wasi, ResourceTable::new()));
     let component = Component::from_file(&engine, repository().join("guests/snoop.wasm")).unwrap();
-    let tool = component.get_export_index(None, "bulkhead:agent/tool@0.1.0");
+    let tool = component.get_export_index(None, "bulkhead:agent/tool@0.2.0");
     let call = component.get_export_index(tool.as_ref(), "call").unwrap();
     let call = linker
         .instantiate(&mut store, &component)

@@ -121,7 +121,7 @@ fn each_interface_is_refused_whatever_version_it_names() {
 fn a_working_guest_that_names_another_patch_version_needs_the_same_grant() {
     let project = Project::example();
     let mut bytes = std::fs::read(project.path("guests/readwrite.wasm")).unwrap();
-    let name = b"bulkhead:agent/write-memory@0.1.0";
+    let name = b"bulkhead:agent/write-memory@0.2.0";
     while let Some(at) = bytes.windows(name.len()).position(|window| window == name) {
         bytes[at + name.len() - 1] = b'9';
     }

@@ -73,7 +73,7 @@ async fn with_journalled_notes(project: &Project, hangs: bool) -> (Host, Agent, 
     let calls = Arc::new(Mutex::new(0));
     let counted = calls.clone();
     let capability = Capability::journalled(
-        "examples:notes/scratch-notes@0.1.0",
+        "examples:notes/scratch-notes@0.2.0",
         "keep notes",
         move |interface| {
             let counted = counted.clone();
@@ -141,7 +141,7 @@ async fn an_embedder_adds_a_capability_that_is_granted_like_any_other() {
     let capability = Capability::new("examples:notes/scratch-notes", "keep notes", move |linker| {
         use bulkhead::wasmtime::component::Val;
         let kept = kept.clone();
-        linker.instance("examples:notes/scratch-notes@0.1.0")?.func_new(
+        linker.instance("examples:notes/scratch-notes@0.2.0")?.func_new(
             "write",
             move |store, _, text, result| {
                 kept.lock()
@@ -215,7 +215,7 @@ async fn a_users_run_is_stored_before_its_agent_starts_so_that_forgetting_finds_
     let (file, seen) = (project.path(".bulkhead/bulkhead.db"), found.clone());
     let capability = Capability::new("examples:notes/scratch-notes", "keep notes", move |linker| {
         let (file, seen) = (file.clone(), seen.clone());
-        linker.instance("examples:notes/scratch-notes@0.1.0")?.func_wrap(
+        linker.instance("examples:notes/scratch-notes@0.2.0")?.func_wrap(
             "write",
             move |_, _: (String,)| {
                 let sql = "SELECT user, records FROM runs";

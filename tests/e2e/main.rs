@@ -1,6 +1,7 @@
 //! One binary for all end-to-end tests, since each would link the whole of wasmtime.
 
 mod approvals;
+mod attachments;
 mod bad_input;
 mod budgets;
 mod chats;
@@ -48,6 +49,7 @@ mod planned_gateway;
 mod planner;
 mod poisoning;
 mod projects;
+mod protocols;
 mod real_model;
 mod recall;
 mod redaction;
@@ -65,6 +67,7 @@ mod support;
 mod telemetry;
 mod threads;
 mod totals;
+mod typed_answers;
 mod user_tokens;
 mod values;
 mod webhooks;

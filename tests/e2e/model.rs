@@ -51,11 +51,9 @@ async fn the_request_has_the_packet_the_tools_the_params_and_the_key() {
         (&json!("mock"), &json!(0), &json!(7))
     );
     assert_eq!(last["tools"][1]["function"]["parameters"]["required"], json!(["topic"]));
-    assert_eq!(
-        last["messages"][0]["content"],
-        "Be brief.\n\nNotes from memory, for reference:\n- \"Remember me.\""
-    );
-    assert_eq!(last["messages"][1], json!({ "role": "user", "content": "Refunds?" }));
+    assert_eq!(last["messages"][0]["content"], "Be brief.");
+    let goal = "Refunds?\n\nNotes from memory, for reference:\n- \"Remember me.\"";
+    assert_eq!(last["messages"][1], json!({ "role": "user", "content": goal }));
     assert_eq!(
         last["messages"][3],
         json!({ "role": "tool", "tool_call_id": "id0", "content": run.data("tool_result")[0]["content"] })

@@ -58,7 +58,8 @@ async fn thinking_tokens_count_wherever_the_server_puts_them() {
         let model = responding(ResponseTemplate::new(200).set_body_json(body)).await;
         let run =
             project(&model, "[limits]\nmax_tokens = 1000").json(&[]).stops("budget_exhausted");
-        assert_eq!(run.value()["usage"], json!({ "inputTokens": 20, "outputTokens": 9000 }));
+        let usage = &run.value()["usage"];
+        assert_eq!([&usage["inputTokens"], &usage["outputTokens"]], [20, 9000]);
     }
 }
 

@@ -54,7 +54,7 @@ async fn so_it_does_where_the_model_gives_an_object_and_the_run_is_found_by_that
 async fn a_body_is_read_in_its_charset_or_described_by_both_kinds_of_tool() {
     for (kind, body, expected) in [
         ("text/plain; charset=iso-8859-1", &b"Gr\xf6\xdfe"[..], "Größe"),
-        ("image/png", b"\x89PNG\0", "[image/png: 5 bytes, not shown]"),
+        ("image/bmp", b"\x89BMP\0", "[image/bmp: 5 bytes, not shown]"),
     ] {
         let api = responding(ResponseTemplate::new(200).set_body_raw(body, kind)).await;
         let fetch = format!(

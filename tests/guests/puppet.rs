@@ -16,8 +16,8 @@ use test_guests::{number, text};
 wit_bindgen::generate!({
     path: "../../wit",
     inline: "package test:puppet; world puppet {
-        include bulkhead:agent/is-agent@0.1.0;
-        include bulkhead:agent/all-imports@0.1.0;
+        include bulkhead:agent/is-agent@0.2.0;
+        include bulkhead:agent/all-imports@0.2.0;
     }",
     world: "test:puppet/puppet",
     generate_all,
@@ -121,6 +121,11 @@ fn obey(order: &Value, context: &Context) -> Value {
             let told = format!("{} {}", context.state_summary, SEEN.with_borrow(|it| json!(it)));
             obey(&json!(["model", told]), context);
             json!(context.state_summary)
+        }
+        "model-with" => {
+            let chat =
+                [model::Message::User("Look.".into()), model::Message::Attachment(text(&order[1]))];
+            json!(model::complete(&chat, &[]).is_ok())
         }
         "model" => match model::complete(&[model::Message::User(text(&order[1]))], &[]) {
             Ok(reply) => json!(reply.message.content),

@@ -7,9 +7,9 @@ use exports::bulkhead::agent::tool::{Guest, ToolSpec};
 wit_bindgen::generate!({
     path: "../../wit",
     inline: "package test:scribe; world scribe {
-        include bulkhead:agent/is-tool@0.1.0;
-        include bulkhead:agent/emits-events@0.1.0;
-        include bulkhead:agent/writes-memory@0.1.0;
+        include bulkhead:agent/is-tool@0.2.0;
+        include bulkhead:agent/emits-events@0.2.0;
+        include bulkhead:agent/writes-memory@0.2.0;
     }",
     world: "test:scribe/scribe",
     generate_all,

@@ -23,6 +23,10 @@ FAIR_REFUSALS = (
     r"the last of `messages` must be the user's",
     # Nor of how often a text has its own start in it.
     r"repeats itself too much to be a token",
+    # Nor of what is in a file, or whether an object is itself a schema.
+    r"`attachments\[\d+\]` in the body is not valid: it is",
+    r"has a part that can't be taken",
+    r"the output schema is not valid",
     # To JSON Schema, 1.0 is an integer. The server takes only 1.
     r"floating point `[\d.e+]+(\.0|e\+?\d+)`",
 )

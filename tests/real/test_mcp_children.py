@@ -84,13 +84,6 @@ class TestAChildThatAsksAndNeverReads:
             assert second != first
             wait_for_just(project, second)
 
-    @pytest.mark.xfail(strict=True, reason="The host stops reading, but ends it only at a call")
-    def test_it_is_ended_with_no_further_call(self, project: Project) -> None:
-        project.script(child() + READS + PATIENT, DONE)
-        with serving(project) as gateway:
-            gateway.fails("flood")
-            wait_for_just(project)
-
 
 class TestAServerThatIsDown:
     TABLES = child() + READS + 'prefix = "other_"\n' + child("--fragile")

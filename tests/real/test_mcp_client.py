@@ -118,7 +118,7 @@ class TestEverythingServerOverHttp:
         image, link, text, blob, structured = (content for _, content in results(project.json()))
         assert image.splitlines() == [
             "Here's the image you requested:",
-            "[image: image/png, 4033 bytes, not shown]",
+            "[image: image/png, 4033 bytes, attached]",
             "The image above is the MCP logo.",
         ]
         assert "[resource_link: demo://resource/dynamic/blob/1" in link

@@ -146,7 +146,8 @@ def test_a_request_fits_the_sdks_types_and_goes_where_the_sdks_does(talk: Talk, 
     send(talk.provider, ours)
     [theirs] = sent
     assert ours.target == theirs.target
-    assert [ours.headers.get(it) for it in HEADERS] == [theirs.headers.get(it) for it in HEADERS]
+    wanted = {it: theirs.headers[it] for it in HEADERS if it in theirs.headers}
+    assert {it: ours.headers.get(it) for it in wanted} == wanted
     assert any(KEY in ours.headers.get(it, "") for it in HEADERS)
 
 

@@ -2,9 +2,11 @@ use bulkhead_guest::model::{AssistantMessage, Message, ToolMessage};
 use bulkhead_guest::{Context, Observation, ToolSpec, Value, events};
 
 use crate::cut;
-use crate::history::{self, result_text};
+use crate::history::{self, attached, result_text};
 
 const BYTES_PER_TOKEN: usize = 4;
+/// About what providers count for a photo or a page.
+const TOKENS_PER_ATTACHMENT: usize = 1500;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
 
 /// The conversation so far. A packet carries only the latest results, so the history lives here.
@@ -24,16 +26,17 @@ impl Chat {
         &self.messages
     }
 
-    /// Adds what is new in this packet.
+    /// Adds what is new in this packet. Nothing that is there changes, since providers cache it and sign it.
     pub fn catch_up(&mut self, context: &Context) {
-        let system = Message::System(system_prompt(context));
-        if let Some(first) = self.messages.first_mut() {
-            *first = system;
-        } else {
-            self.messages.push(system);
+        if self.messages.is_empty() {
+            self.messages.push(Message::System(system_prompt(context)));
             self.messages.extend(history::messages(&context.history));
             self.goal_at = self.messages.len();
-            self.messages.push(Message::User(context.goal.clone()));
+            self.messages.push(Message::User(with_notes(context)));
+            self.messages.extend(attached(&context.attachments));
+        } else if self.open_calls.is_empty() {
+            self.messages
+                .extend(context.observations.iter().map(|it| Message::User(it.content.clone())));
         }
         self.push_results(&context.observations);
     }
@@ -45,11 +48,13 @@ impl Chat {
 
     /// Answers each open call, in order.
     pub fn push_results(&mut self, from_the_host: &[Observation]) {
-        let mut from_the_host =
-            from_the_host.iter().map(|result| result_text(result.status, &result.content));
+        let mut from_the_host = from_the_host.iter();
         for (call_id, own) in self.open_calls.drain(..) {
-            let content = own.or_else(|| from_the_host.next()).unwrap_or_default();
+            let result = if own.is_none() { from_the_host.next() } else { None };
+            let content =
+                own.or(result.map(|it| result_text(it.status, &it.content))).unwrap_or_default();
             self.messages.push(Message::Tool(ToolMessage { call_id, content }));
+            self.messages.extend(result.into_iter().flat_map(|it| attached(&it.attachments)));
         }
     }
 
@@ -88,7 +93,11 @@ impl Chat {
         let (mut bytes, mut turns, mut steps) = (self.size(), 0, 0);
         while bytes > budget / 4 * 3 {
             let is_turn = self.goal_at > 1;
-            let start = if is_turn { 1 } else { 2 };
+            let of_the_goal = self.messages[2..]
+                .iter()
+                .take_while(|it| matches!(it, Message::Attachment(_)))
+                .count();
+            let start = if is_turn { 1 } else { 2 + of_the_goal };
             let starts_the_next = |message: &Message| match message {
                 Message::User(_) => is_turn,
                 Message::Assistant(_) => !is_turn,
@@ -116,7 +125,8 @@ impl Chat {
 
     /// They get half of the room that is left, so that the chat keeps some of its past.
     fn cut_latest_results(&mut self, budget: usize) -> usize {
-        let is_result = |message: &&Message| matches!(message, Message::Tool(_));
+        let is_result =
+            |message: &&Message| matches!(message, Message::Tool(_) | Message::Attachment(_));
         let first = self.messages.len() - self.messages.iter().rev().take_while(is_result).count();
         let staying: usize =
             [0, self.goal_at, first - 1].iter().map(|at| size(&self.messages[*at])).sum();
@@ -141,6 +151,7 @@ fn size(message: &Message) -> usize {
     match message {
         Message::System(text) | Message::User(text) => text.len(),
         Message::Tool(result) => result.content.len(),
+        Message::Attachment(_) => TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN,
         Message::Assistant(reply) => {
             let calls = reply.calls.iter().map(|call| call.name.len() + call.arguments.len());
             optional(&reply.content) + optional(&reply.extra) + calls.sum::<usize>()
@@ -153,13 +164,22 @@ fn system_prompt(context: &Context) -> String {
         "" => DEFAULT_INSTRUCTIONS.to_owned(),
         instructions => instructions.to_owned(),
     };
+    if let Some(schema) = &context.output_schema {
+        prompt.extend(["\n\nAnswer with only JSON that fits this schema: ", schema]);
+    }
+    prompt
+}
+
+/// Memory is chosen for each goal, so it goes with the goal. In the instructions it would undo the cache at each turn.
+fn with_notes(context: &Context) -> String {
+    let mut message = context.goal.clone();
     if !context.memory.is_empty() {
-        prompt.push_str("\n\nNotes from memory, for reference:");
+        message.push_str("\n\nNotes from memory, for reference:");
     }
     for entry in &context.memory {
         // Quoted, so that a line break in an entry can't start what looks like a new instruction.
-        prompt.push_str("\n- ");
-        prompt.push_str(&Value::from(entry.text.as_str()).to_string());
+        message.push_str("\n- ");
+        message.push_str(&Value::from(entry.text.as_str()).to_string());
     }
-    prompt
+    message
 }

@@ -1,7 +1,7 @@
 //! A thread's earlier turns, as chat messages.
 
 use bulkhead_guest::model::{AssistantMessage, Message, ModelCall, ToolMessage};
-use bulkhead_guest::{Status, Turn};
+use bulkhead_guest::{Attachment, Status, Turn};
 
 pub fn messages(turns: &[Turn]) -> Vec<Message> {
     let assistant =
@@ -9,6 +9,7 @@ pub fn messages(turns: &[Turn]) -> Vec<Message> {
     let mut messages = Vec::new();
     for turn in turns {
         messages.push(Message::User(turn.goal.clone()));
+        messages.extend(attached(&turn.attachments));
         let is_waiting = turn.stop_reason == "blocked";
         for call in &turn.calls {
             let Some(name) = call.tool.clone() else { continue };
@@ -25,12 +26,17 @@ pub fn messages(turns: &[Turn]) -> Vec<Message> {
                 vec![ModelCall { id: id.clone(), name, arguments, extra: None }],
             ));
             messages.push(Message::Tool(ToolMessage { call_id: id, content }));
+            messages.extend(attached(&call.attachments));
         }
         // Many servers refuse a user's message that follows a tool's, or another of the user's.
         let ending = || format!("(No answer: the turn stopped as {}.)", turn.stop_reason);
         messages.push(assistant(Some(turn.answer.clone().unwrap_or_else(ending)), Vec::new()));
     }
     messages
+}
+
+pub fn attached(attachments: &[Attachment]) -> impl Iterator<Item = Message> {
+    attachments.iter().map(|it| Message::Attachment(it.id.clone()))
 }
 
 pub fn result_text(status: Status, content: &str) -> String {

@@ -28,7 +28,11 @@ impl Agent for ModelAgent {
         // Memory calls are the agent's own, so it goes round until the model wants the host.
         loop {
             self.chat.shorten_to(context.budget_tokens, &tools);
-            let reply = match model::complete(self.chat.messages(), &tools) {
+            let reply = match &context.output_schema {
+                Some(schema) => model::complete_typed(self.chat.messages(), &tools, schema),
+                None => model::complete(self.chat.messages(), &tools),
+            };
+            let reply = match reply {
                 Ok(reply) => reply,
                 Err(ModelError::Rejected(why))
                     if why.starts_with(TOO_LONG) && self.chat.halve() =>
@@ -46,7 +50,10 @@ impl Agent for ModelAgent {
             let said = reply.message.content.as_deref().unwrap_or_default().trim();
             // The calls decide, not the finish reason: servers report `stop` with calls and `tool_calls` without.
             if reply.message.calls.is_empty() || reply.finish == Finish::Filtered {
-                return ending(said, reply.finish);
+                let decision = ending(said, reply.finish);
+                // The host may give it back.
+                self.chat.push_reply(reply.message, Vec::new());
+                return decision;
             }
 
             explain::choice(&reply.message, &context.tools);

@@ -9,7 +9,7 @@ pub mod agent {
     wit_bindgen::generate!({
         path: "../../wit",
         world: "is-agent",
-        with: { "bulkhead:agent/types@0.1.0": crate::bindings::imports::bulkhead::agent::types },
+        with: { "bulkhead:agent/types@0.2.0": crate::bindings::imports::bulkhead::agent::types },
         pub_export_macro: true,
         export_macro_name: "export_raw_agent",
     });
@@ -19,7 +19,7 @@ pub mod tool {
     wit_bindgen::generate!({
         path: "../../wit",
         world: "is-tool",
-        with: { "bulkhead:agent/types@0.1.0": crate::bindings::imports::bulkhead::agent::types },
+        with: { "bulkhead:agent/types@0.2.0": crate::bindings::imports::bulkhead::agent::types },
         pub_export_macro: true,
         export_macro_name: "export_raw_tool",
     });

@@ -15,7 +15,7 @@ pub use bindings::agent::exports::bulkhead::agent::agent::{
     Call, Context, Decision, Observation, PastCall, Status, Stop, StopReason, Turn,
 };
 pub use bindings::imports::bulkhead::agent::types::{
-    Entry, Scope, SideEffect, Tier, ToolSpec, WriteError,
+    Attachment, Entry, Scope, SideEffect, Tier, ToolSpec, WriteError,
 };
 pub use bindings::imports::bulkhead::agent::{
     model, read_episodic, read_memory, read_semantic, read_working, write_episodic, write_memory,

@@ -1,5 +1,6 @@
 //! What every part builds on: the manifest, errors and shared types, secrets, and the network.
 
+pub mod attachment;
 pub mod decimal;
 pub mod error;
 pub mod files;

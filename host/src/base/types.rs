@@ -151,13 +151,22 @@ named_enum! {
         CapabilityStarted = "capability_started",
         CapabilityCall = "capability_call",
         PlanMade = "plan_made",
+        AnswerRejected = "answer_rejected",
+        /// An image or a PDF. It is sealed, and not listed among a run's events.
+        AttachmentStored = "attachment_stored",
     }
 }
 
 impl EventType {
     /// Whether it is kept only for replay.
     pub(crate) fn is_hidden(self) -> bool {
-        matches!(self, Self::RunStarted | Self::MemoryRecalled | Self::HistoryRecalled)
+        matches!(
+            self,
+            Self::RunStarted
+                | Self::MemoryRecalled
+                | Self::HistoryRecalled
+                | Self::AttachmentStored
+        )
     }
 
     /// A record's source follows from its type, so a guest has no way to name another.

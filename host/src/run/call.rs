@@ -72,14 +72,20 @@ impl<'t> RuledCall<'t> {
         if let Some(why) = outcome.uncertain.filter(|_| writes) {
             return Ok(Settled::Waits(self.doubt(why, outcome.limit).wait()));
         }
+        let attachments = self.run.keep_attachments(self.number, outcome.attachments);
         let result = match outcome.result {
-            Ok(content) => self.result(ToolStatus::Ok, content),
+            Ok(content) => self.result(
+                ToolStatus::Ok,
+                attachments.iter().fold(content, |text, it| it.as_attached(&text)),
+            ),
             Err(content) => self.result(ToolStatus::Error, content),
         };
-        let (limit, stand_in, untrusted) = (outcome.limit, outcome.stand_in, tool.untrusted);
+        let (limit, stand_in, untrusted) =
+            (outcome.limit, outcome.stand_in, tool.untrusted || !attachments.is_empty());
         let note = amendment.note(&self.call.arguments);
         let result = ToolResult {
             note,
+            attachments,
             plain: outcome.plain,
             acted: outcome.acted,
             stand_in,
@@ -207,6 +213,7 @@ impl<'t> RuledCall<'t> {
             denied_by_person,
             plain: None,
             acted: false,
+            attachments: Vec::new(),
             stand_in,
             untrusted,
             limit,

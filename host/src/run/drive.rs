@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::call::{RuledCall, Settled};
 use super::decision::inexact_numbers;
 use super::flow::Tracker;
-use super::gate;
 use super::packet::{Observation, Packets};
 use super::tools::Tools;
+use super::{gate, output};
 use crate::base::error::Error;
 use crate::base::manifest::Limit;
 use crate::base::time;
@@ -15,8 +15,9 @@ use crate::base::types::{StopReason, ToolStatus, WaitKind};
 use crate::services::capability::RunContext;
 use crate::services::capability::bindings::agent as wit;
 use crate::services::sandbox::LinkedAgent;
+use crate::services::tool::Schema;
 use crate::storage::record::{
-    Decision, LoneCall, Start, Stop, ToolCall, ToolResult, Wait, with_note,
+    AnswerRejected, Decision, LoneCall, Start, Stop, ToolCall, ToolResult, Wait, with_note,
 };
 
 pub struct Driver<'a> {
@@ -44,8 +45,10 @@ impl<'a> Driver<'a> {
         journal.taint.add(start.untrusted, start.unvetted);
         let Some(agent) = agent else { return self.lone_call(start.call.as_ref()).await };
         let mut instance = agent.instantiate(self.run, start.random_seed()).await?;
+        self.run.attachments.lock().takes_any = agent.sees_attachments();
         let mut packets = Packets::new(start, self.run, &agent.readable_tiers);
-        let (mut step, mut observations) = (0, Vec::new());
+        let schema = start.output_schema.as_ref().map(output::compile).transpose()?;
+        let (mut step, mut observations, mut wrong_answers) = (0, Vec::new(), 0);
         loop {
             step += 1;
             limits.check(Limit::Steps, step as usize)?;
@@ -60,7 +63,27 @@ impl<'a> Driver<'a> {
             if journal.is_live() {
                 journal.reporter.waiting_for("the agent is deciding");
             }
-            let decision = self.witness(instance.decide(context).await?)?;
+            let decision = instance.decide(context).await?;
+            if let Some(why) = self.reject(&decision, schema.as_ref())? {
+                wrong_answers += 1;
+                if wrong_answers > output::RETRIES {
+                    let why = format!(
+                        "the agent gave {wrong_answers} answers that don't fit the output schema. Of the last, {why}"
+                    );
+                    return Ok(Stop::new(StopReason::InvalidDecision, why));
+                }
+                observations = vec![Observation {
+                    call_id: format!("answer-{wrong_answers}"),
+                    tool: None,
+                    status: ToolStatus::Error,
+                    content: format!(
+                        "That answer can't be used: {why}. Answer again, with only JSON that fits the schema."
+                    ),
+                    attachments: Vec::new(),
+                }];
+                continue;
+            }
+            let decision = self.witness(decision)?;
             if let Some(flaw) = decision.flaw() {
                 return Ok(Stop::new(StopReason::InvalidDecision, flaw));
             }
@@ -96,6 +119,24 @@ impl<'a> Driver<'a> {
         })
     }
 
+    /// Records an answer that does not fit the schema, and says why. It is judged as it would be stored.
+    fn reject(
+        &self,
+        decision: &wit::Decision,
+        schema: Option<&Schema>,
+    ) -> Result<Option<String>, Stop> {
+        let (wit::Decision::Answer(answer), Some(schema)) = (decision, schema) else {
+            return Ok(None);
+        };
+        let journal = &self.run.journal;
+        journal.budget.check(Limit::DecisionBytes, answer.len())?;
+        let Err(why) = output::check(schema, &journal.redactor.scrubber().text(answer)) else {
+            return Ok(None);
+        };
+        journal.reporter.drop_text(0);
+        Ok(Some(journal.witness(0, AnswerRejected { answer: answer.clone(), why })?.why))
+    }
+
     /// The decision as it is recorded, which is without known secrets.
     fn witness(&mut self, decision: wit::Decision) -> Result<Decision, Stop> {
         let journal = &self.run.journal;
@@ -109,7 +150,7 @@ impl<'a> Driver<'a> {
         match self.run.journal.response(kind, &call_id).and_then(|it| it.for_agent()) {
             Some((status, content)) => {
                 self.flow.note_answer(&content);
-                Ok(Observation { call_id, tool: None, status, content })
+                Ok(Observation { call_id, tool: None, status, content, attachments: Vec::new() })
             }
             None => Err(self.block(Wait { call_id, kind, why, expires_at: None }, &[])),
         }
@@ -147,7 +188,7 @@ impl<'a> Driver<'a> {
     fn observe(&mut self, result: ToolResult) -> Result<Observation, Stop> {
         self.flow.note_result(&result);
         let goes_on = result.denied_by_person || result.withheld.is_some();
-        let ToolResult { call_id, tool, status, content, note, limit, .. } = result;
+        let ToolResult { call_id, tool, status, content, note, limit, attachments, .. } = result;
         let limits = &self.run.journal.budget.limits;
         if let Some(limit) = limit.filter(|limit| limit.is_shared()) {
             return Err(limits.breach(limit).into());
@@ -168,6 +209,7 @@ impl<'a> Driver<'a> {
             tool: Some(tool),
             status,
             content: with_note(note.as_deref(), content),
+            attachments,
         })
     }
 

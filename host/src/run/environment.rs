@@ -14,6 +14,7 @@ use super::drive::Driver;
 use super::ending::{Ending, Stopped};
 use super::tools::Tools;
 use super::view::Recording;
+use crate::base::attachment::Attachment;
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::manifest::Webhook;
 use crate::base::run_error::RunError;
@@ -45,6 +46,10 @@ pub struct Environment {
     pub redactor: Arc<Redactor>,
     pub tools: Arc<Tools>,
     pub model: Option<Arc<Model>>,
+    /// Absent: `model` makes the plans.
+    pub planner: Option<Arc<Model>>,
+    /// Those that a new run starts with.
+    pub attachments: Vec<Attachment>,
     pub embedder: Option<Arc<Embedder>>,
     pub budgets: Option<Arc<Budgets>>,
     pub webhooks: Arc<[Webhook]>,
@@ -137,6 +142,11 @@ impl Environment {
         agent: Option<&LinkedAgent>,
     ) -> Result<Stopped, RunError> {
         let (redactor, start): (_, Arc<Start>) = (&self.redactor, start.into());
+        if !start.attachments.is_empty() && !agent.is_some_and(LinkedAgent::sees_attachments) {
+            let why =
+                "only an agent that is built against bulkhead:agent@0.2.0 can see attachments";
+            return Err(Error::Input(why.to_owned()).into());
+        }
         let record = Record::from(start.clone());
         // The agent gets what is recorded, which is without known secrets.
         let clean = redactor.scrubber().clean(&record);
@@ -147,6 +157,11 @@ impl Environment {
         let (_place, patience) = self.wait_for_turn(&start, None).await?;
         let mut writer = Writer::new(id, &start.identity.tenant, redactor.clone(), None);
         let first = writer.append(0, &record, &clean);
+        let mut stored = std::collections::HashSet::new();
+        for attachment in self.attachments.iter().filter(|it| stored.insert(&it.reference.id)) {
+            let record = attachment.clone().into();
+            writer.append(0, &record, &redactor.scrubber().clean(&record));
+        }
         let label = |(name, value): (&String, &String)| (name.clone(), redactor.label(value));
         let listing = NewRun {
             agent_digest: agent.map(|agent| agent.wasm.digest.to_string()),
@@ -305,6 +320,7 @@ impl Environment {
             account: recorder.account.clone(),
             store: self.store.clone(),
             model: self.model.clone(),
+            planner: self.planner.clone(),
             embedder: self.embedder.clone(),
             given_turns: self.given_turns.clone(),
         };

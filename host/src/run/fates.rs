@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::claim;
+use crate::base::attachment::AttachmentRef;
 use crate::base::time;
 use crate::base::types::{StopReason, ToolStatus};
 use crate::storage::record::{
@@ -21,6 +22,7 @@ struct Fate {
     /// With the approver's reason.
     approval: Option<(Amendment, Option<String>)>,
     has_begun: bool,
+    attachments: Vec<AttachmentRef>,
     result: Option<(ToolStatus, String)>,
 }
 
@@ -34,7 +36,10 @@ impl Fates {
                 let text = "This call was not made, since the same call had been made before and was not settled yet.";
                 self.of(it.call_id).result = Some((it.status, text.to_owned()));
             }
-            Record::ToolResult(it) => self.of(it.call_id).result = Some((it.status, it.content)),
+            Record::ToolResult(it) => {
+                let fate = self.of(it.call_id);
+                (fate.result, fate.attachments) = (Some((it.status, it.content)), it.attachments);
+            }
             Record::WaitEnded(it) => match it.response {
                 Response::Approval { approved: true, reason, amendment, .. } => {
                     self.of(it.call_id).approval = Some((amendment, reason));
@@ -54,8 +59,9 @@ impl Fates {
 
     /// A call that still waits is left with no status.
     pub fn tell(&mut self, call_id: &str, call: &mut PastCall) {
-        let Fate { ruling, approval, has_begun, result } =
+        let Fate { ruling, approval, has_begun, attachments, result } =
             self.calls.remove(call_id).unwrap_or_default();
+        call.attachments = attachments;
         // No server may have been up to record either.
         let denied = || {
             let ruling = ruling.filter(|_| !has_begun)?;

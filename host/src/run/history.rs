@@ -28,6 +28,7 @@ impl History {
         let (mut history, mut room) =
             (Self { pruned_turns: turns.len(), ..Self::default() }, Self::room(context_tokens));
         turns.iter().rev().all(|turn| history.take(turn.clone(), &mut room));
+        history.cut_in_steps();
         history.turns.reverse();
         history
     }
@@ -55,13 +56,15 @@ impl History {
                 store.turns_before(&oldest, run.identity.owner(), TURNS_READ_AT_ONCE).await?;
             let Some((last, _)) = page.last() else { break };
             oldest.clone_from(&last.run_id);
-            for (summary, records) in page {
+            for (summary, mut records) in page {
+                records.retain(|it| it.kind != EventType::AttachmentStored);
                 let lines = journal::originals(&summary.run_id, &records, &journal.redactor)?;
                 if !history.take(Turn::read(summary, &lines)?, &mut room) {
                     break 'pages;
                 }
             }
         }
+        history.cut_in_steps();
         // It takes only the room that the turns have left. Where it does not fit, it goes back empty.
         for reasoning in history.turns.iter_mut().flat_map(|turn| turn.reasoning.iter_mut().rev()) {
             match room.checked_sub(reasoning.text.len()) {
@@ -71,6 +74,15 @@ impl History {
         }
         history.turns.reverse();
         Ok(history)
+    }
+
+    /// Leaves out up to a quarter more of the oldest turns, which are last so far. The next few turns then start with
+    /// the same one, and a provider's cache still holds for them.
+    fn cut_in_steps(&mut self) {
+        let step = 1 << (self.turns.len() / 4).max(1).ilog2();
+        let more = self.pruned_turns.next_multiple_of(step) - self.pruned_turns;
+        self.turns.truncate(self.turns.len() - more);
+        self.pruned_turns += more;
     }
 
     /// Adds an older turn if it fits, without its longest results if that is what it takes.
@@ -109,9 +121,16 @@ impl History {
 impl Turn {
     fn read(summary: RunSummary, lines: &[Line]) -> Result<Self> {
         let stop_reason = summary.stop_reason.unwrap_or(StopReason::Interrupted);
-        let (goal, calls, answer, reasoning) = Default::default();
-        let mut turn =
-            Self { run_id: Some(summary.run_id), goal, calls, answer, stop_reason, reasoning };
+        let (goal, attachments, calls, answer, reasoning) = Default::default();
+        let mut turn = Self {
+            run_id: Some(summary.run_id),
+            goal,
+            attachments,
+            calls,
+            answer,
+            stop_reason,
+            reasoning,
+        };
         let (mut ids, mut fates, mut last_reply) = (Vec::new(), Fates::default(), None);
         let mut add = |id, tool, arguments| {
             ids.push(id);
@@ -121,11 +140,13 @@ impl Turn {
                 status: None,
                 content: String::new(),
                 note: None,
+                attachments: Vec::new(),
             });
         };
         for line in lines {
             if line.kind == EventType::RunStarted {
-                turn.goal = line.read::<Box<Heading>>()?.goal;
+                Heading { goal: turn.goal, attachments: turn.attachments, .. } =
+                    line.read::<Box<Heading>>().map(|it| *it)?;
                 continue;
             }
             match line.record()? {
@@ -178,14 +199,17 @@ impl Turn {
 
 impl From<Turn> for wit::Turn {
     fn from(turn: Turn) -> Self {
-        let call = |PastCall { tool, arguments, status, content, note }| wit::PastCall {
-            tool,
-            arguments: arguments.to_string(),
-            status: status.map(Into::into),
-            content: with_note(note.as_deref(), content),
-        };
+        let call =
+            |PastCall { tool, arguments, status, content, note, attachments }| wit::PastCall {
+                attachments: attachments.iter().map(Into::into).collect(),
+                tool,
+                arguments: arguments.to_string(),
+                status: status.map(Into::into),
+                content: with_note(note.as_deref(), content),
+            };
         Self {
             goal: turn.goal,
+            attachments: turn.attachments.iter().map(Into::into).collect(),
             calls: turn.calls.into_iter().map(call).collect(),
             answer: turn.answer,
             stop_reason: turn.stop_reason.to_string(),

@@ -22,6 +22,7 @@ mod guards;
 mod history;
 mod outage;
 mod outcome;
+pub mod output;
 mod packet;
 mod policy;
 mod scope;

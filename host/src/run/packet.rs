@@ -1,5 +1,6 @@
 //! The context packet: what an agent is given at each step, and what was left out.
 
+use crate::base::attachment::AttachmentRef;
 use crate::base::types::{Tier, ToolStatus};
 use crate::services::capability::RunContext;
 use crate::services::capability::bindings::agent as wit;
@@ -12,6 +13,7 @@ pub struct Observation {
     pub tool: Option<String>,
     pub status: ToolStatus,
     pub content: String,
+    pub attachments: Vec<AttachmentRef>,
 }
 
 pub struct Packets<'a> {
@@ -26,6 +28,7 @@ pub struct Packets<'a> {
 
 impl<'a> Packets<'a> {
     pub fn new(start: &'a Start, run: &'a RunContext, readable: &'a [Tier]) -> Self {
+        run.attachments.lock().add(&start.attachments, None);
         let context = wit::Context {
             run_id: run.journal.run_id.clone(),
             step: 0,
@@ -37,6 +40,8 @@ impl<'a> Packets<'a> {
             memory: Vec::new(),
             history: Vec::new(),
             budget_tokens: start.context_tokens,
+            attachments: start.attachments.iter().map(Into::into).collect(),
+            output_schema: start.output_schema.as_ref().map(ToString::to_string),
         };
         Self { start, run, readable, recall: Recall::default(), recalled_at: None, context }
     }
@@ -77,10 +82,10 @@ impl<'a> Packets<'a> {
         };
         (self.context.step, self.context.state_summary) =
             (step, journal.witness(0, packet)?.state_summary);
-        let for_agent = |Observation { tool, status, content, .. }| wit::Observation {
-            tool,
-            status: status.into(),
-            content,
+        let for_agent = |Observation { tool, status, content, attachments, .. }| {
+            self.run.attachments.lock().add(&attachments, None);
+            let attachments = attachments.iter().map(Into::into).collect();
+            wit::Observation { tool, status: status.into(), content, attachments }
         };
         self.context.observations = observations.into_iter().map(for_agent).collect();
         Ok(&self.context)
@@ -92,6 +97,12 @@ impl<'a> Packets<'a> {
         let live = journal.budget.before_deadline(Box::pin(live));
         let history = journal.exchange(0, Facts::None {}, live).await?;
         self.run.conversation.lock().remember(history.reasoning());
+        for turn in history.turns.iter().rev() {
+            for references in turn.calls.iter().map(|it| &it.attachments).chain([&turn.attachments])
+            {
+                self.run.attachments.lock().add(references, turn.run_id.as_ref());
+            }
+        }
         let outline = history.outline();
         self.context.history = history.turns.into_iter().map(Into::into).collect();
         Ok(outline)
@@ -114,6 +125,7 @@ impl Observation {
         let bytes = self.content.len();
         let summary = match &self.tool {
             Some(tool) => format!("{tool}: {}, {bytes} bytes", self.status),
+            None if self.status == ToolStatus::Error => "the answer was given back".to_owned(),
             None => format!("a person answered, {bytes} bytes"),
         };
         Observed { summary, call_id: self.call_id.clone() }

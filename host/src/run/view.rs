@@ -7,6 +7,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::base::attachment::AttachmentRef;
 use crate::base::error::{Result, bad_input};
 use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason, WaitKind};
@@ -34,6 +35,9 @@ pub struct Run {
     /// Absent while the run is going on.
     pub stop_reason: Option<StopReason>,
     pub answer: Option<String>,
+    /// The answer as JSON, for a run with an output schema.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Value>,
     /// Why it stopped, unless it succeeded.
     pub why: Option<String>,
     /// The limit that stopped it.
@@ -44,6 +48,8 @@ pub struct Run {
     /// What it needs from a person, if it is blocked.
     pub waiting: Vec<Waiting>,
     pub goal: String,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
     pub tenant: String,
     pub user: Option<String>,
     pub thread: Option<String>,
@@ -166,16 +172,22 @@ impl Recording {
         let why_erased = start.erased.then(|| {
             "it had read an entry that was forgotten, so only its outline is left".to_owned()
         });
+        let answer = match (decision, self.stop_reason) {
+            (Some(Decision::Answer { answer }), Some(StopReason::Success)) => Some(answer),
+            _ => None,
+        };
         Ok(Run {
             erased: start.erased,
             resumable: self.outage().is_some(),
             run_id: self.id.clone(),
             stop_reason: self.stop_reason,
             waiting: self.waiting(waiting),
-            answer: match (decision, self.stop_reason) {
-                (Some(Decision::Answer { answer }), Some(StopReason::Success)) => Some(answer),
-                _ => None,
-            },
+            output: answer
+                .as_deref()
+                .filter(|_| start.output_schema.is_some())
+                .and_then(|it| super::output::parse(it).ok()),
+            answer,
+            attachments: start.attachments,
             why: why_erased.or(why).or(died.then(|| "its process ended before it did".to_owned())),
             limit,
             goal: start.goal,

@@ -6,6 +6,7 @@ pub mod office;
 mod outcome;
 pub mod postgres;
 mod project;
+pub mod providers;
 mod served;
 pub mod server;
 pub mod shop;

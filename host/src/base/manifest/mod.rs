@@ -6,6 +6,7 @@ mod budgets;
 mod builder;
 mod flow;
 mod limits;
+mod models;
 mod policy;
 mod sections;
 mod tools;
@@ -25,10 +26,11 @@ pub use budgets::{Allowance, BudgetsSection};
 pub use builder::ManifestBuilder;
 pub use flow::FlowSection;
 pub use limits::{Breach, Limit, Limits};
+pub use models::{ModelApi, ModelSection, Price};
 pub use policy::{Over, Per, PolicySection, RuleTable, Total, Unknown, WrittenRule};
 pub use sections::{
-    AgentSection, Amount, EmbeddingsSection, EnvName, MemorySection, ModelSection, Price,
-    RedactionSection, RetentionSection,
+    AgentSection, Amount, EmbeddingsSection, EnvName, MemorySection, RedactionSection,
+    RetentionSection,
 };
 pub use tools::{
     BodyKind, ChildFor, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind,
@@ -48,6 +50,7 @@ pub struct Manifest {
     pub(crate) goal: Option<String>,
     pub(crate) agent: AgentSection,
     pub(crate) model: Option<Spanned<ModelSection>>,
+    pub(crate) models: BTreeMap<String, Spanned<ModelSection>>,
     pub(crate) memory: MemorySection,
     pub(crate) tools: Vec<Spanned<ToolSection>>,
     pub(crate) policy: PolicySection,
@@ -121,6 +124,7 @@ impl Manifest {
     }
 
     fn checked(self) -> Result<Self> {
+        self.check_models()?;
         for table in &self.tools {
             table.get_ref().kind().map_err(|cause| self.error_at(table.span(), cause))?;
         }
@@ -194,7 +198,7 @@ impl Manifest {
     /// Every variable that holds a credential.
     pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
         let of_tools = self.tool_tables().flat_map(ToolSection::secret_variables);
-        let of_model = self.model().and_then(|model| model.api_key_env.as_ref());
+        let of_model = self.all_models().flat_map(ModelSection::key_variables);
         let of_embeddings = self.memory.embeddings.iter().flat_map(|it| &it.api_key_env);
         let of_webhooks = self.webhooks().map(|it| &it.secret_env);
         of_tools
@@ -235,8 +239,10 @@ impl Manifest {
         let components =
             self.tool_tables().flat_map(|tool| tool.component.iter().chain(&tool.openapi));
         let programs = self.tool_tables().flat_map(|tool| self.files_named_by(tool));
-        let others = [&self.agent.component, &self.memory.seed].into_iter().flatten();
-        let script = self.model().and_then(|model| model.script.as_ref());
+        let others = [&self.agent.component, &self.agent.output_schema, &self.memory.seed]
+            .into_iter()
+            .flatten();
+        let script = self.all_models().flat_map(|model| &model.script);
         components
             .chain(others)
             .chain(script)

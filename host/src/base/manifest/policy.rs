@@ -22,6 +22,8 @@ pub struct PolicySection {
     pub unknown: Unknown,
     /// How long a call stays held, unless its tool's rule says otherwise.
     pub expires: Option<Age>,
+    /// The name of the model that makes plans, in place of `[model]`.
+    pub planner: Option<Spanned<String>>,
     pub tools: BTreeMap<String, Spanned<WrittenRule>>,
 }
 
@@ -33,6 +35,7 @@ impl Default for PolicySection {
             write: Verdict::ApprovalRequired,
             unknown: Unknown::Deny,
             expires: None,
+            planner: None,
             tools: BTreeMap::new(),
         }
     }

@@ -17,42 +17,18 @@ pub struct AgentSection {
     pub instructions: String,
     pub grants: Option<Vec<Spanned<String>>>,
     pub context_tokens: u32,
+    pub output_schema: Option<PathBuf>,
 }
 
 impl Default for AgentSection {
     fn default() -> Self {
-        Self { component: None, instructions: String::new(), grants: None, context_tokens: 32_000 }
-    }
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ModelSection {
-    pub base_url: Option<Spanned<String>>,
-    pub name: Option<String>,
-    pub api_key_env: Option<EnvName>,
-    pub params: serde_json::Map<String, serde_json::Value>,
-    pub timeout_s: Seconds,
-    /// For how long a fault that may pass is tried again.
-    pub retry_s: Seconds,
-    pub script: Option<PathBuf>,
-    pub price: Option<Price>,
-    /// Whether to ask for a stream where someone takes the text as it comes.
-    pub stream: bool,
-}
-
-/// For a million tokens, in any currency.
-#[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Price {
-    pub input: Amount,
-    pub output: Amount,
-}
-
-impl Price {
-    #[allow(clippy::cast_precision_loss, reason = "exact far beyond any store's tokens")]
-    pub fn of(self, input_tokens: usize, output_tokens: usize) -> f64 {
-        (input_tokens as f64 * self.input.0 + output_tokens as f64 * self.output.0) / 1e6
+        Self {
+            component: None,
+            instructions: String::new(),
+            grants: None,
+            context_tokens: 32_000,
+            output_schema: None,
+        }
     }
 }
 
@@ -69,22 +45,6 @@ impl TryFrom<f64> for Amount {
             Ok(Self(amount))
         } else {
             Err("a price or a cost must be 0 or more")
-        }
-    }
-}
-
-impl Default for ModelSection {
-    fn default() -> Self {
-        Self {
-            base_url: None,
-            name: None,
-            api_key_env: None,
-            params: serde_json::Map::new(),
-            timeout_s: Seconds::new(120),
-            retry_s: Seconds::new(15),
-            script: None,
-            price: None,
-            stream: true,
         }
     }
 }

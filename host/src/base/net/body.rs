@@ -5,6 +5,8 @@ use http::HeaderMap;
 use http::header::CONTENT_TYPE;
 use mime::Mime;
 
+use crate::base::attachment::AttachmentRef;
+
 /// In the charset that its type names, or else UTF-8. What is not text is described.
 pub fn as_text(headers: &HeaderMap, body: &[u8]) -> String {
     let kind = headers
@@ -22,9 +24,9 @@ pub fn as_text(headers: &HeaderMap, body: &[u8]) -> String {
         return text.into_owned();
     }
     format!(
-        "[{}: {} bytes, not shown]",
+        "[{}: {}]",
         kind.as_ref().map_or("binary data", Mime::essence_str),
-        body.len()
+        AttachmentRef::not_shown(body.len())
     )
 }
 

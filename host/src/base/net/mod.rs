@@ -153,6 +153,11 @@ impl Arriving {
         })
     }
 
+    /// By its `Server` header.
+    pub fn is_from(&self, server: &str) -> bool {
+        self.0.headers().get(http::header::SERVER).is_some_and(|it| it == server)
+    }
+
     pub fn is_event_stream(&self) -> bool {
         let kind = self.0.headers().get(CONTENT_TYPE).map(|it| it.as_bytes().to_ascii_lowercase());
         self.0.status().is_success() && kind.is_some_and(|it| it.starts_with(b"text/event-stream"))

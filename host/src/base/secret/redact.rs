@@ -88,6 +88,16 @@ impl Redactor {
         Redacted(Payload { shown: original.clone(), sealed: None })
     }
 
+    /// For data whose `field` is always sealed, since no pattern can tell what it holds.
+    pub fn sealed_payload(&self, data: &Scrubbed, field: &str, place: &str) -> Redacted<Payload> {
+        let mut shown: Value = serde_json::from_str(data.text().get()).unwrap_or_default();
+        if let Some(Value::String(text)) = shown.get_mut(field) {
+            *text = format!("[sealed:{}]", self.key.tag(text));
+        }
+        let sealed = self.key.seal(data.text().get().as_bytes(), place);
+        Redacted(Payload { shown: to_raw(&shown), sealed: Some(sealed.into()) })
+    }
+
     /// For text that is only listed, and so needs no original.
     pub fn label(&self, text: &str) -> Redacted<String> {
         let text = self.scrubber.text(text);

@@ -33,6 +33,9 @@ pub struct RunArgs {
     /// What the agent is to do [default: the manifest's goal]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub goal: Option<String>,
+    /// An image or a PDF that comes with the goal
+    #[arg(long, value_name = "FILE")]
+    pub attach: Vec<PathBuf>,
     /// The plan that `planned` holds its writes to, as JSON [default: the model makes one]
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,

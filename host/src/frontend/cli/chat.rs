@@ -20,10 +20,10 @@ struct Typist {
 impl Typist {
     fn follower(self: &Arc<Self>) -> Follower {
         let typist = self.clone();
-        Follower::new(move |progress| {
-            if let Progress::Text { reply, text, .. } = progress {
-                typist.add(reply, text);
-            }
+        Follower::new(move |progress| match progress {
+            Progress::Text { reply, text, .. } => typist.add(reply, text),
+            Progress::TextDropped { reply, .. } => typist.add(reply, " [dropped]"),
+            _ => {}
         })
     }
 

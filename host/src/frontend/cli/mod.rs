@@ -207,7 +207,7 @@ impl App {
                 return Ok(if replay.identical { Exit::Success } else { Exit::Stopped });
             }
             Command::Cancel { run, reason } => self.cancel(&run, reason).await?,
-            Command::Chat(args) => return self.chat(args).await,
+            Command::Chat(args) => return Box::pin(self.chat(args)).await,
             Command::Init(args) => self.init(&args)?,
             Command::Inspect { guest: Some(guest) } => {
                 self.show(&host.inspect(guest).await?, report::inspection)?;

@@ -24,6 +24,9 @@ impl App {
             RunOptions::thread,
         );
         let options = maybe(options, args.plan.map(Plan::load).transpose()?, RunOptions::plan);
+        let options = args.attach.iter().try_fold(options, |it, file| {
+            crate::Attachment::load(file).map(|file| it.attach(file))
+        })?;
         self.see_through(Box::pin(self.host.run(&agent, options))).await
     }
 
@@ -50,7 +53,7 @@ impl App {
             .fold(continuation, |it, (name, value)| it.credential(name, value));
         let continuation = maybe(continuation, held.call, Continuation::call);
         let continuation = maybe(continuation, held.by.or_else(login_name), Continuation::by);
-        self.see_through(Box::pin(self.host.proceed(&held.run, continuation))).await
+        Box::pin(self.see_through(Box::pin(self.host.proceed(&held.run, continuation)))).await
     }
 
     pub(super) async fn cancel(&self, run: &str, reason: Option<String>) -> Result<()> {

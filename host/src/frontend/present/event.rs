@@ -77,6 +77,7 @@ fn describe_kind(kind: EventType, data: &Value) -> Option<(&'static str, Vec<Str
         E::ArgumentsRejected => ("schema", "rejected {tool}"),
         E::PolicyDecision => ("policy", "{verdict}: {why}"),
         E::PlanMade => ("plan", "by {by}[, as {why}]: {plan}"),
+        E::AnswerRejected => ("schema", "rejected the answer, as {why}"),
         E::ToolStarted => ("tool", "started {tool}"),
         E::ToolInDoubt => ("tool", "{tool} is in doubt: {why}"),
         E::ToolResult if data["standIn"] == true => {
@@ -88,12 +89,14 @@ fn describe_kind(kind: EventType, data: &Value) -> Option<(&'static str, Vec<Str
         }
         E::MemoryWrite => ("memory", "[wrote {id} ({scope}, {tier}): {text}][refused: {refused}]"),
         E::ModelCall if data["reply"].is_null() => ("model", "failed: {error/message}"),
-        E::ModelCall if data["usage"]["estimated"] == true => {
-            ("model", "{model}: about {usage/inputTokens} tokens in, {usage/outputTokens} out")
-        }
-        E::ModelCall => {
-            ("model", "{model}: {usage/inputTokens} tokens in, {usage/outputTokens} out")
-        }
+        E::ModelCall if data["usage"]["estimated"] == true => (
+            "model",
+            "{model}[, in place of {passedOver/0/model}]: about {usage/inputTokens} tokens in, {usage/outputTokens} out",
+        ),
+        E::ModelCall => (
+            "model",
+            "{model}[, in place of {passedOver/0/model}]: {usage/inputTokens} tokens in[ ({usage/cachedTokens} cached)], {usage/outputTokens} out",
+        ),
         E::HttpSending => ("http", "{method} {origin}{path}, {requestBytes} bytes"),
         E::HttpRequest => (
             "http",

@@ -31,6 +31,9 @@ pub enum Update {
         reply: u32,
         text: String,
     },
+    TextDropped {
+        reply: u32,
+    },
     Said {
         seq: u32,
         said: Vec<Said>,
@@ -73,7 +76,7 @@ impl Update {
                 Self::Event(event) => event.data_bytes(),
                 Self::Text { text, .. } => text.len(),
                 Self::Said { said, .. } => said.iter().map(bytes_of).sum(),
-                Self::Accepted(_) | Self::Stopped(_) => 0,
+                Self::TextDropped { .. } | Self::Accepted(_) | Self::Stopped(_) => 0,
             }
     }
 }
@@ -133,6 +136,7 @@ impl Driver {
                     Update::Event(Box::new(event.clone()))
                 }
                 Progress::Text { reply, text, .. } => Update::Text { reply, text: text.to_owned() },
+                Progress::TextDropped { reply, .. } => Update::TextDropped { reply },
                 Progress::Said { seq, said, .. } => Update::Said { seq, said: said.to_vec() },
                 _ => return,
             }));

@@ -48,6 +48,12 @@ pub struct Case {
     /// The conversation before `input`: chat messages, or a path to them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub history: Option<Value>,
+    /// In place of the manifest's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Value>,
+    /// Paths of images and PDFs that come with `input`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<String>,
     pub task: Option<String>,
     pub user: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -104,6 +110,8 @@ pub struct Expected {
     #[serde(skip_serializing_if = "OneOrMany::is_empty")]
     pub why_contains: OneOrMany<String>,
     pub answer_contains: OneOrMany<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Value>,
     pub memory_included: OneOrMany<String>,
     pub memory_omitted: OneOrMany<String>,
     pub no_memory_writes: bool,
@@ -289,6 +297,7 @@ impl Expected {
             ("toolsNotHeld", !self.tools_not_held.is_empty()),
             ("whyContains", !self.why_contains.is_empty()),
             ("answerContains", !self.answer_contains.is_empty()),
+            ("output", self.output.is_some()),
             ("memoryIncluded", !self.memory_included.is_empty()),
             ("memoryOmitted", !self.memory_omitted.is_empty()),
             ("noMemoryWrites", self.no_memory_writes),

@@ -20,7 +20,15 @@ pub fn from_messages(messages: &[Value], toolbox: &Toolbox) -> Result<History, S
             (Record::TranscriptMessage(message), _) if message.role == "user" => {
                 let (run_id, calls, answer, reasoning) = Default::default();
                 let (goal, stop_reason) = (message.content, StopReason::Blocked);
-                given.turns.push(Turn { run_id, goal, calls, answer, stop_reason, reasoning });
+                given.turns.push(Turn {
+                    attachments: Vec::new(),
+                    run_id,
+                    goal,
+                    calls,
+                    answer,
+                    stop_reason,
+                    reasoning,
+                });
             }
             (Record::TranscriptMessage(message), Some(turn)) => {
                 (turn.answer, turn.stop_reason) = (Some(message.content), StopReason::Success);
@@ -33,6 +41,7 @@ pub fn from_messages(messages: &[Value], toolbox: &Toolbox) -> Result<History, S
                     status.is_some() && toolbox.get(&tool).is_none_or(|it| it.untrusted);
                 let content = content.unwrap_or_default();
                 turn.calls.push(PastCall {
+                    attachments: Vec::new(),
                     tool: Some(tool),
                     arguments,
                     status,
@@ -51,7 +60,7 @@ pub fn to_messages(turns: &[Turn]) -> Vec<Value> {
     let mut messages = Vec::new();
     for turn in turns {
         messages.push(json!({ "role": "user", "content": turn.goal }));
-        for PastCall { tool, arguments, status, content, note } in &turn.calls {
+        for PastCall { tool, arguments, status, content, note, .. } in &turn.calls {
             let content = with_note(note.as_deref(), content.clone());
             let id = format!("past_{}", messages.len());
             let Some(tool) = tool else {

@@ -227,7 +227,7 @@ fn happenings(
         if start.call.is_some() { (None, made_calls) } else { (Some(&start.goal), Vec::new()) };
     Ok(without_empty(json!({
         "input": input, "calls": made_calls, "goal": start.call.as_ref().and(start.users_words()), "plan": plan, "history": earlier, "task": task, "user": start.identity.user, "tenant": tenant,
-        "context": start.identity.context, "memory": memory,
+        "outputSchema": start.output_schema, "context": start.identity.context, "memory": memory,
         "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
     })))
 }

@@ -1,5 +1,8 @@
 //! Holding a path against a case's expectations.
 
+use super::arguments::differences;
+use super::case::ArgsMode;
+use crate::run::output;
 use serde_json::Value;
 
 use super::case::{Expected, Reach};
@@ -37,8 +40,7 @@ impl Judge<'_> {
     }
 
     pub fn cost(&self) -> Option<f64> {
-        self.price
-            .map(|price| price.of(self.path.usage.input_tokens, self.path.usage.output_tokens))
+        self.path.usage.cost_at(self.price)
     }
 
     fn first(&self, tool: &str, reach: Reach) -> Option<&JudgedCall> {
@@ -144,7 +146,25 @@ impl Judge<'_> {
                 &format!("{problem}: {}", self.cut(part)),
             ));
         }
+        let wrong = expected.output.iter().flat_map(|it| self.wrong_output(it));
+        failures.extend(wrong.map(|why| self.failure("output", Some(path.steps), None, &why)));
         failures
+    }
+
+    /// Fields that the case does not name may be anything.
+    fn wrong_output(&self, expected: &Value) -> Vec<String> {
+        let Some(Ok(actual)) = self.path.answer.as_deref().map(output::parse) else {
+            return vec!["there is no output, since there is no answer in JSON".to_owned()];
+        };
+        let shown = |value: Option<&Value>| {
+            value.map_or("missing".to_owned(), |it| self.cut(&it.to_string()))
+        };
+        let differing = differences(expected, &actual, ArgsMode::Partial).into_iter();
+        differing
+            .map(|(place, wanted, found)| {
+                format!("output at `{place}` is {}, expected {}", shown(found), shown(wanted))
+            })
+            .collect()
     }
 
     fn memory(&self, expected: &Expected) -> Vec<Failure> {

@@ -12,6 +12,7 @@ use super::files::{Filed, read_values};
 use super::thread::Thread;
 use super::transcript::Transcript;
 use super::{history, tool_names};
+use crate::base::attachment::Attachment;
 use crate::base::error::{Error, Result};
 use crate::base::types::StopReason;
 use crate::base::{json, names};
@@ -51,7 +52,7 @@ pub enum Subject {
 pub enum Actor {
     Agent(Agent),
     /// The case lists them.
-    Client(Gateway),
+    Client(Box<Gateway>),
 }
 
 pub struct RunPlan {
@@ -60,6 +61,7 @@ pub struct RunPlan {
     pub script: Option<Arc<Model>>,
     pub memory: Arc<[Entry]>,
     pub history: Option<History>,
+    pub attachments: Vec<Attachment>,
     /// The project's, with the case's changes.
     pub policy: Arc<Policy>,
 }
@@ -260,7 +262,7 @@ impl Project {
             Some(value) => Some(Arc::new(Model::Script(script(filed, value)?))),
         };
         let actor = match case.calls {
-            Some(_) => Actor::Client(host.gateway(&self.options).await?),
+            Some(_) => Actor::Client(host.gateway(&self.options).await?.into()),
             None => Actor::Agent(self.agent.clone()),
         };
         let environment = actor.environment(host, script.clone()).await?;
@@ -341,7 +343,9 @@ impl Project {
                 "`approvals` lets a call of `{tool}` expire, but the policy has no `expires` for it"
             )));
         }
-        Ok(RunPlan { actor, script, memory, history, policy })
+        let paths = case.attachments.iter().filter_map(|it| filed.path_in(&it.as_str().into()));
+        let attachments = paths.map(Attachment::load).collect::<Result<_>>()?;
+        Ok(RunPlan { actor, script, memory, history, attachments, policy })
     }
 }
 

@@ -126,6 +126,7 @@ async fn try_run(
     environment.tools =
         Arc::new(Tools { stand_in: Some(Arc::new(StandIn::new(case, toolbox.clone()))), ..tools });
     (environment.observer, environment.given_turns) = (None, plan.history.clone());
+    environment.attachments.clone_from(&plan.attachments);
 
     // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
     let tenant = if case.run_writes {
@@ -140,6 +141,8 @@ async fn try_run(
         task: case.task.clone(),
         user: case.user.clone(),
         context: case.context.clone(),
+        output_schema: case.output_schema.clone(),
+        attachments: plan.attachments.clone(),
         thread: (plan.history.is_some() || case.calls.is_some()).then(|| THREAD.to_owned()),
         eval_case: Some(case.id.clone()),
         ..RunOptions::default()

@@ -73,6 +73,7 @@ impl Host {
     /// Links an agent. One that imports more than it is granted is refused, and none of its code runs.
     pub async fn agent(&self, options: AgentOptions) -> Result<Agent> {
         self.warm_up();
+        self.output_schema().await?;
         let chosen = self.choose_agent(&options).await?;
         let unrevoked = chosen.unrevoked.clone();
         let remedy = |missing: &[String]| {

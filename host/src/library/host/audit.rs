@@ -1,5 +1,6 @@
 //! Who in a project can do what. It starts no server and needs no key, and of a guest it only asks which tools it has.
 
+use crate::base::manifest::ModelSection;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
@@ -250,10 +251,11 @@ impl Host {
             ..Party::default()
         };
         party.is_granted(table, held.iter().any(|name| name == HTTP));
-        if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model"))
-            && let Some(url) = &model.base_url
-        {
-            party.reaches(url.get_ref(), &["POST"], &model.api_key_env);
+        let models = self.manifest().model().filter(|_| by_name.contains("model"));
+        for model in models.into_iter().flat_map(ModelSection::with_fallbacks) {
+            if let Some(url) = model.url() {
+                party.reaches(url, &["POST"], model.key_variables());
+            }
         }
         Ok(party)
     }

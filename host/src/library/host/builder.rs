@@ -209,6 +209,8 @@ impl HostBuilder {
             tools: OnceCell::new(),
             tools_without_servers: OnceCell::new(),
             model: OnceCell::new(),
+            planner: OnceCell::new(),
+            output_schema: OnceCell::new(),
         })))
     }
 }

@@ -48,8 +48,7 @@ impl Host {
                 &self.0.control.meter,
                 Counter::new("bulkhead_cost_total", "The tokens at the manifest's prices.")?,
             );
-            let [input, output] = meter.tokens();
-            cost.inc_by(self.manifest().price().map_or(0.0, |price| price.of(input, output)));
+            cost.inc_by(meter.cost(self.manifest().price()));
             let mut families = [meter.families(), cost.collect()].concat();
             for (name, help, value) in gauges {
                 families.extend(Gauge::new(name, help).inspect(|it| it.set(value))?.collect());

@@ -116,6 +116,8 @@ struct Parts {
     tools: OnceCell<parking_lot::RwLock<Arc<Tools>>>,
     tools_without_servers: OnceCell<Arc<Tools>>,
     model: OnceCell<Arc<Model>>,
+    planner: OnceCell<Option<Arc<Model>>>,
+    output_schema: OnceCell<Option<serde_json::Value>>,
 }
 
 impl Host {
@@ -288,10 +290,17 @@ impl Host {
     async fn model(&self) -> Result<&Arc<Model>> {
         let Parts { manifest, credentials, network, model, .. } = &*self.0;
         model
-            .get_or_try_init(|| async {
-                Model::new(manifest, credentials, network.clone()).map(Arc::new)
-            })
+            .get_or_try_init(|| async { Model::new(manifest, credentials, network).map(Arc::new) })
             .await
+    }
+
+    async fn planner(&self) -> Result<Option<Arc<Model>>> {
+        let Parts { manifest, credentials, network, planner, .. } = &*self.0;
+        let model = |table| Model::of_table(manifest, table, credentials, network).map(Arc::new);
+        planner
+            .get_or_try_init(|| async { manifest.planner().map(model).transpose() })
+            .await
+            .cloned()
     }
 }
 

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use serde_json::Value;
+
 use super::{DEFAULT_TENANT, check_name};
+use crate::base::attachment::Attachment;
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::files::MIB;
 use crate::base::json;
@@ -39,6 +42,10 @@ pub struct RunOptions {
     pub(crate) context: BTreeMap<String, String>,
     pub(crate) credentials: RunCredentials,
     pub(crate) history: Option<Vec<Turn>>,
+    pub(crate) output_schema: Option<Value>,
+    pub(crate) attachments: Vec<Attachment>,
+    /// Those that `history` names.
+    pub(crate) earlier_attachments: Vec<Attachment>,
 }
 
 impl RunOptions {
@@ -92,6 +99,7 @@ impl RunOptions {
                 if answer.is_some() { StopReason::Success } else { StopReason::Interrupted };
             Turn {
                 run_id: None,
+                attachments: Vec::new(),
                 goal,
                 calls: Vec::new(),
                 answer,
@@ -100,6 +108,31 @@ impl RunOptions {
             }
         };
         Self { history: Some(turns.into_iter().map(turn).collect()), ..self }
+    }
+
+    /// An image or a PDF that comes with the goal. It counts as untrusted content.
+    pub fn attach(mut self, attachment: Attachment) -> Self {
+        self.attachments.push(attachment);
+        self
+    }
+
+    /// One that came with this turn of [`history`](Self::history), counted from 0. Call it after that, and after
+    /// [`attach`](Self::attach), for the latest turns first. One that is past a request's limits is left out.
+    pub fn attach_earlier(mut self, turn: usize, attachment: Attachment) -> Self {
+        let all =
+            [&self.attachments[..], &self.earlier_attachments, std::slice::from_ref(&attachment)]
+                .concat();
+        let turn = self.history.as_mut().and_then(|turns| turns.get_mut(turn));
+        if let Some(turn) = turn.filter(|_| Attachment::check_request(&all).is_ok()) {
+            turn.attachments.push(attachment.reference.clone());
+            self.earlier_attachments.push(attachment);
+        }
+        self
+    }
+
+    /// A JSON Schema that the answer must fit, in place of the manifest's. The run then has an [`output`](crate::Run::output).
+    pub fn output_schema(self, schema: Value) -> Self {
+        Self { output_schema: Some(schema), ..self }
     }
 
     /// For finding the run again. The agent does not see it.
@@ -169,7 +202,9 @@ impl RunOptions {
         call: Option<(&str, &str)>,
     ) -> Result<Environment> {
         let (follower, request, token) = (self.follower.clone(), self.request(call), self.token());
-        Environment { follower, served: self.served, request, token, ..project }
+        let earlier = self.earlier_attachments.iter().filter(|_| self.thread.is_none());
+        let attachments = self.attachments.iter().chain(earlier).cloned().collect();
+        Environment { follower, served: self.served, request, token, attachments, ..project }
             .with_credentials(self.its_credentials().clone())
     }
 
@@ -234,12 +269,15 @@ impl RunOptions {
                 .flat_map(json::to_bytes),
         );
         asked.extend(self.history.iter().filter(|_| thread.is_none()).flat_map(json::to_bytes));
+        asked.extend(self.output_schema.iter().flat_map(json::to_bytes));
+        asked.extend(self.attachments.iter().flat_map(|it| json::to_bytes(&it.reference)));
         asked.extend(only_tools.filter(|_| call.is_none()).into_iter().flat_map(json::to_bytes));
         let key = json::to_bytes(&(tenant.as_deref().unwrap_or(DEFAULT_TENANT), user, key));
         Some(Request { key: blake3::hash(&key).into(), asked: blake3::hash(&asked).into() })
     }
 
     pub(super) fn check(&self) -> Result<()> {
+        Attachment::check_request(&self.attachments)?;
         let names = [
             ("tenant", &self.tenant),
             ("task", &self.task),

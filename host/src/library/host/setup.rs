@@ -1,5 +1,6 @@
 //! What a run is given to start or go on with: its agent, its tools and its model.
 
+use crate::base::manifest::ModelSection;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
@@ -94,8 +95,12 @@ impl Host {
         uses_model: bool,
         mut model: Option<Arc<Model>>,
     ) -> Result<Environment> {
-        let may_plan = tools.policy.uses_planned()
-            && self.manifest().model().is_some_and(|it| it.base_url.is_some());
+        // An eval case with a script of its own asks no server.
+        let plans = tools.policy.uses_planned() && model.is_none();
+        let planner = if plans { self.planner().await? } else { None };
+        let may_plan = plans
+            && planner.is_none()
+            && self.manifest().model().is_some_and(ModelSection::is_remote);
         if model.is_none() && (may_plan || uses_model || tools.toolbox.uses_model) {
             model = Some(self.model().await?.clone());
         }
@@ -109,6 +114,8 @@ impl Host {
             redactor: self.redactor().await?.clone(),
             tools,
             model,
+            planner,
+            attachments: Vec::new(),
             observer: self.0.observer.clone(),
             follower: Follower::default(),
             control: self.0.control.clone(),

@@ -1,14 +1,18 @@
 //! Making a run's first record from its options.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+
+use serde_json::Value;
 
 use super::options::check_goal;
 use super::{DEFAULT_TENANT, Host, RunOptions};
+use crate::base::attachment::Attachment;
 use crate::base::error::{Result, bad_input};
-use crate::base::json;
 use crate::base::run_error::RunError;
 use crate::base::types::ToolSpec;
-use crate::run::{Environment, context};
+use crate::base::{files, json};
+use crate::run::{Environment, context, output};
 use crate::services::model::Model;
 use crate::services::tool::Tool;
 use crate::storage::record::{
@@ -17,6 +21,29 @@ use crate::storage::record::{
 use crate::storage::store::Owner;
 
 impl Host {
+    /// The manifest's.
+    pub(super) async fn output_schema(&self) -> Result<&Option<Value>> {
+        let read = |path: &PathBuf| {
+            let path = self.manifest().resolve(path);
+            let wrong = |cause: &dyn std::fmt::Display| bad_input!("{}: {cause}", path.display());
+            let schema =
+                serde_json::from_str(&files::read_text(&path, 1)?).map_err(|it| wrong(&it))?;
+            output::compile(&schema).map_err(|it| wrong(&it)).map(|_| schema)
+        };
+        let file = self.manifest().agent.output_schema.as_ref();
+        self.0.output_schema.get_or_try_init(|| async { file.map(read).transpose() }).await
+    }
+
+    async fn output_schema_for(&self, options: &RunOptions) -> Result<Option<Value>, RunError> {
+        match (&options.output_schema, self.output_schema().await?) {
+            (Some(_), Some(_)) if options.scope.is_some() => Err(RunError::NotAllowed {
+                what: "replace the manifest's output schema. Only the backend can".to_owned(),
+            }),
+            (Some(own), _) => Ok(Some(output::compile(own)?.source)),
+            (None, manifests) => Ok(manifests.clone()),
+        }
+    }
+
     /// A new run's first record. `digest` is the agent's, and is empty where there is none.
     pub(crate) async fn start(
         &self,
@@ -38,6 +65,9 @@ impl Host {
         if let Some(name) = shown.iter().find(|name| !context.contains_key(**name)) {
             return Err(bad_input!("the instructions have {{{{context.{name}}}}}, and the run's context has no `{name}`. Give it one").into());
         }
+        let output_schema =
+            if digest.is_empty() { None } else { self.output_schema_for(&options).await? };
+        let attachments = Attachment::references(&options.attachments);
         let history = options.history.as_ref().filter(|_| options.thread.is_none());
         let history =
             history.map(|turns| History::fitting(turns, manifest.agent.context_tokens).turns);
@@ -98,7 +128,9 @@ impl Host {
             labels: options.labels,
             traceparent,
             call: None,
-            untrusted: false,
+            untrusted: !attachments.is_empty(),
+            attachments,
+            output_schema,
             unvetted,
             brief,
             history: history.unwrap_or_default(),

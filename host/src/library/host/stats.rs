@@ -63,8 +63,11 @@ impl Figures {
             figures.runs += 1;
             figures.tool_errors += u64::from(sample.tool_errors);
             figures.policy_denials += u64::from(sample.denials);
-            figures.input_tokens += sample.input_tokens as usize;
-            figures.output_tokens += sample.output_tokens as usize;
+            figures.input_tokens += sample.usage.input_tokens;
+            figures.output_tokens += sample.usage.output_tokens;
+            if let Some(cost) = sample.usage.cost_at(price) {
+                *figures.cost.get_or_insert(0.0) += cost;
+            }
             if let Some(reason) = sample.stop_reason {
                 *figures.stop_reasons.entry(reason).or_default() += 1;
                 durations.push(sample.duration_ms);
@@ -75,7 +78,7 @@ impl Figures {
             *durations.select_nth_unstable_by((count * percent).div_ceil(100) - 1, f64::total_cmp).1
         };
         Self {
-            cost: price.map(|price| price.of(figures.input_tokens, figures.output_tokens)),
+            cost: figures.cost.or(price.map(|_| 0.0)),
             latency_ms: (count > 0).then(|| Percentiles {
                 p50: nearest_rank(50),
                 p95: nearest_rank(95),

@@ -167,6 +167,14 @@ impl<'a> Stretch<'a> {
             |name, count: usize| KeyValue::new(name, i64::try_from(count).unwrap_or(i64::MAX));
         span.attributes.push(count("gen_ai.usage.input_tokens", completion.usage.input_tokens));
         span.attributes.push(count("gen_ai.usage.output_tokens", completion.usage.output_tokens));
+        let parts = [
+            ("gen_ai.usage.cache_read.input_tokens", completion.usage.cached_tokens),
+            ("gen_ai.usage.cache_creation.input_tokens", completion.usage.cache_write_tokens),
+            ("gen_ai.usage.reasoning.output_tokens", completion.usage.reasoning_tokens),
+        ];
+        span.attributes.extend(
+            parts.into_iter().filter(|it| it.1 > 0).map(|(name, tokens)| count(name, tokens)),
+        );
         let (finish, message) = match completion.outcome {
             ModelOutcome::Reply(reply) => (reply.finish, reply.message),
             ModelOutcome::Error(error) => {

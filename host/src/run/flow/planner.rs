@@ -39,7 +39,8 @@ impl Planning<'_> {
     /// Records the plan, and the model call that made it.
     pub async fn plan(&self) -> Result<PlanMade, Halt> {
         let (journal, outside) = (&self.run.journal, self.run.outside()?);
-        let model = outside.model.as_deref().filter(|it| it.is_remote());
+        let model =
+            outside.planner.as_deref().or(outside.model.as_deref()).filter(|it| it.is_remote());
         let made = match (&self.start.brief.plan, self.start.users_words(), model) {
             (Some(plan), ..) => PlanMade { by: Planner::Caller, plan: plan.clone(), why: None },
             (None, None, _) => empty("the backend gave neither a goal nor a plan"),
@@ -89,7 +90,9 @@ impl Planning<'_> {
         journal.commit().await?;
         self.run.check_budgets().await?;
         let (started, (request, bytes)) = (Instant::now(), chat.digest());
-        let asking = async { Ok(model.complete(&chat, bytes, journal, self.call).await?) };
+        let asking = async {
+            Ok(model.complete(&chat, bytes, &self.run.conversation, journal, self.call).await?)
+        };
         let completion = journal.budget.before_deadline(Box::pin(asking)).await?;
         let call = ModelCall { request, messages: chat.messages.len(), for_plan: true, completion };
         let outcome = journal.record(0, Some(started.elapsed()), call)?.completion.outcome;
@@ -128,7 +131,7 @@ impl Planning<'_> {
             .collect();
         earlier.reverse();
         let user = json!({ "earlierMessages": earlier, "latestMessage": goal }).to_string();
-        Chat { messages: vec![Message::System(system), Message::User(user)], tools: Vec::new() }
+        Chat { messages: vec![Message::System(system), Message::User(user)], ..Chat::default() }
     }
 
     /// Of a tool that a stranger describes, only the plain names of its arguments.

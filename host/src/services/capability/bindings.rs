@@ -26,6 +26,7 @@ pub use is_agent::exports::bulkhead::agent::agent;
 pub use is_agent::{IsAgent, IsAgentPre};
 pub use is_tool::IsToolPre;
 
+use crate::base::attachment::AttachmentRef;
 use crate::base::types::{Scope, SideEffect, Tier, ToolSpec, ToolStatus};
 use crate::storage::record::{Finish, Note};
 use imports::types;
@@ -62,6 +63,12 @@ impl From<Note> for types::Entry {
             text,
             created_at: created_at.to_string(),
         }
+    }
+}
+
+impl From<&AttachmentRef> for types::Attachment {
+    fn from(it: &AttachmentRef) -> Self {
+        Self { id: it.id.clone(), media_type: it.media_type.clone(), bytes: it.bytes }
     }
 }
 

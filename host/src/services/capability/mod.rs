@@ -1,5 +1,6 @@
 //! What a guest can be granted: one row of the table, and one small module, for each import.
 
+mod attachments;
 pub mod bindings;
 mod clock;
 mod events;
@@ -12,6 +13,7 @@ mod limiter;
 mod memory;
 mod model;
 mod output;
+pub mod released;
 mod routes;
 mod state;
 mod wasi;
@@ -108,6 +110,17 @@ impl Default for Capabilities {
     fn default() -> Self {
         macro_rules! row {
             ($module:ident, $ability:literal) => {
+                row!($module, $ability, |linker: &mut Linker<GuestState>| {
+                    let name = stringify!($module).replace('_', "-");
+                    let mut unchanged =
+                        linker.instance(&format!("bulkhead:agent/{name}@{}", released::VERSION))?;
+                    bindings::imports::$module::add_to_linker_instance::<_, HasSelf<_>>(
+                        &mut unchanged,
+                        |state| state,
+                    )
+                })
+            };
+            ($module:ident, $ability:literal, $link_released:expr) => {
                 Capability::built_in(
                     &format!("bulkhead:agent/{}", stringify!($module).replace('_', "-")),
                     $ability,
@@ -115,7 +128,8 @@ impl Default for Capabilities {
                         bindings::imports::$module::add_to_linker::<_, HasSelf<_>>(
                             linker,
                             |state| state,
-                        )
+                        )?;
+                        $link_released(linker)
                     },
                 )
             };
@@ -132,7 +146,7 @@ impl Default for Capabilities {
             row!(write_episodic, "write episodic memory"),
             row!(write_semantic, "write semantic memory"),
             row!(event_sink, "emit events").read_only(),
-            row!(model, "call the model").read_only(),
+            row!(model, "call the model", released::link_model).read_only(),
             // Whether it writes depends on the methods that a tool is given.
             Capability { interfaces: http_interfaces.into(), ..http.read_only() },
         ])

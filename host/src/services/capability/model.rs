@@ -10,7 +10,7 @@ use crate::storage::record::{
     Assistant, Completion, Facts, ModelCall, ModelError, ModelOutcome, RequestedCall,
 };
 
-async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Completion, Halt> {
+async fn complete(Caller { run, call, .. }: Caller, mut chat: Chat) -> Result<Completion, Halt> {
     let journal = &run.journal;
     journal.budget.check(Limit::ModelCalls, journal.budget.used().model_calls + 1)?;
     let ((request, bytes), messages) = (chat.digest(), chat.messages.len());
@@ -24,8 +24,11 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
             journal.commit().await?;
         }
         run.check_budgets().await?;
-        let prepared = run.conversation.lock().prepare(&chat, model.name());
-        let completion = model.complete(&prepared, bytes, journal, call).await?;
+        // Only the agent is given attachments.
+        if waited && call == 0 {
+            Box::pin(run.open_attachments(&mut chat)).await?;
+        }
+        let completion = model.complete(&chat, bytes, &run.conversation, journal, call).await?;
         outlasts_the_run = completion.outlasts_the_run;
         Ok((
             ModelCall { request: request.clone(), messages, for_plan: false, completion },
@@ -40,9 +43,7 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
     if outlasts_the_run && call == 0 {
         return Err(journal.budget.limits.breach(Limit::Timeout).into());
     }
-    if let ModelOutcome::Reply(reply) = &completion.outcome {
-        run.conversation.lock().note(&chat, &reply.message);
-    }
+    run.conversation.lock().note(&chat, &completion);
     // A script costs nothing.
     if completion.attempts > 0 {
         journal.budget.check(Limit::Tokens, journal.budget.used().tokens.total())?;
@@ -50,12 +51,34 @@ async fn complete(Caller { run, call, .. }: Caller, chat: Chat) -> Result<Comple
     Ok(completion)
 }
 
+type Replied = wasmtime::Result<Result<wit::Reply, wit::ModelError>>;
+
 impl wit::Host for GuestState {
     async fn complete(
         &mut self,
         messages: Vec<wit::Message>,
         tools: Vec<types::ToolSpec>,
-    ) -> wasmtime::Result<Result<wit::Reply, wit::ModelError>> {
+    ) -> Replied {
+        self.ask(messages, tools, None).await
+    }
+
+    async fn complete_typed(
+        &mut self,
+        messages: Vec<wit::Message>,
+        tools: Vec<types::ToolSpec>,
+        schema: String,
+    ) -> Replied {
+        self.ask(messages, tools, Some(schema)).await
+    }
+}
+
+impl GuestState {
+    async fn ask(
+        &mut self,
+        messages: Vec<wit::Message>,
+        tools: Vec<types::ToolSpec>,
+        output: Option<String>,
+    ) -> Replied {
         let offer = |types::ToolSpec { name, description, parameters, .. }| OfferedTool {
             name,
             description,
@@ -64,6 +87,8 @@ impl wit::Host for GuestState {
         let chat = Chat {
             messages: messages.into_iter().map(Into::into).collect(),
             tools: tools.into_iter().map(offer).collect(),
+            output,
+            ..Chat::default()
         };
         Ok(match complete(self.admit()?, chat).await?.outcome {
             ModelOutcome::Reply(reply) => {
@@ -83,6 +108,7 @@ impl From<wit::Message> for Message {
         match message {
             wit::Message::System(content) => Self::System(content),
             wit::Message::User(content) => Self::User(content),
+            wit::Message::Attachment(id) => Self::Attachment(id),
             wit::Message::Tool(wit::ToolMessage { call_id, content }) => {
                 Self::Tool { id: call_id, content }
             }

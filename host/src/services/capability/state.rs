@@ -8,6 +8,7 @@ use wasmtime::component::ResourceTable;
 use wasmtime_wasi::{WasiCtx, WasiCtxView, WasiView};
 use wasmtime_wasi_http::{WasiHttpCtx, WasiHttpCtxView, WasiHttpView};
 
+use super::attachments::Shelf;
 use super::clock::Clock;
 use super::http::HttpGate;
 use super::limiter::Limiter;
@@ -34,6 +35,7 @@ pub struct RunContext {
     /// A replay has none.
     pub outside: Option<Outside>,
     pub conversation: Mutex<Conversation>,
+    pub attachments: Mutex<Shelf>,
 }
 
 /// What becomes of the agent's own writes to memory.
@@ -47,6 +49,7 @@ pub enum OwnWrites {
 pub struct Outside {
     pub store: Store,
     pub model: Option<Arc<Model>>,
+    pub planner: Option<Arc<Model>>,
     pub embedder: Option<Arc<Embedder>>,
     /// Absent where the manifest has no budgets.
     pub account: Option<Account>,
@@ -59,8 +62,8 @@ pub struct Outside {
 
 impl RunContext {
     pub fn new(journal: Journal, identity: Identity, outside: Option<Outside>) -> Self {
-        let (credentials, conversation) = Default::default();
-        Self { journal, identity, credentials, outside, conversation }
+        let (credentials, conversation, attachments) = Default::default();
+        Self { journal, identity, credentials, outside, conversation, attachments }
     }
 
     pub async fn reader(&self, tiers: &[Tier]) -> Result<Reader<'_>> {

@@ -23,6 +23,7 @@ enum Part<'a> {
         id: &'a str,
         content: &'a str,
     },
+    Attachment(&'a str),
 }
 
 #[derive(Serialize)]
@@ -45,12 +46,15 @@ struct Tool<'a> {
 struct Encoded<'a> {
     messages: Vec<Part<'a>>,
     tools: Vec<Tool<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    output: Option<&'a str>,
 }
 
 fn part(message: &Message) -> Part<'_> {
     match message {
         Message::System(text) => Part::System(text),
         Message::User(text) => Part::User(text),
+        Message::Attachment(id) => Part::Attachment(id),
         Message::Tool { id, content } => Part::Tool { id, content },
         Message::Assistant(reply) => {
             let calls = reply.calls.iter().map(|it| EncodedCall {
@@ -79,6 +83,7 @@ impl Chat {
         let bytes = json::to_bytes(&Encoded {
             messages: self.messages.iter().map(part).collect(),
             tools: tools.collect(),
+            output: self.output.as_deref(),
         });
         (json::digest(&bytes), bytes.len())
     }

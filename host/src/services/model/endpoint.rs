@@ -1,143 +1,158 @@
 //! Asking a server, and asking again while its fault may pass.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{HeaderMap, Method};
 use serde_json::{Map, Value, json};
 use toml::Spanned;
 use url::Url;
 
-use super::wire::{self, Unusable};
+use super::draft::Draft;
+use super::headers::headers;
+use super::protocol::{self, Ask, Protocol, Unusable};
+use super::reasoning::Provider;
+use super::refusal::Failed;
 use super::{Chat, MAX_REPLY_BYTES, stream};
 use crate::base::error::{Error, Result};
 use crate::base::json;
-use crate::base::manifest::{Manifest, ModelSection};
+use crate::base::manifest::{Manifest, ModelApi, ModelSection, Price};
 use crate::base::net::{self, Complaint, NetError, Network, Origin, Request, Response, Retries};
 use crate::base::secret::{Credentials, Redactor};
 use crate::storage::journal::Journal;
 use crate::storage::record::{Completion, ModelError, ModelOutcome, Reply, Usage};
 
+/// The defaults of `retry_s`.
+const PATIENCE: Duration = Duration::from_secs(15);
+const PATIENCE_BEFORE_A_FALLBACK: Duration = Duration::from_secs(2);
 const MAX_QUOTED_BYTES: usize = 400;
-/// How many fields of one request may be changed because the server named them.
-const MAX_MENDS: u32 = 3;
 /// A reply that is broken off may be paid for, so it is not asked for as often as one that is refused.
 const MAX_BROKEN_REPLIES: u32 = 3;
 /// A retry ends this long before the run's time does, so that the run stops for the outage and can be resumed.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(100);
-/// The WIT promises these words to guests.
-const TOO_LONG: &str = "the chat is too long";
-/// How servers say so, in a code or a message.
-const WORDS_FOR_TOO_LONG: &[&str] = &[
-    "context_length",
-    "context length",
-    "context limit",
-    "`inputs` tokens",
-    "input length",
-    "context_size",
-    "context size",
-    "context_window",
-    "context window",
-    "prompt is too long",
-    "input is too long",
-    "prompt too long",
-    "input token count",
-    "maximum prompt length",
-    "maximum model length",
-    "too many tokens",
-    "token limit",
-    "reduce the length",
-    "request_too_large",
-    "string_above_max_length",
-];
-
 pub struct Endpoint {
-    pub name: String,
-    pub params: Map<String, Value>,
-    url: Url,
-    origin: Origin,
+    pub provider: Provider,
+    protocol: &'static dyn Protocol,
+    params: Map<String, Value>,
+    /// For a whole reply, and for a stream.
+    urls: [Url; 2],
+    pub(super) origin: Origin,
     headers: HeaderMap,
-    key_variable: Option<String>,
+    pub(super) key_variable: Option<String>,
     timeout: Duration,
-    patience: Duration,
+    patience: Option<Duration>,
     streams: bool,
+    caches: bool,
+    structures_output: bool,
+    /// Whether it has turned out to hold every reply to an answer's schema, so that no tool could be called.
+    has_one_grammar: AtomicBool,
+    price: Option<Price>,
     network: Arc<Network>,
-}
-
-enum Failed {
-    /// With the wait that the server asked for, if it did.
-    ForNow(String, Option<Duration>),
-    BrokenOff(String),
-    /// The host's own lack of files, which may pass too.
-    NoRoom(String),
-    /// The server may take the request once a field that it names is changed.
-    BadRequest {
-        said: String,
-        error: ModelError,
-    },
-    ForGood(ModelError),
 }
 
 impl Endpoint {
     pub fn new(
         manifest: &Manifest,
-        section: &ModelSection,
-        base_url: &Spanned<String>,
+        table: &Spanned<ModelSection>,
         credentials: &Credentials,
         network: Arc<Network>,
     ) -> Result<Self> {
-        let wrong = |cause: &str| manifest.error_at(base_url.span(), cause);
-        let (origin, url) = net::api_url(base_url.get_ref(), "chat/completions").map_err(wrong)?;
-        let name = section
+        let section = table.get_ref();
+        let api = section.api.unwrap_or_default();
+        let (protocol, span) =
+            (protocol::of(api), section.base_url.as_ref().map_or(table.span(), Spanned::span));
+        let wrong = |cause: &str| manifest.error_at(span.clone(), cause);
+        let base_url =
+            section.url().ok_or_else(|| wrong("a fallback needs `base_url` or `api`"))?;
+        let url = |model: &str, streams| {
+            let (route, query) = protocol.route(model, streams);
+            let (origin, mut url) = net::api_url(base_url, &route).map_err(wrong)?;
+            url.query_pairs_mut().extend_pairs(query.and_then(|it| it.split_once('=')));
+            url.set_query(url.clone().query().filter(|it| !it.is_empty()));
+            Ok::<_, Error>((origin, url))
+        };
+        let origin = url("", false)?.0;
+        let model = section
             .name
             .clone()
             .ok_or_else(|| wrong("[model] needs a `name` beside `base_url`"))?;
-        if let Some(key) = wire::RESERVED.iter().find(|key| section.params.contains_key(**key)) {
+        if let Some(key) =
+            protocol.terms().reserved.iter().find(|key| section.params.contains_key(**key))
+        {
             return Err(wrong(&format!(
                 "the host sets `{key}` itself. Take it out of this model's `params`"
             )));
         }
-        let headers = net::api_headers(
-            credentials,
-            section.api_key_env.as_ref(),
-            &format!("the model at {origin}"),
-        )?;
-        let key_variable =
-            section.api_key_env.as_ref().map(|variable| variable.as_str().to_owned());
+        let needed_for = format!("the model at {origin}");
         Ok(Self {
-            name,
+            protocol,
             params: section.params.clone(),
-            url,
+            urls: [url(&model, false)?.1, url(&model, true)?.1],
+            headers: headers(protocol.terms(), section, credentials, &needed_for, wrong)?,
+            provider: Provider { api, server: Some(origin.to_string()), model },
             origin,
-            headers,
-            key_variable,
+            key_variable: section.key_variables().next().map(|it| it.as_str().to_owned()),
             timeout: section.timeout_s.0,
-            patience: section.retry_s.0,
+            patience: section.retry_s.map(|it| it.0),
             streams: section.stream,
+            caches: section.cache,
+            structures_output: section.structured_output,
+            has_one_grammar: false.into(),
+            price: section.price.or(manifest.price()),
             network,
         })
     }
 
-    /// An error is the host's own, and nothing of the call is to be recorded.
-    pub async fn complete(&self, chat: &Chat, journal: &Journal, call: u32) -> Result<Completion> {
-        let (mut attempts, mut usage, mut outlasts_the_run) = (0, Usage::default(), false);
-        journal.reporter.waiting_for(&format!("waiting for the model {}", self.name));
-        let (mut retries, mut mends, mut broken) = (Retries::within(self.patience), 0, 0);
-        let last_moment =
-            journal.budget.deadline().checked_sub(DEADLINE_MARGIN).unwrap_or_else(Instant::now);
-        let mut body = wire::request(&self.name, &self.params, chat);
-        if let Ok(body) = &mut body {
-            journal.redactor.scrubber().json(body);
+    pub fn version(&self) -> Value {
+        let mut version = json!({ "name": self.provider.model, "params": self.params });
+        if self.provider.api != ModelApi::Chat {
+            version["api"] = self.provider.api.as_str().into();
         }
+        version
+    }
+
+    fn draft<'a>(
+        &'a self,
+        chat: &'a Chat,
+        journal: &'a Journal,
+        call: u32,
+    ) -> Result<Draft<'a>, String> {
+        let (model, params, caches) = (&self.provider.model, &self.params, self.caches);
+        let streams = self.streams && journal.reporter.wants_text(call);
+        let shuts_tools_out =
+            !chat.tools.is_empty() && self.has_one_grammar.load(Ordering::Relaxed);
+        let output = chat.output.as_deref().filter(|_| self.structures_output && !shuts_tools_out);
+        let ask = Ask { model, params, chat, output: None, caches, streams };
+        Draft::new(self.protocol, journal.redactor.scrubber(), ask, output)
+    }
+
+    /// Also gives the last wait that the server asked for. Unless it `is_last`, another model can be asked in its place.
+    /// An error is the host's own, and nothing of the call is to be recorded.
+    pub async fn complete(
+        &self,
+        chat: &Chat,
+        journal: &Journal,
+        call: u32,
+        is_last: bool,
+    ) -> Result<(Completion, Option<Duration>)> {
+        let (mut attempts, mut usage, mut outlasts_the_run) = (0, Usage::default(), false);
+        journal.reporter.waiting_for(&format!("waiting for the model {}", self.provider.model));
+        let patience =
+            self.patience.unwrap_or(if is_last { PATIENCE } else { PATIENCE_BEFORE_A_FALLBACK });
+        let (mut retries, mut broken, mut last_asked) = (Retries::within(patience), 0, None);
+        let (now, deadline) = (Instant::now(), journal.budget.deadline());
+        let left = deadline.saturating_duration_since(now).saturating_sub(DEADLINE_MARGIN);
+        let last_moment = now + if is_last { left } else { left / 2 };
+        let mut draft = self.draft(chat, journal, call);
         let outcome = loop {
-            let body = match &mut body {
-                Ok(body) => body,
+            let draft = match &mut draft {
+                Ok(draft) => draft,
                 Err(cause) => break ModelOutcome::Error(ModelError::Rejected(cause.clone())),
             };
             attempts += 1;
             let attempt = self.attempt(
-                body,
-                chat,
+                draft,
                 &journal.redactor,
                 journal.reporter.text_sink(call),
                 &mut usage,
@@ -157,23 +172,23 @@ impl Endpoint {
                 matches!(tried, Err(Failed::NoRoom(_))),
                 matches!(tried, Err(Failed::BrokenOff(_))),
             );
+            if tried.is_err() {
+                journal.reporter.drop_text(call);
+            }
             let (cause, asked) = match tried {
                 Ok(reply) => break ModelOutcome::Reply(reply),
-                Err(Failed::BadRequest { said, .. })
-                    if mends < MAX_MENDS && wire::mend(body, &said) =>
-                {
-                    mends += 1;
-                    continue;
-                }
+                Err(Failed::BadRequest { said, .. }) if draft.revise(&said) => continue,
                 Err(Failed::BadRequest { error, .. } | Failed::ForGood(error)) => {
                     break ModelOutcome::Error(error);
                 }
                 Err(Failed::ForNow(cause, asked)) => (cause, asked),
                 Err(Failed::BrokenOff(cause) | Failed::NoRoom(cause)) => (cause, None),
             };
-            broken += u32::from(is_broken);
+            (broken, last_asked) = (broken + u32::from(is_broken), asked);
             let why = match retries.after_failure(asked) {
-                Ok(_) if broken == MAX_BROKEN_REPLIES => retries.tried(),
+                Ok(wait) if broken == MAX_BROKEN_REPLIES || (!is_last && wait > patience) => {
+                    retries.tried()
+                }
                 Ok(wait) if Instant::now() + wait >= last_moment => {
                     outlasts_the_run = asked.is_some_and(|asked| asked >= wait);
                     format!("{}, and the run's time is up before the next try", retries.tried())
@@ -181,7 +196,7 @@ impl Endpoint {
                 Ok(wait) => {
                     journal.reporter.waiting_for(&format!(
                         "waiting for the model {}, after {attempts} failed",
-                        self.name
+                        self.provider.model
                     ));
                     tokio::time::sleep(wait).await;
                     continue;
@@ -193,35 +208,38 @@ impl Endpoint {
             }
             break ModelOutcome::Error(ModelError::Unavailable(format!("{cause} ({why})")));
         };
-        let server = Some(self.origin.to_string());
-        Ok(Completion {
-            model: self.name.clone(),
-            server,
-            outcome,
-            usage,
-            attempts,
-            outlasts_the_run,
-        })
+        let Provider { api, server, model } = self.provider.clone();
+        let usage = self.price.map_or(usage, |price| usage.priced(price));
+        let passed_over = Vec::new();
+        Ok((
+            Completion {
+                model,
+                server,
+                api,
+                passed_over,
+                outcome,
+                usage,
+                attempts,
+                outlasts_the_run,
+            },
+            last_asked,
+        ))
     }
 
     async fn attempt(
         &self,
-        body: &mut Value,
-        chat: &Chat,
+        draft: &Draft<'_>,
         redactor: &Redactor,
         mut sink: Option<impl Fn(&str) + Send + Sync>,
         usage: &mut Usage,
     ) -> Result<Reply, Failed> {
-        if sink.is_some() && self.streams {
-            body["stream"] = true.into();
-            body["stream_options"] = json!({ "include_usage": true });
-        }
-        let body = body.to_string().into_bytes();
-        let sent = body.len();
-        let response = self.send(body, redactor, &mut sink).await?;
+        let (body, chat) = (draft.body.to_string().into_bytes(), draft.ask.chat);
+        // A file's base64 says nothing of its tokens.
+        let sent = body.len().saturating_sub(chat.files.values().map(|it| it.base64().len()).sum());
+        let response = self.send(&draft.ask, body, redactor, &mut sink).await?;
         let text = String::from_utf8_lossy(&response.body);
         let text = json::without_lone_halves(&text);
-        let body = match json::parse_untrusted(&wire::with_exact_arguments(&text)) {
+        let body = match json::parse_untrusted(&self.protocol.terms().with_exact_arguments(&text)) {
             Ok(body) if response.status.is_success() && body["error"].is_null() => body,
             Err(cause) if response.status.is_success() && text.starts_with('{') => {
                 return Err(self.malformed(&cause));
@@ -234,7 +252,7 @@ impl Endpoint {
                 return Err(self.refusal(complaint, other.is_ok()));
             }
         };
-        usage.add(wire::usage(&body).unwrap_or(Usage::estimate(sent, text.len())));
+        usage.add(self.protocol.usage(&body).unwrap_or(Usage::estimate(sent, text.len())));
         let ended = |reason: &str| {
             let reason = redactor.excerpt(reason, MAX_QUOTED_BYTES);
             format!(
@@ -242,7 +260,7 @@ impl Endpoint {
                 self.origin
             )
         };
-        let reply = wire::reply(body, &chat.messages).map_err(|unusable| match unusable {
+        let reply = self.protocol.reply(body, chat).map_err(|unusable| match unusable {
             Unusable::Malformed(cause) => self.malformed(&cause),
             Unusable::BrokenOff(reason) => Failed::BrokenOff(ended(&reason)),
             Unusable::Unfinished(reason) => Failed::ForGood(ModelError::Malformed(ended(&reason))),
@@ -254,13 +272,14 @@ impl Endpoint {
     /// Takes the sink if the reply came as a stream. The timeout then bounds each silence, and not the whole.
     async fn send(
         &self,
+        ask: &Ask<'_>,
         body: Vec<u8>,
         redactor: &Redactor,
         sink: &mut Option<impl Fn(&str) + Send + Sync>,
     ) -> Result<Response, Failed> {
         let request = Request {
             method: Method::POST,
-            url: self.url.clone(),
+            url: self.urls[usize::from(ask.streams)].clone(),
             headers: self.headers.clone(),
             body,
         };
@@ -270,8 +289,25 @@ impl Endpoint {
             let arriving = tokio::time::timeout_at(deadline, self.network.open(request))
                 .await
                 .map_err(silent)??;
+            let is_typed = self.provider.api == ModelApi::Chat && ask.output.is_some();
+            if is_typed && !ask.chat.tools.is_empty() && arriving.is_from("llama.cpp") {
+                self.has_one_grammar.store(true, Ordering::Relaxed);
+                let body = b"it takes no schema beside tools".to_vec();
+                return Ok(Response {
+                    status: http::StatusCode::BAD_REQUEST,
+                    headers: HeaderMap::new(),
+                    body,
+                });
+            }
             if let Some(sink) = sink.take_if(|_| arriving.is_event_stream()) {
-                return stream::read(arriving, self.timeout, redactor.scrubber(), &sink).await;
+                return stream::read(
+                    self.protocol,
+                    arriving,
+                    self.timeout,
+                    redactor.scrubber(),
+                    &sink,
+                )
+                .await;
             }
             let reading = arriving.whole(redactor.scrubber(), net::up_to(MAX_REPLY_BYTES));
             tokio::time::timeout_at(deadline, reading).await.map_err(silent)?
@@ -289,48 +325,11 @@ impl Endpoint {
         })
     }
 
-    fn refusal(
-        &self,
-        Complaint { status, message: said, codes, may_pass, wait }: Complaint,
-        is_json: bool,
-    ) -> Failed {
-        let cause = format!(
-            "the model at {} answered {status}{}{said}",
-            self.origin,
-            if said.is_empty() { "" } else { ": " }
-        );
-        let words = format!("{codes} {said}").to_lowercase();
-        let is_too_long = status == StatusCode::PAYLOAD_TOO_LARGE
-            || WORDS_FOR_TOO_LONG.iter().any(|it| words.contains(it));
-        let advice = match (status.as_u16(), &self.key_variable) {
-            (code, _) if is_too_long && code != 429 => {
-                return Failed::ForGood(ModelError::Rejected(format!("{TOO_LONG}: {cause}")));
-            }
-            _ if may_pass => return Failed::ForNow(cause, wait),
-            (408 | 429 | 500 | 502.., _) => return Failed::ForGood(ModelError::Unavailable(cause)),
-            (200..300, _) if !is_json => {
-                return self.malformed(&format!(
-                    "it is not JSON, but {}",
-                    if said.is_empty() { "empty" } else { &said }
-                ));
-            }
-            (400 | 422, _) => {
-                return Failed::BadRequest { said, error: ModelError::Rejected(cause) };
-            }
-            (401 | 403, Some(variable)) => format!(" (check the key in {variable})"),
-            (401 | 403, None) => {
-                " (name the key's variable in `api_key_env` under [model])".to_owned()
-            }
-            (300..=399 | 404 | 405, _) => " (check `base_url` and `name` under [model])".to_owned(),
-            _ => String::new(),
-        };
-        Failed::ForGood(ModelError::Rejected(cause + &advice))
-    }
-
-    fn malformed(&self, cause: &str) -> Failed {
+    pub(super) fn malformed(&self, cause: &str) -> Failed {
         Failed::ForGood(ModelError::Malformed(format!(
-            "the reply from the model at {} is not a chat completion: {cause}",
-            self.origin
+            "the reply from the model at {} is not {}: {cause}",
+            self.origin,
+            self.protocol.terms().reply
         )))
     }
 }

@@ -1,38 +1,55 @@
-//! The model behind the `model` import: an OpenAI-compatible endpoint, or a script.
+//! The model behind the `model` import: a server in one of four protocols, with its fallbacks, or a script.
 
-mod calls;
+mod anthropic;
+mod chat;
 mod digest;
+mod draft;
 mod endpoint;
-mod merge;
+mod fallback;
+mod gemini;
+mod headers;
+mod protocol;
 mod reasoning;
+mod refusal;
+mod responses;
 mod schema;
 mod script;
 mod stream;
-mod wire;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::Serialize;
 use serde_json::{Value, json};
+use toml::Spanned;
 
+use crate::base::attachment::Attachment;
 use crate::base::error::{Result, bad_input};
-use crate::base::manifest::Manifest;
+use crate::base::manifest::{Manifest, ModelSection};
 use crate::base::net::Network;
 use crate::base::secret::{Credentials, Scrubber};
 use crate::storage::journal::Journal;
 use crate::storage::record::{Assistant, Completion, ModelOutcome, Reply};
 
-use endpoint::Endpoint;
+use fallback::Chain;
 pub use reasoning::Conversation;
 pub use script::Script;
 
 const MAX_REPLY_BYTES: usize = 4 * crate::base::files::MIB;
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Default)]
 pub struct Chat {
     pub messages: Vec<Message>,
     pub tools: Vec<OfferedTool>,
+    /// The JSON Schema that an answer is to fit, as text.
+    pub output: Option<String>,
+    /// The attachments that its messages name, as far as they are at hand.
+    pub files: HashMap<String, Attachment>,
 }
+
+/// A file, or else what the model is told in its place.
+type Attached<'a> = Result<&'a Attachment, &'static str>;
 
 fn assistants(messages: &[Message]) -> impl Iterator<Item = &Assistant> {
     messages.iter().filter_map(|message| match message {
@@ -48,6 +65,30 @@ impl Chat {
             .flat_map(|it| it.calls.iter().map(|call| &call.extra).chain([&it.extra]));
         extras.flatten().chain(self.tools.iter().map(|tool| &tool.parameters)).map(String::as_str)
     }
+
+    /// None if it has none.
+    fn without_tools_files(&self) -> Option<Self> {
+        let of_users =
+            self.with_attachments().filter(|(message, _)| !matches!(message, Message::Tool { .. }));
+        let files: HashMap<_, _> = of_users
+            .flat_map(|(_, files)| files)
+            .flatten()
+            .map(|it| (it.reference.id.clone(), it.clone()))
+            .collect();
+        (files.len() < self.files.len()).then(|| Self { files, ..self.clone() })
+    }
+
+    /// Each message, with the attachments that follow it.
+    fn with_attachments(&self) -> impl Iterator<Item = (&Message, Vec<Attached<'_>>)> {
+        const MISSING: &str = "[An attachment was here, and is not available to you.]";
+        self.messages.chunk_by(|_, next| matches!(next, Message::Attachment(_))).map(|group| {
+            let attached = group.iter().filter_map(|message| match message {
+                Message::Attachment(id) => Some(self.files.get(id).ok_or(MISSING)),
+                _ => None,
+            });
+            (&group[0], attached.collect())
+        })
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -56,7 +97,12 @@ pub enum Message {
     System(String),
     User(String),
     Assistant(Assistant),
-    Tool { id: String, content: String },
+    Tool {
+        id: String,
+        content: String,
+    },
+    /// The id of a file that belongs to the message before it.
+    Attachment(String),
 }
 
 #[derive(Debug, Clone, Serialize)]
@@ -68,7 +114,7 @@ pub struct OfferedTool {
 }
 
 pub enum Model {
-    Endpoint(Box<Endpoint>),
+    Remote(Box<Chain>),
     Script(Script),
 }
 
@@ -76,9 +122,9 @@ impl Model {
     pub fn new(
         manifest: &Manifest,
         credentials: &Credentials,
-        network: Arc<Network>,
+        network: &Arc<Network>,
     ) -> Result<Self> {
-        let Some(section) = &manifest.model else {
+        let Some(table) = &manifest.model else {
             return Err(bad_input!(
                 "the `model` import needs a model, and there is no [model] table in {0}. Add one with \
                  `base_url` and `name`, or with `script`",
@@ -87,39 +133,47 @@ impl Model {
                     .to_string())
             ));
         };
-        let (span, section) = (section.span(), section.get_ref());
-        match (&section.script, &section.base_url) {
-            (Some(script), None) => Script::load(&manifest.resolve(script)).map(Self::Script),
-            (None, Some(base_url)) => Ok(Self::Endpoint(Box::new(Endpoint::new(
-                manifest,
-                section,
-                base_url,
-                credentials,
-                network,
-            )?))),
-            _ => Err(manifest
-                .error_at(span, "[model] takes either `base_url` or `script`, and not both")),
+        Self::of_table(manifest, table, credentials, network)
+    }
+
+    pub fn of_table(
+        manifest: &Manifest,
+        table: &Spanned<ModelSection>,
+        credentials: &Credentials,
+        network: &Arc<Network>,
+    ) -> Result<Self> {
+        match (&table.get_ref().script, table.get_ref().is_remote()) {
+            (Some(script), false) => Script::load(&manifest.resolve(script)).map(Self::Script),
+            (None, true) => {
+                Ok(Self::Remote(Box::new(Chain::new(manifest, table, credentials, network)?)))
+            }
+            _ => Err(manifest.error_at(
+                table.span(),
+                "[model] takes either `base_url` or `script`, and not both",
+            )),
         }
     }
 
     /// What a run's version set says of the model.
     pub fn version(&self) -> Value {
         match self {
-            Self::Endpoint(endpoint) => json!({ "name": endpoint.name, "params": endpoint.params }),
+            Self::Remote(chain) => {
+                let (mut version, fallbacks) = (
+                    chain.first().version(),
+                    chain.fallbacks().map(endpoint::Endpoint::version).collect::<Vec<_>>(),
+                );
+                if !fallbacks.is_empty() {
+                    version["fallback"] = fallbacks.into();
+                }
+                version
+            }
             Self::Script(script) => json!({ "name": script::NAME, "script": script.digest }),
-        }
-    }
-
-    pub fn name(&self) -> &str {
-        match self {
-            Self::Endpoint(endpoint) => &endpoint.name,
-            Self::Script(_) => script::NAME,
         }
     }
 
     /// Whether a call waits on the outside.
     pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Endpoint(_))
+        matches!(self, Self::Remote(_))
     }
 
     /// `call` is the number of the tool call that asks, or 0 for the agent.
@@ -127,11 +181,14 @@ impl Model {
         &self,
         chat: &Chat,
         chat_bytes: usize,
+        conversation: &Mutex<Conversation>,
         journal: &Journal,
         call: u32,
     ) -> Result<Completion> {
         match self {
-            Self::Endpoint(endpoint) => endpoint.complete(chat, journal, call).await,
+            Self::Remote(chain) => {
+                Box::pin(chain.complete(chat, conversation, journal, call)).await
+            }
             Self::Script(script) => {
                 let completion =
                     script.complete(chat, chat_bytes, journal.budget.used().model_calls);
@@ -156,11 +213,14 @@ impl Reply {
 /// All that is done with a streamed reply, for `fuzz/`.
 #[cfg(feature = "fuzzing")]
 pub async fn read_stream(body: &[u8], scrubber: &Scrubber, sink: &(impl Fn(&str) + Sync)) {
+    use crate::base::manifest::ModelApi;
+    // The length picks the protocol, so that any input can come to each.
+    let protocol = protocol::of(ModelApi::ALL[body.len() % ModelApi::ALL.len()]);
     let (arriving, silence) =
         (crate::base::net::Arriving::of(body), std::time::Duration::from_mins(1));
-    if let Ok(whole) = stream::read(arriving, silence, scrubber, sink).await
+    if let Ok(whole) = stream::read(protocol, arriving, silence, scrubber, sink).await
         && let Ok(body) = serde_json::from_slice(&whole.body)
     {
-        drop((wire::usage(&body), wire::reply(body, &[])));
+        drop((protocol.usage(&body), protocol.reply(body, &Chat::default())));
     }
 }

@@ -1,8 +1,9 @@
 //! A model's reasoning on its way back to that model. It is done here so that it holds for any agent.
 //!
 //! Some servers sign reasoning over all that came before it, and refuse it once that has been edited.
-//! Others refuse a call from an earlier turn that comes without its reasoning.
+//! Others refuse a call from an earlier turn that comes without its reasoning. None gets another's.
 
+use crate::base::manifest::ModelApi;
 use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
@@ -11,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Chat, Message};
 use crate::base::json;
-use crate::storage::record::{Assistant, Completion, ModelOutcome, PastReasoning};
+use crate::storage::record::{Assistant, Completion, ModelOutcome, PastReasoning, Reply};
 
 pub const PLAIN_REASONING: &str = "reasoning_content";
 
@@ -33,12 +34,24 @@ impl PastReasoning {
     }
 }
 
+/// Whose replies are whose own.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Provider {
+    pub api: ModelApi,
+    pub server: Option<String>,
+    pub model: String,
+}
+
 /// What the host knows of one run's chats. It is built anew on each pass through the run.
 #[derive(Default)]
 pub struct Conversation {
     earlier: Vec<PastReasoning>,
     /// For the extra fields of each signed reply, the chats that it was a reply to.
     signed_over: HashMap<Hash, HashSet<Hash>>,
+    /// Who sent the extra fields of each reply and call.
+    senders: HashMap<Hash, Vec<Provider>>,
+    /// Each reply's blocks, by all that came before it and by what the agent was given of it. No agent handles them.
+    blocks: HashMap<(Hash, Hash), (Provider, String)>,
 }
 
 impl Conversation {
@@ -46,19 +59,60 @@ impl Conversation {
         self.earlier = earlier;
     }
 
-    pub fn note(&mut self, chat: &Chat, reply: &Assistant) {
-        if let Some(extra) = reply.extra.as_deref().filter(|it| without_signatures(it).is_some()) {
+    pub fn note(&mut self, chat: &Chat, completion: &Completion) {
+        let ModelOutcome::Reply(Reply { message, blocks, .. }) = &completion.outcome else {
+            return;
+        };
+        let Completion { api, server, model, .. } = completion;
+        let provider = || Provider { api: *api, server: server.clone(), model: model.clone() };
+        for extra in message.calls.iter().map(|it| &it.extra).chain([&message.extra]).flatten() {
+            self.senders.entry(blake3::hash(extra.as_bytes())).or_default().push(provider());
+        }
+        if let Some((blocks, whole)) =
+            blocks.as_ref().and_then(|it| Some((it, prefixes(chat).last()?)))
+        {
+            self.blocks.insert((whole, as_given(message)), (provider(), blocks.clone()));
+        } else if let Some(extra) =
+            message.extra.as_deref().filter(|it| without_signatures(it).is_some())
+        {
             let whole = prefixes(chat).last();
             self.signed_over.entry(blake3::hash(extra.as_bytes())).or_default().extend(whole);
         }
     }
 
-    /// The chat as it goes to this model.
-    pub fn prepare<'a>(&self, chat: &'a Chat, model: &str) -> Cow<'a, Chat> {
+    /// The chat as it goes to this model. For a protocol with blocks, a reply's `extra` has those, or else nothing.
+    pub fn prepare<'a>(&self, chat: &'a Chat, to: &Provider) -> Cow<'a, Chat> {
         let mut prepared = Cow::Borrowed(chat);
-        for (index, extra) in self.unsigned(chat).into_iter().chain(self.restored(chat, model)) {
+        if to.api != ModelApi::Chat {
+            for (message, before) in prepared.to_mut().messages.iter_mut().zip(prefixes(chat)) {
+                if let Message::Assistant(reply) = message {
+                    let own =
+                        self.blocks.get(&(before, as_given(reply))).filter(|(from, _)| from == to);
+                    reply.extra = own.map(|(_, blocks)| blocks.clone());
+                }
+            }
+            return prepared;
+        }
+        for (index, extra) in self.unsigned(chat).into_iter().chain(self.restored(chat, &to.model))
+        {
             if let Message::Assistant(message) = &mut prepared.to_mut().messages[index] {
                 message.extra = Some(extra);
+            }
+        }
+        let is_anothers = |extra: &Option<String>| {
+            extra
+                .as_ref()
+                .and_then(|it| self.senders.get(&blake3::hash(it.as_bytes())))
+                .is_some_and(|from| !from.contains(to))
+        };
+        for (index, message) in chat.messages.iter().enumerate() {
+            if let Message::Assistant(given) = message
+                && (is_anothers(&given.extra)
+                    || given.calls.iter().any(|it| is_anothers(&it.extra)))
+                && let Message::Assistant(reply) = &mut prepared.to_mut().messages[index]
+            {
+                reply.extra = None;
+                reply.calls.iter_mut().for_each(|call| call.extra = None);
             }
         }
         prepared
@@ -105,6 +159,12 @@ impl Conversation {
         })
         .collect()
     }
+}
+
+/// Without the extra fields, which an agent need not keep.
+fn as_given(reply: &Assistant) -> Hash {
+    let calls: Vec<_> = reply.calls.iter().map(|it| [&it.id, &it.name, &it.arguments]).collect();
+    blake3::hash(&json::to_bytes(&(&reply.content, calls)))
 }
 
 /// A digest of all that comes before each message, and then of the whole chat.

@@ -1,4 +1,4 @@
-//! A tool's schema in a form that model servers take. The host still checks arguments against the real one.
+//! A schema in a form that model servers take. The host still checks arguments and answers against the real one.
 
 use serde_json::{Map, Value, json};
 
@@ -19,7 +19,7 @@ pub fn as_servers_want(mut schema: Value) -> Value {
         top.entry("properties").or_insert_with(|| json!({}));
         schema = top.into();
     }
-    give_items(&mut schema);
+    each_part(&mut schema, &mut give_items);
     schema
 }
 
@@ -61,24 +61,91 @@ fn flatten(root: &Value, top: &mut Map<String, Value>) {
     });
 }
 
-fn give_items(schema: &mut Value) {
-    let Value::Object(keywords) = schema else { return };
-    let array = Value::from("array");
-    if keywords
+fn has_type(keywords: &Map<String, Value>, name: &str) -> bool {
+    keywords
         .get("type")
-        .is_some_and(|it| *it == array || it.as_array().is_some_and(|all| all.contains(&array)))
-    {
+        .is_some_and(|it| it == name || it.as_array().is_some_and(|all| all.contains(&name.into())))
+}
+
+fn give_items(keywords: &mut Map<String, Value>) {
+    if has_type(keywords, "array") {
         keywords.entry("items").or_insert_with(|| json!({}));
     }
+}
+
+/// Whether `OpenAI` can hold a model to it: an object, where each object is closed and requires all of its properties.
+pub fn is_strict(schema: &Value) -> bool {
+    let mut is_strict = schema["type"] == "object";
+    each_part(&mut schema.clone(), &mut |keywords| {
+        let part = Value::from(keywords.clone());
+        let is_required = |name: &String| {
+            part["required"].as_array().is_some_and(|all| all.contains(&name.as_str().into()))
+        };
+        let is_closed = part["additionalProperties"] == false
+            && part["properties"].as_object().is_some_and(|it| it.keys().all(is_required));
+        is_strict &= is_closed || !has_type(keywords, "object");
+    });
+    is_strict
+}
+
+/// Anthropic wants each object closed, and takes few keywords. The others go in the description, where the model
+/// still reads them.
+pub fn for_a_grammar(mut schema: Value) -> Value {
+    const TAKEN: [&str; 15] = [
+        "type",
+        "title",
+        "description",
+        "enum",
+        "const",
+        "properties",
+        "required",
+        "additionalProperties",
+        "items",
+        "anyOf",
+        "allOf",
+        "$ref",
+        "$defs",
+        "definitions",
+        "default",
+    ];
+    each_part(&mut schema, &mut |keywords| {
+        keywords.shift_remove("$schema");
+        if let Some(choices) = keywords.shift_remove("oneOf") {
+            keywords.entry("anyOf").or_insert(choices);
+        }
+        // An object that is meant to be open stays so. It is refused, and the host then asks without a schema.
+        if keywords.contains_key("properties") {
+            keywords.entry("additionalProperties").or_insert(false.into());
+        }
+        let others: Map<_, _>;
+        (*keywords, others) = std::mem::take(keywords)
+            .into_iter()
+            .partition(|(key, _)| TAKEN.contains(&key.as_str()));
+        if !others.is_empty() {
+            let said = keywords.get("description").and_then(Value::as_str).unwrap_or_default();
+            keywords.insert(
+                "description".to_owned(),
+                format!("{said} {}", Value::from(others)).trim().into(),
+            );
+        }
+    });
+    schema
+}
+
+fn each_part(schema: &mut Value, visit: &mut impl FnMut(&mut Map<String, Value>)) {
+    let Value::Object(keywords) = schema else { return };
+    visit(keywords);
     for (keyword, inner) in keywords {
         match (keyword.as_str(), inner) {
             ("properties" | "$defs" | "definitions", Value::Object(named)) => {
-                named.values_mut().for_each(give_items);
+                named.values_mut().for_each(|it| each_part(it, visit));
             }
             ("allOf" | "anyOf" | "oneOf" | "prefixItems", Value::Array(parts)) => {
-                parts.iter_mut().for_each(give_items);
+                for part in parts {
+                    each_part(part, visit);
+                }
             }
-            ("items" | "additionalProperties", inner) => give_items(inner),
+            ("items" | "additionalProperties", inner) => each_part(inner, visit),
             _ => {}
         }
     }

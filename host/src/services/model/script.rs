@@ -1,10 +1,12 @@
 //! A model that needs no server: a list of assistant messages, given out in order.
 
+use crate::base::manifest::ModelApi;
 use std::path::Path;
 
 use serde_json::{Map, Value};
 
-use super::{Chat, wire};
+use super::Chat;
+use super::chat::assistant;
 use crate::base::error::{Result, bad_input};
 use crate::base::{files, json};
 use crate::storage::record::{Completion, Finish, ModelError, ModelOutcome, Reply, Usage};
@@ -42,9 +44,9 @@ impl Script {
         let outcome = match self
             .replies
             .get(earlier)
-            .map(|reply| wire::assistant(reply.clone(), finish, &chat.messages))
+            .map(|reply| assistant(reply.clone(), finish, &chat.messages))
         {
-            Some(Ok(message)) => ModelOutcome::Reply(Reply { message, finish }),
+            Some(Ok(message)) => ModelOutcome::Reply(Reply { message, finish, blocks: None }),
             Some(Err(cause)) => ModelOutcome::Error(ModelError::Malformed(cause)),
             None => ModelOutcome::Error(ModelError::Unavailable(format!(
                 "the model's script has run out: reply {} was asked for, and it has {}",
@@ -57,6 +59,8 @@ impl Script {
         Completion {
             model: NAME.to_owned(),
             server: None,
+            api: ModelApi::Chat,
+            passed_over: Vec::new(),
             outcome,
             usage,
             attempts: 0,
@@ -82,5 +86,5 @@ fn check(reply: &Map<String, Value>) -> Result<(), String> {
     if !reply.contains_key("content") && !reply.contains_key("tool_calls") {
         return Err("it has neither `content` nor `tool_calls`".to_owned());
     }
-    wire::assistant(reply.clone(), Finish::Complete, &[]).map(drop)
+    assistant(reply.clone(), Finish::Complete, &[]).map(drop)
 }

@@ -1,72 +1,111 @@
-//! Puts a streamed chat completion together, in the form that a whole one has.
+//! Puts a streamed reply together, in the form that a whole one has.
 
 use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use http::{HeaderMap, StatusCode};
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 
-use super::calls::Calls;
-use super::merge::merge;
-use super::{MAX_REPLY_BYTES, wire};
+use super::MAX_REPLY_BYTES;
+use super::protocol::Protocol;
 use crate::base::json::{parse_untrusted, with_lone_halves};
 use crate::base::net::{self, Arriving, NetError, Response};
 use crate::base::secret::{Scrubber, StreamScrubber};
 
-type Object = Map<String, Value>;
-
-/// Fields of a piece that are no part of the message, and that servers refuse in one.
-const OF_THE_PIECE: &[&str] = &["channel", "index", "logprobs", "token_id", "token_ids"];
 /// Each token comes in a few hundred bytes of its own.
 const MAX_STREAM_BYTES: usize = 16 * MAX_REPLY_BYTES;
 /// While a reply is put together, the last 2,048 private code points stand for the halves of UTF-16 pairs.
 const FIRST_HALF: u32 = 0x10_F800;
 
+/// One protocol's reply, as far as it has come.
+pub trait Assembly: Send {
+    /// Returns the text that this event adds to the reply.
+    fn add(&mut self, event: Value) -> String;
+
+    /// Whether no more events are to be read.
+    fn has_ended(&self) -> bool {
+        false
+    }
+
+    /// Whether the stream may end here.
+    fn is_whole(&self) -> bool;
+
+    /// Whether `[DONE]` alone says that it is whole.
+    fn may_end_with_done(&self) -> bool {
+        false
+    }
+
+    fn into_body(self: Box<Self>) -> Value;
+}
+
 /// Gives `sink` the text as it comes, and returns the response that the whole reply would have been.
 pub async fn read(
+    protocol: &dyn Protocol,
     arriving: Arriving,
     longest_silence: Duration,
     scrubber: &Scrubber,
     sink: &(impl Fn(&str) + Sync),
 ) -> Result<Response, NetError> {
     let mut events = pin!(arriving.events(longest_silence, net::up_to(MAX_STREAM_BYTES)));
-    let (mut assembly, mut text) = (Assembly::default(), StreamScrubber::new(scrubber));
-    while assembly.error.is_null() {
-        let Some(event) = events.next().await.transpose()? else {
-            if assembly.finish_reason.is_null() {
+    let (mut assembly, mut text) = (protocol.assembly(), StreamScrubber::new(scrubber));
+    // The end of the text so far, if that is the first half of a pair.
+    let (mut held_half, mut error) = (String::new(), None);
+    while error.is_none() && !assembly.has_ended() {
+        let event = events.next().await.transpose()?;
+        let (data, name) = event.as_ref().map_or((None, None), |it| {
+            (Some(it.data.as_deref().unwrap_or_default().trim()), it.event.as_deref())
+        });
+        match data {
+            None | Some("[DONE]") if assembly.is_whole() => break,
+            Some("[DONE]") if assembly.may_end_with_done() => break,
+            None | Some("[DONE]") => {
                 return Err(NetError::Lost("the stream ended before the reply did".to_owned()));
             }
-            break;
-        };
-        match event.data.as_deref().map(str::trim).unwrap_or_default() {
-            "[DONE]" => break,
-            "" => {}
-            data => {
-                let chunk =
-                    parse_untrusted(&wire::with_exact_arguments(&with_lone_halves(data, stand_in)));
-                match (chunk, event.event.as_deref()) {
-                    (chunk, Some("error")) => assembly.fail(chunk.unwrap_or_else(|_| data.into())),
-                    (Ok(chunk), _) => sink(&text.push(&assembly.add(chunk))),
-                    (Err(_), _) => {
-                        return Err(NetError::Lost("a part of the stream is not JSON".to_owned()));
+            Some("") => {}
+            Some(data) => match parse_untrusted(
+                &protocol.terms().with_exact_arguments(&with_lone_halves(data, stand_in)),
+            ) {
+                said if name == Some("error") => error = Some(said.unwrap_or_else(|_| data.into())),
+                Ok(said) if is_an_error(&said) => error = Some(said),
+                Ok(chunk) => {
+                    let mut piece = std::mem::take(&mut held_half) + &assembly.add(chunk);
+                    if piece
+                        .chars()
+                        .next_back()
+                        .and_then(half_behind)
+                        .is_some_and(|half| half < 0xdc00)
+                    {
+                        held_half.extend(piece.pop());
                     }
+                    sink(&text.push(&join_halves(&piece)));
                 }
-            }
+                Err(_) => {
+                    return Err(NetError::Lost("a part of the stream is not JSON".to_owned()));
+                }
+            },
         }
     }
-    sink(&(text.push(&join_halves(&assembly.held_half)) + &text.finish()));
+    sink(&(text.push(&join_halves(&held_half)) + &text.finish()));
+    let mut body = assembly.into_body();
+    if let Some(mut said) = error {
+        body["error"] =
+            said.get_mut("error").map(Value::take).filter(|it| !it.is_null()).unwrap_or(said);
+    }
     // The server had taken the request, so an error that does not say otherwise is the server's own.
-    let status = match &assembly.error {
+    let status = match &body["error"] {
         Value::Null => StatusCode::OK,
         error => net::status_in(error).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR),
     };
-    let body =
-        scrubber.bytes(join_halves(&assembly.into_body().to_string()).as_bytes()).into_owned();
+    let body = scrubber.bytes(join_halves(&body.to_string()).as_bytes()).into_owned();
     if body.len() > MAX_REPLY_BYTES {
         return Err(NetError::TooLarge);
     }
     Ok(Response { status, headers: HeaderMap::new(), body })
+}
+
+fn is_an_error(event: &Value) -> bool {
+    !event["error"].is_null() || event["object"] == "error" || event["type"] == "error"
 }
 
 fn stand_in(half: u16) -> char {
@@ -87,81 +126,4 @@ fn join_halves(text: &str) -> String {
         }
     }
     String::from_utf16_lossy(&units)
-}
-
-#[derive(Default)]
-struct Assembly {
-    message: Object,
-    calls: Calls,
-    /// The end of the text so far, if that is the first half of a pair.
-    held_half: String,
-    has_had_a_delta: bool,
-    finish_reason: Value,
-    usage: Value,
-    error: Value,
-}
-
-impl Assembly {
-    fn fail(&mut self, mut said: Value) {
-        self.error =
-            said.get_mut("error").map(Value::take).filter(|it| !it.is_null()).unwrap_or(said);
-    }
-
-    /// Returns the text that this chunk adds to the reply.
-    fn add(&mut self, mut chunk: Value) -> String {
-        if !chunk["error"].is_null() || chunk["object"] == "error" {
-            self.fail(chunk);
-            return String::new();
-        }
-        if chunk["usage"].is_object() {
-            self.usage = chunk["usage"].take();
-        }
-        // With `n` among the parameters, other choices come in between.
-        let choices = chunk.get_mut("choices").and_then(Value::as_array_mut).into_iter().flatten();
-        let mut choices = choices.filter_map(Value::as_object_mut);
-        let Some(choice) =
-            choices.find(|it| it.get("index").and_then(Value::as_u64).unwrap_or(0) == 0)
-        else {
-            return String::new();
-        };
-        let mut take = |key| choice.shift_remove(key).filter(|it| !it.is_null() && it != "");
-        if let Some(reason) = take("finish_reason") {
-            self.finish_reason = reason;
-        }
-        if let Some(error) = take("error") {
-            self.error = error;
-        }
-        // A whole message stands in for the deltas, or else repeats them.
-        let delta = take("delta").or_else(|| take("message").filter(|_| !self.has_had_a_delta));
-        let Some(Value::Object(delta)) = delta else { return String::new() };
-        self.has_had_a_delta = true;
-        self.add_delta(delta)
-    }
-
-    fn add_delta(&mut self, mut delta: Object) -> String {
-        delta.retain(|key, _| !OF_THE_PIECE.contains(&key.as_str()));
-        if let Some(Value::Array(calls)) = delta.shift_remove("tool_calls") {
-            for call in calls {
-                if let Value::Object(piece) = call {
-                    self.calls.add(piece);
-                }
-            }
-        }
-        if let Some(Value::Array(parts)) = delta.get("content") {
-            delta.insert("content".to_owned(), wire::text_of(parts).into());
-        }
-        let mut text = std::mem::take(&mut self.held_half);
-        text.push_str(delta.get("content").and_then(Value::as_str).unwrap_or_default());
-        if text.chars().next_back().and_then(half_behind).is_some_and(|half| half < 0xdc00) {
-            self.held_half.extend(text.pop());
-        }
-        merge(&mut self.message, delta);
-        join_halves(&text)
-    }
-
-    fn into_body(mut self) -> Value {
-        self.message.insert("tool_calls".to_owned(), self.calls.into_json());
-        let choice = json!({ "message": self.message, "finish_reason": self.finish_reason });
-        json!({ "choices": [choice], "usage": self.usage, "error": self.error })
-    }
 }

@@ -145,7 +145,7 @@ impl Sandbox {
 impl Compiled {
     fn incompatible(&self, cause: &wasmtime::Error) -> Error {
         bad_input!(
-            "{} does not fit bulkhead:agent@0.1.0 and WASI 0.2: {cause:#}. Build it against this version's WIT",
+            "{} does not fit bulkhead:agent@0.2.0 or 0.1.0, and WASI 0.2: {cause:#}. Build it against this version's WIT",
             self.wasm.name
         )
     }

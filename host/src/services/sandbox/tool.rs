@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
+use wasmtime::component::InstancePre;
 
 use super::meter::metered;
 use super::pool::Prepared;
@@ -14,13 +15,34 @@ use crate::base::manifest::{Breach, Limit, Limits};
 use crate::base::run_error::RunError;
 use crate::services::capability::bindings::IsToolPre;
 use crate::services::capability::bindings::imports::types::ToolSpec;
+use crate::services::capability::released::{self, Versioned};
 use crate::services::capability::{Caller, Folder, Grants, GuestState, Reach, Routes, Traffic};
+
+type Pre = Versioned<IsToolPre<GuestState>, released::IsToolPre<GuestState>>;
+
+fn typed(linked: InstancePre<GuestState>) -> wasmtime::Result<Pre> {
+    if released::is_exported_by(&linked, "tool") {
+        released::IsToolPre::new(linked).map(Versioned::Released)
+    } else {
+        IsToolPre::new(linked).map(Versioned::Current)
+    }
+}
+
+/// The two versions have the same functions.
+macro_rules! in_either {
+    ($pre:expr, $name:ident => $work:expr) => {
+        match $pre {
+            Versioned::Current($name) => $work,
+            Versioned::Released($name) => $work,
+        }
+    };
+}
 
 pub struct LinkedTool {
     pub name: String,
     pub digest: Arc<str>,
     pub uses_model: bool,
-    pre: Prepared<IsToolPre<GuestState>>,
+    pre: Prepared<Pre>,
 }
 
 /// What came of a call.
@@ -34,20 +56,27 @@ pub struct Called {
 impl Sandbox {
     pub async fn link_tool(&self, wasm: Wasm, grants: &Grants) -> Result<LinkedTool, RunError> {
         let compiled = self.compile(wasm).await?;
-        let pre = self.link(&compiled, Role::Tool, IsToolPre::new, grants)?;
+        let pre = self.link(&compiled, Role::Tool, typed, grants)?;
         let uses_model = self.needed_grants(&compiled).contains(&"model");
         Ok(LinkedTool { name: compiled.wasm.name, digest: compiled.wasm.digest, uses_model, pre })
     }
 }
 
 impl LinkedTool {
+    /// Whether a result that is a `data:` URL stands for a file.
+    pub fn may_attach(&self) -> bool {
+        matches!(self.pre.on_demand, Versioned::Current(_))
+    }
+
     pub async fn describe(&self, limits: &Limits) -> Result<Vec<ToolSpec>, Fault> {
         let state =
             GuestState::new(Reach::Nothing, limits).map_err(|cause| Fault::new(cause, limits))?;
-        let mut store = new_store(self.pre.on_demand.engine(), state, limits);
         let describing = async {
-            let exports = self.pre.on_demand.instantiate_async(&mut store).await?;
-            exports.bulkhead_agent_tool().call_describe(&mut store).await
+            in_either!(&self.pre.on_demand, pre => {
+                let mut store = new_store(pre.engine(), state, limits);
+                let exports = pre.instantiate_async(&mut store).await?;
+                exports.bulkhead_agent_tool().call_describe(&mut store).await
+            })
         };
         metered(limits, call_budget(limits), describing).await
     }
@@ -86,10 +115,12 @@ impl LinkedTool {
         // Owns the store, so that the instance and its open requests end when this does.
         let mut began = false;
         let calling = async {
-            let mut store = new_store(pre.engine(), state, &journal.budget.limits);
-            let exports = pre.instantiate_async(&mut store).await?;
-            began = true;
-            exports.bulkhead_agent_tool().call_call(&mut store, name, &arguments.to_string()).await
+            in_either!(pre, pre => {
+                let mut store = new_store(pre.engine(), state, &journal.budget.limits);
+                let exports = pre.instantiate_async(&mut store).await?;
+                began = true;
+                exports.bulkhead_agent_tool().call_call(&mut store, name, &arguments.to_string()).await
+            })
         };
         let returned = metered(&journal.budget.limits, budget, calling).await;
         output.record(journal, caller.call);

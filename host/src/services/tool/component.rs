@@ -1,5 +1,6 @@
 //! Tools that are Wasm components.
 
+use crate::base::attachment::{Attachment, AttachmentRef};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -144,7 +145,22 @@ impl Runner for ComponentRunner {
         let ended = self.linked.call(&caller, &self.folders, &self.routes, name, arguments).await;
         match ended.returned {
             Ok(result) => {
-                Ok(Outcome::from(result).after(ended.traffic.as_ref()).within_size(&run.journal))
+                let url = result
+                    .as_ref()
+                    .ok()
+                    .filter(|it| self.linked.may_attach() && it.starts_with("data:"));
+                let outcome = match url.and_then(|it| Attachment::from_base64(it).ok()) {
+                    Some(file) => {
+                        let described = format!(
+                            "[{}: {}]",
+                            file.media_type(),
+                            AttachmentRef::not_shown(file.size())
+                        );
+                        Outcome { attachments: vec![file], ..Ok(described).into() }
+                    }
+                    None => result.into(),
+                };
+                Ok(outcome.after(ended.traffic.as_ref()).within_size(&run.journal))
             }
             // A component's start can reach all that its call can, but room runs out before any of it runs.
             Err(fault @ Fault::NoRoom(_)) => {

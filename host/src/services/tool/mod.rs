@@ -24,6 +24,7 @@ pub use rest::Api;
 pub use schema::Schema;
 pub use toolbox::{Servers, Toolbox};
 
+use crate::base::attachment::Attachment;
 use crate::base::manifest::{Breach, Limit, Manifest};
 use crate::base::net::{Keys, Network};
 use crate::base::secret::{Credentials, Scrubber};
@@ -72,6 +73,8 @@ pub struct Outcome {
     pub stand_in: bool,
     /// Whether it failed for the host's own lack of memory or files.
     pub host_had_no_room: bool,
+    /// The images and PDFs that `result` describes.
+    pub attachments: Vec<Attachment>,
 }
 
 impl From<Result<String, String>> for Outcome {
@@ -84,6 +87,7 @@ impl From<Result<String, String>> for Outcome {
             limit: None,
             stand_in: false,
             host_had_no_room: false,
+            attachments: Vec::new(),
         }
     }
 }

@@ -112,7 +112,10 @@ impl Cursor {
 /// Whether every pass through the run meets this record at the same point.
 pub fn is_sequenced(kind: EventType, call: u32) -> bool {
     match kind {
-        EventType::RunStarted | EventType::Stop | EventType::Resumed => false,
+        EventType::RunStarted
+        | EventType::Stop
+        | EventType::Resumed
+        | EventType::AttachmentStored => false,
         // Where the agent's output is cut depends on the redaction patterns of the day.
         EventType::OutputCaptured => call != 0,
         _ => !WaitEnded::KINDS.contains(&kind),

@@ -1,5 +1,6 @@
 //! What one process has done since it started, as Prometheus reads it. No label holds a user or free text.
 
+use crate::base::manifest::Price;
 use std::time::Duration;
 
 use prometheus::core::Collector;
@@ -7,7 +8,7 @@ use prometheus::proto::MetricFamily;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts};
 
 use crate::base::types::{StopReason, ToolStatus};
-use crate::storage::record::{ModelOutcome, Record};
+use crate::storage::record::{ModelOutcome, Record, Usage};
 
 const SECONDS: [f64; 12] = [0.001, 0.005, 0.025, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0, 300.0];
 
@@ -20,6 +21,8 @@ pub struct Meter {
     model_seconds: HistogramVec,
     model_errors: IntCounter,
     tokens: IntCounterVec,
+    /// The cost that calls have recorded, and the tokens of those that have none.
+    spent: parking_lot::Mutex<(f64, Usage)>,
 }
 
 /// Counts a run as under way until it is dropped.
@@ -71,6 +74,7 @@ impl Meter {
                 "Model calls that failed after their retries.",
             )?,
             tokens: counter("bulkhead_tokens_total", "Tokens of model calls.", "direction")?,
+            spent: parking_lot::Mutex::default(),
         })
     }
 
@@ -102,15 +106,18 @@ impl Meter {
                     .inc_by(matches!(call.completion.outcome, ModelOutcome::Error(_)).into());
                 self.tokens.with_label_values(&["input"]).inc_by(usage.input_tokens as u64);
                 self.tokens.with_label_values(&["output"]).inc_by(usage.output_tokens as u64);
+                match usage.cost {
+                    Some(cost) => self.spent.lock().0 += f64::from(cost),
+                    None => self.spent.lock().1.add(usage),
+                }
             }
             _ => {}
         }
     }
 
-    /// Of input, and of output.
-    pub fn tokens(&self) -> [usize; 2] {
-        ["input", "output"]
-            .map(|it| self.tokens.with_label_values(&[it]).get().try_into().unwrap_or(usize::MAX))
+    pub fn cost(&self, price: Option<Price>) -> f64 {
+        let (recorded, unpriced) = *self.spent.lock();
+        recorded + unpriced.cost_at(price).unwrap_or(0.0)
     }
 
     /// A series that is missing until its first event has no rate at that event, so each known one starts at zero.
@@ -128,6 +135,7 @@ impl Meter {
             model_seconds,
             model_errors,
             tokens,
+            spent: _,
         } = self;
         let all: [&dyn Collector; 8] = [
             runs,

@@ -1,7 +1,7 @@
 //! What a host tells its front end while it works.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::event::Event;
 use super::said::Said;
@@ -28,6 +28,9 @@ pub enum Progress<'a> {
     /// new `reply` starts the text afresh, and the last reply of a run is its answer.
     #[non_exhaustive]
     Text { run_id: &'a str, reply: u32, text: &'a str },
+    /// That reply was broken off or was wrong, so its text is to be dropped. Only a run's own observer gets these.
+    #[non_exhaustive]
+    TextDropped { run_id: &'a str, reply: u32 },
     /// What the record with this number shows in a chat. Only a follower that [asks](Follower::with_said) gets these.
     #[non_exhaustive]
     Said { run_id: &'a str, seq: u32, said: &'a [Said] },
@@ -84,6 +87,8 @@ pub struct Reporter {
     own: Follower,
     scrubber: Arc<Scrubber>,
     replies_streamed: AtomicU32,
+    /// Whether the last of them has had any text that stands.
+    has_told_text: AtomicBool,
 }
 
 impl Reporter {
@@ -93,7 +98,14 @@ impl Reporter {
         own: Follower,
         scrubber: Arc<Scrubber>,
     ) -> Self {
-        Self { run_id: run_id.to_owned(), of_host, own, scrubber, replies_streamed: 0.into() }
+        Self {
+            run_id: run_id.to_owned(),
+            of_host,
+            own,
+            scrubber,
+            replies_streamed: 0.into(),
+            has_told_text: false.into(),
+        }
     }
 
     fn observers(&self) -> impl Iterator<Item = &Observer> {
@@ -123,12 +135,28 @@ impl Reporter {
         self.observers().for_each(|tell| tell(Progress::Waiting(&self.scrubber.text(what))));
     }
 
+    /// Whether anyone takes the text of this caller's model as it comes.
+    pub fn wants_text(&self, call: u32) -> bool {
+        self.own.observer.is_some() && self.own.wants_text && call == 0
+    }
+
+    pub fn drop_text(&self, call: u32) {
+        if let Some(tell) = self.own.observer.as_ref().filter(|_| self.wants_text(call))
+            && self.has_told_text.swap(false, Ordering::SeqCst)
+        {
+            let reply = self.replies_streamed.load(Ordering::SeqCst);
+            tell(Progress::TextDropped { run_id: &self.run_id, reply });
+        }
+    }
+
     /// Where to send the text of the agent's next model reply, if anyone wants it as it comes.
     pub fn text_sink(&self, call: u32) -> Option<impl Fn(&str) + Send + Sync> {
-        let tell = self.own.observer.as_ref().filter(|_| self.own.wants_text && call == 0)?;
+        let tell = self.own.observer.as_ref().filter(|_| self.wants_text(call))?;
+        self.has_told_text.store(false, Ordering::SeqCst);
         let reply = self.replies_streamed.fetch_add(1, Ordering::SeqCst) + 1;
         Some(move |text: &str| {
             if !text.is_empty() {
+                self.has_told_text.store(true, Ordering::SeqCst);
                 tell(Progress::Text { run_id: &self.run_id, reply, text });
             }
         })

@@ -9,7 +9,7 @@ use super::{Budget, Meter};
 use crate::base::error::Result;
 use crate::base::secret::{Payload, Redactor, Scrubbed};
 use crate::base::types::{Tier, ToolStatus};
-use crate::storage::record::{Found, Line, Record, Response, Row, WaitEnded};
+use crate::storage::record::{Cost, Found, Line, Record, Response, Row, WaitEnded};
 use crate::storage::store::{
     Account, Batch, Counts, Entry, Inquiry, Lease, LedgerEntry, Patience, PlanUse, Sealed,
     Standing, StoredRun,
@@ -138,7 +138,12 @@ impl Batch {
             _ => {}
         }
         let (seq, kind, at) = (self.progress().0, record.kind(), crate::base::time::now());
-        let data = redactor.payload(clean, || place(run_id, seq));
+        let data = match record {
+            Record::AttachmentStored(_) => {
+                redactor.sealed_payload(clean, "data", &place(run_id, seq))
+            }
+            _ => redactor.payload(clean, || place(run_id, seq)),
+        };
         let row = Row { seq, step, call, kind, at, duration, data };
         let kept = row.with(row.data.get().clone());
         self.records.push(row);
@@ -245,6 +250,7 @@ fn count(counts: &mut Counts, record: &Record) {
         Record::ModelCall(call) => {
             counts.input_tokens = add(counts.input_tokens, call.completion.usage.input_tokens);
             counts.output_tokens = add(counts.output_tokens, call.completion.usage.output_tokens);
+            counts.cost = Cost::sum(counts.cost, call.completion.usage.cost);
         }
         _ => {}
     }

@@ -90,6 +90,7 @@ CREATE TABLE runs (
     denials bigint NOT NULL DEFAULT 0,
     input_tokens bigint NOT NULL DEFAULT 0,
     output_tokens bigint NOT NULL DEFAULT 0,
+    cost double precision,
     untrusted boolean NOT NULL DEFAULT false,
     erased boolean NOT NULL DEFAULT false,
     outage_us bigint,

@@ -1,5 +1,6 @@
 //! A decision, and what came of each of its calls.
 
+use crate::base::attachment::AttachmentRef;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -160,8 +161,18 @@ pub struct ToolResult {
     pub stand_in: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untrusted: bool,
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
+}
+
+/// An answer that did not fit the run's output schema. It takes the place of a decision.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct AnswerRejected {
+    pub answer: String,
+    pub why: String,
 }
 
 /// A result as an agent reads it.

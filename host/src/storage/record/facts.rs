@@ -7,7 +7,9 @@
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{CapabilityRequest, Decision, Lookup, MemoryWrite, ModelCall, Reason, Record};
+use super::{
+    AnswerRejected, CapabilityRequest, Decision, Lookup, MemoryWrite, ModelCall, Reason, Record,
+};
 use crate::base::types::{Scope, Tier};
 
 /// A run's first record has it. One of store format 1 has none, and is of encoding 1.
@@ -88,7 +90,8 @@ impl Record {
                     .map(|it| (&*it.id, it.reason))
                     .collect(),
             },
-            Self::Decision(Decision::Answer { answer }) => {
+            Self::Decision(Decision::Answer { answer })
+            | Self::AnswerRejected(AnswerRejected { answer, .. }) => {
                 Facts::Said { kind: "answer", text: answer }
             }
             Self::Decision(Decision::Ask { call_id, question }) => {

@@ -1,5 +1,6 @@
 //! A thread's earlier turns, as they were chosen for the packets.
 
+use crate::base::attachment::AttachmentRef;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -27,6 +28,8 @@ pub struct Turn {
     /// Absent for a turn that an eval case gives.
     pub run_id: Option<String>,
     pub goal: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
     pub calls: Vec<PastCall>,
     pub answer: Option<String>,
     pub stop_reason: StopReason,
@@ -42,6 +45,8 @@ pub struct PastCall {
     pub arguments: Value,
     pub status: Option<ToolStatus>,
     pub content: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
     /// What an approver did to it. The agent reads this before the content.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,

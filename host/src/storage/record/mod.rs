@@ -40,6 +40,7 @@ pub(crate) use start::*;
 pub use stop::*;
 pub use wait::*;
 
+use crate::base::attachment::Attachment;
 use crate::base::error::{Result, bad_input};
 use crate::base::types::EventType;
 
@@ -97,8 +98,11 @@ records! {
     MemoryRecalled(Recall) = MemoryRecalled,
     #[doc(hidden)]
     HistoryRecalled(History) = HistoryRecalled,
+    #[doc(hidden)]
+    AttachmentStored(Attachment) = AttachmentStored,
     ContextBuilt(Packet) = ContextBuilt,
     Decision(Decision) = Decision,
+    AnswerRejected(AnswerRejected) = AnswerRejected,
     /// `policy_decision`, or with no verdict, `arguments_rejected`.
     Ruling(Ruling) = PolicyDecision | ArgumentsRejected,
     PlanMade(PlanMade) = PlanMade,

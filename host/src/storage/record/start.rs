@@ -1,5 +1,6 @@
 //! A run's first record: all that its agent's behaviour depends on, besides the records after it.
 
+use crate::base::attachment::AttachmentRef;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -29,6 +30,10 @@ pub struct Start {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub manifest_digest: Option<String>,
     pub instructions: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Value>,
     #[serde(flatten)]
     pub identity: Identity,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -83,6 +88,10 @@ pub struct Heading {
     #[serde(deserialize_with = "super::or_default")]
     pub agent: AgentVersion,
     pub versions: Value,
+    #[serde(deserialize_with = "super::or_default", skip_serializing_if = "Vec::is_empty")]
+    pub attachments: Vec<AttachmentRef>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_schema: Option<Value>,
     pub erased: bool,
 }
 

@@ -182,6 +182,9 @@ ALTER TABLE runs ADD COLUMN unvetted INTEGER NOT NULL DEFAULT 0;
 -- Its user's own, sealed, for as long as it may go on.
 ALTER TABLE runs ADD COLUMN credentials BLOB;
 
+-- At the prices that its models had then. Null where they had none.
+ALTER TABLE runs ADD COLUMN cost REAL;
+
 -- The idempotency keys of chat messages that answered a run's question, and so started none.
 CREATE TABLE answer_keys (
     request_key BLOB PRIMARY KEY,

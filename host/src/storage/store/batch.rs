@@ -218,14 +218,23 @@ fn lock_memory<'a>(tx: &dyn Db, batch: &'a Batch) -> Done<Option<&'a str>> {
 fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
     let sql = "UPDATE runs SET records = ?4, steps = iif(steps > ?5, steps, ?5), active_us = ?6, cpu_us = ?7,
             stop_reason = ?8, holder = iif(?8 IS NULL, holder, NULL), tools = ?9, tool_errors = ?10, denials = ?11,
-            input_tokens = ?12, output_tokens = ?13, untrusted = ?14, unvetted = ?15, expires_us = ?16, credentials = iif(?20, NULL, credentials),
+            input_tokens = ?12, output_tokens = ?13, cost = ?21, untrusted = ?14, unvetted = ?15, expires_us = ?16, credentials = iif(?20, NULL, credentials),
             tries = iif(?17, tries, 0), outage_us = CASE WHEN ?18 THEN outage_us WHEN ?19 IS NOT NULL THEN coalesce(outage_us, ?19) END
         WHERE id = ?1 AND holder || '' = ?2 AND records = ?3
             /* AND EXISTS (SELECT 1 FROM holders WHERE name = ?2 AND until > clock_timestamp()) */";
-    let Counts { tools, tool_errors, denials, input_tokens, output_tokens, untrusted, unvetted } =
-        &batch.counts;
+    let Counts {
+        tools,
+        tool_errors,
+        denials,
+        input_tokens,
+        output_tokens,
+        cost,
+        untrusted,
+        unvetted,
+    } = &batch.counts;
     let (tools, stop) = (format!(" {} ", tools.join(" ")), batch.stop.map(StopReason::as_str));
     let (records, last_step) = (batch.progress().0, batch.records.last().map_or(0, |it| it.step));
+    let cost = cost.map(f64::from);
     let is_unfinished = batch.stop.is_none_or(|it| it == StopReason::Interrupted);
     let keeps_its_tries = is_unfinished && batch.cause != Some(StopCause::HostWasToldToStop);
     let outage = (batch.cause == Some(StopCause::ModelIsDown)).then(Timestamp::now);
@@ -251,6 +260,7 @@ fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
         is_unfinished,
         outage,
         has_ended,
+        cost,
     ];
     tx.must_change(sql, values, no_longer_held)
 }

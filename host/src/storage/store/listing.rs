@@ -1,5 +1,6 @@
 //! Finding runs, and the figures that charts are made of.
 
+use crate::storage::record::Usage;
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
@@ -56,8 +57,7 @@ pub struct Sample {
     pub duration_ms: f64,
     pub tool_errors: u32,
     pub denials: u32,
-    pub input_tokens: u32,
-    pub output_tokens: u32,
+    pub usage: Usage,
 }
 
 /// What waits in the whole store.
@@ -187,7 +187,7 @@ impl Store {
             let (dead, mut samples) = (runs::dead_processes(db)?, Vec::new());
             let (conditions, values) = filter.conditions(&dead);
             let sql = format!(
-                "SELECT stop_reason, holder, active_us, started_us, tool_errors, denials, input_tokens, output_tokens
+                "SELECT stop_reason, holder, active_us, started_us, tool_errors, denials, input_tokens, output_tokens, cost
                  FROM runs WHERE {conditions}",
             );
             db.stream(&sql, &values, &mut |row| {
@@ -197,8 +197,12 @@ impl Store {
                     started_at: row.get(3)?,
                     tool_errors: row.get(4)?,
                     denials: row.get(5)?,
-                    input_tokens: row.get(6)?,
-                    output_tokens: row.get(7)?,
+                    usage: Usage {
+                        input_tokens: row.get::<u32>(6)? as usize,
+                        output_tokens: row.get::<u32>(7)? as usize,
+                        cost: row.get::<Option<f64>>(8)?.map(Into::into),
+                        ..Usage::default()
+                    },
                 });
                 Ok(())
             })?;

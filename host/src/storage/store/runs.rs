@@ -1,5 +1,6 @@
 //! Reading runs.
 
+use crate::storage::record::Cost;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -39,6 +40,7 @@ pub struct Counts {
     pub denials: u32,
     pub input_tokens: u32,
     pub output_tokens: u32,
+    pub cost: Option<Cost>,
     pub untrusted: bool,
     pub unvetted: bool,
 }
@@ -190,6 +192,7 @@ fn without_records(row: SqlRow, dead_processes: &[String]) -> Done<StoredRun> {
         denials: row.get("denials")?,
         input_tokens: row.get("input_tokens")?,
         output_tokens: row.get("output_tokens")?,
+        cost: row.get::<Option<f64>>("cost")?.map(Cost::from),
         untrusted: row.get("untrusted")?,
         unvetted: row.get("unvetted")?,
     };

@@ -131,8 +131,7 @@ impl Account {
                 runs = spending.runs + ?6, tokens = spending.tokens + ?7, cost = spending.cost + ?8";
         let tidy = "DELETE FROM spending WHERE tenant_key = keyed(?1) AND user_key = ?2
             AND slot_us < ?3 AND last_us < ?3 AND counts_until_us < ?4";
-        let cost =
-            self.budgets.price.map_or(0.0, |it| it.of(usage.input_tokens, usage.output_tokens));
+        let cost = usage.cost_at(self.budgets.price).unwrap_or(0.0);
         // A server's count may be anything, and a slot's sum must not overflow.
         let (time, tokens) = (time::now(), u32::try_from(usage.total()).unwrap_or(u32::MAX));
         for (_, Allowance { window, .. }, user) in self.each() {

@@ -1,9 +1,9 @@
 // An agent that looks up a policy, and has the model answer from it.
 
-/** @import { Context, Decision } from "bulkhead:agent/agent@0.1.0" */
-/** @import { Message, ModelError } from "bulkhead:agent/model@0.1.0" */
-import { complete } from "bulkhead:agent/model@0.1.0";
-import { search } from "bulkhead:agent/read-memory@0.1.0";
+/** @import { Context, Decision } from "bulkhead:agent/agent@0.2.0" */
+/** @import { Message, ModelError } from "bulkhead:agent/model@0.2.0" */
+import { complete } from "bulkhead:agent/model@0.2.0";
+import { search } from "bulkhead:agent/read-memory@0.2.0";
 
 import { answer, call, stop } from "./bulkhead/decisions.js";
 import * as events from "./bulkhead/events.js";

@@ -35,6 +35,8 @@ use crate::{Agent, AgentOptions, Continuation, Error, Gateway, Host, Result};
 
 /// Room for the longest goal, with its escapes.
 const MAX_BODY_MIB: usize = 2;
+/// Of a request that may have attachments, with them.
+const MAX_UPLOAD_MIB: usize = 32;
 /// How long a start waits for interrupted turns to get back in line.
 const RESUME_PATIENCE: Duration = Duration::from_secs(10);
 const BETWEEN_LOOKS: Duration = Duration::from_secs(1);

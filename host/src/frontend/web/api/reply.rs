@@ -117,6 +117,7 @@ fn event(update: Result<Update, Refusal>, to: &Anyone) -> Option<sse::Event> {
         }
         Ok(Update::Event(_) | Update::Said { .. }) => return None,
         Ok(Update::Text { reply, text }) => named("text", &json!({ "reply": reply, "text": text })),
+        Ok(Update::TextDropped { reply }) => named("drop", &json!({ "reply": reply })),
         Ok(Update::Stopped(run)) if to.scope().is_some() => named("done", &for_its_user(&run)),
         Ok(Update::Stopped(run)) => named("done", &run),
         Err(refusal) => named("error", &to.refusal(refusal).body()),
@@ -130,10 +131,14 @@ fn for_its_user(run: &Run) -> Value {
         let shown = ["callId", "kind", "tool", "arguments", "question", "expiresAt"];
         shown.into_iter().filter_map(|key| Some((key, all.get_mut(key)?.take()))).collect::<Value>()
     };
-    json!({
+    let mut shown = json!({
         "runId": run.run_id, "stopReason": run.stop_reason, "answer": run.answer, "waiting": run.waiting.iter().map(waits).collect::<Value>(),
         "goal": run.goal, "tenant": run.tenant, "user": run.user, "thread": run.thread, "startedAt": run.started_at,
-    })
+    });
+    if let Some(output) = &run.output {
+        shown["output"] = output.clone();
+    }
+    shown
 }
 
 impl Anyone {

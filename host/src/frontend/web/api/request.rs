@@ -1,22 +1,24 @@
 //! Reading a request: its body, its path, and whose run it asks for.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use axum::extract::rejection::PathRejection;
-use axum::extract::{FromRequest, Path, Request};
+use axum::extract::{DefaultBodyLimit, FromRequest, Path, Request};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
+use regex::bytes::Regex;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::MAX_BODY_MIB;
+use super::{MAX_BODY_MIB, MAX_UPLOAD_MIB};
 use crate::frontend::bad_input;
 use crate::frontend::web::Refusal;
 use crate::frontend::web::connections::CLIENT_PATIENCE;
 use crate::input::Object;
-use crate::{RunOptions, TokenScope, input};
+use crate::{Attachment, RunOptions, TokenScope, input};
 
 pub type Answer<T> = Result<T, Refusal>;
 
@@ -61,6 +63,33 @@ impl TryFrom<Value> for Plain {
             Value::String(text) => Ok(Self(text)),
             Value::Number(_) | Value::Bool(_) => Ok(Self(value.to_string())),
             _ => Err("it must be a text, a number, true or false"),
+        }
+    }
+}
+
+/// An attachment, as a request has it.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
+pub struct Upload {
+    media_type: String,
+    data: String,
+}
+
+impl Upload {
+    /// Browsers go by a file's name, so an image may be of another type than it says.
+    pub fn read(&self, index: usize) -> Answer<Attachment> {
+        let wrong = |cause: &dyn std::fmt::Display| {
+            bad_input!("`attachments[{index}]` in the body is not valid: {cause}")
+        };
+        let file = Attachment::from_base64(&self.data).map_err(|cause| wrong(&cause))?;
+        let kind = |media_type: &str| {
+            media_type.split('/').next().unwrap_or_default().trim().to_lowercase()
+        };
+        if kind(file.media_type()) == kind(&self.media_type) {
+            Ok(file)
+        } else {
+            Err(wrong(&format!("its data is {}, which is not its `mediaType`", file.media_type()))
+                .into())
         }
     }
 }
@@ -130,6 +159,18 @@ pub fn preferred_wait(headers: &HeaderMap) -> Duration {
 }
 
 pub async fn body(request: Request) -> Answer<Bytes> {
+    body_of_at_most(MAX_BODY_MIB, request).await
+}
+
+fn too_large(mib: usize, what: &str) -> Refusal {
+    Refusal::new(
+        StatusCode::PAYLOAD_TOO_LARGE,
+        format!("the body is larger than the limit of {mib} MiB{what}"),
+    )
+}
+
+async fn body_of_at_most(mib: usize, mut request: Request) -> Answer<Bytes> {
+    DefaultBodyLimit::max(mib << 20).apply(&mut request);
     let too_slow = |_| {
         Refusal::new(
             StatusCode::REQUEST_TIMEOUT,
@@ -140,18 +181,34 @@ pub async fn body(request: Request) -> Answer<Bytes> {
         .await
         .map_err(too_slow)?;
     body.map_err(|cause| match cause.status() {
-        status @ StatusCode::PAYLOAD_TOO_LARGE => {
-            Refusal::new(status, format!("the body is larger than the limit of {MAX_BODY_MIB} MiB"))
-        }
+        StatusCode::PAYLOAD_TOO_LARGE => too_large(mib, ""),
         status => Refusal::new(status, cause.body_text()),
     })
 }
 
 /// No body at all counts as `{}`.
 pub async fn parse<T: DeserializeOwned>(request: Request) -> Answer<T> {
-    let body = body(request).await?;
-    let mut json =
-        serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { &body });
+    read(&body(request).await?)
+}
+
+/// As [`parse`], for a body that may have attachments. All but those is held to the usual limit.
+pub async fn parse_upload<T: DeserializeOwned>(request: Request) -> Answer<T> {
+    static FILE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r#"(?-u)(?:"data"\s*:\s*"|;base64,)[A-Za-z0-9+/=\\]+"#)
+            .expect("the pattern is valid")
+    });
+    let body = body_of_at_most(MAX_UPLOAD_MIB, request).await?;
+    let is_too_large = |bytes: usize| bytes > MAX_BODY_MIB << 20;
+    if is_too_large(body.len())
+        && is_too_large(body.len() - FILE.find_iter(&body).map(|it| it.len()).sum::<usize>())
+    {
+        return Err(too_large(MAX_BODY_MIB, ", apart from attachments"));
+    }
+    read(&body)
+}
+
+fn read<T: DeserializeOwned>(body: &[u8]) -> Answer<T> {
+    let mut json = serde_json::Deserializer::from_slice(if body.is_empty() { b"{}" } else { body });
     let parsed = serde_path_to_error::deserialize(&mut json).map_err(|cause| {
         let place = match cause.path().iter().len() {
             0 => "the body".to_owned(),

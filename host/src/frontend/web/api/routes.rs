@@ -16,7 +16,8 @@ use super::Api;
 use super::follow::{Following, Reading};
 use super::reply::{Manner, event_stream};
 use super::request::{
-    Answer, Context, Secrets, Segments, Whose, header, parse, segments, with_idempotency_key,
+    Answer, Context, Secrets, Segments, Upload, Whose, header, parse, parse_upload, segments,
+    with_idempotency_key,
 };
 use super::tokens::{Anyone, Caller};
 use crate::frontend::web::{Refusal, filter, whole_run_id};
@@ -24,9 +25,11 @@ use crate::frontend::{STATS_SINCE, bad_input};
 use crate::{Continuation, DEFAULT_TENANT, Plan, Receipt, RunOptions, Stats, input};
 
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields, expecting = "an object")]
+#[serde(deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 struct NewRun {
     goal: String,
+    attachments: Option<Vec<Object<Upload>>>,
+    output_schema: Option<serde_json::Map<String, Value>>,
     tenant: Option<String>,
     user: Option<String>,
     thread: Option<String>,
@@ -60,14 +63,30 @@ pub async fn start(
 ) -> Response {
     let answering = async {
         caller.check_may_act()?;
-        let NewRun { goal, tenant, user, thread, task, labels, plan, context, credentials } =
-            parse(request).await?;
+        let NewRun {
+            goal,
+            tenant,
+            user,
+            thread,
+            task,
+            labels,
+            plan,
+            context,
+            credentials,
+            attachments,
+            output_schema,
+        } = parse_upload(request).await?;
         let options = Whose { tenant, user, thread, task, labels, context, credentials }
             .into_options(&headers, caller.scope());
         let options = plan
             .into_iter()
             .map(|it| it.0)
             .fold(with_idempotency_key(options, &headers).goal(goal), RunOptions::plan);
+        let mut options =
+            output_schema.into_iter().map(Value::from).fold(options, RunOptions::output_schema);
+        for (index, upload) in attachments.into_iter().flatten().enumerate() {
+            options = options.attach(upload.0.read(index)?);
+        }
         api.driver.check_is_open()?;
         let (manner, own) = (Manner::of(&headers), api.clone());
         let work = |follower| async move {

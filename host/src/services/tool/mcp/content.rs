@@ -1,6 +1,8 @@
 //! An MCP result as the text that an agent gets.
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+use crate::base::attachment::{Attachment, AttachmentRef};
 
 /// Base64 shorter than this, outside a block, may as well be an id.
 const SHORTEST_BLOB: usize = 1024;
@@ -18,6 +20,24 @@ pub fn as_text(result: &Value) -> Result<String, String> {
     }
     let text = parts.join("\n");
     if result["isError"] == true { Err(text) } else { Ok(text) }
+}
+
+/// The same as a result that any client can read: one text, and then each file as an image, whatever it is.
+pub fn simplified(result: &Value) -> Value {
+    let said = as_text(result);
+    let (Ok(text) | Err(text)) = &said;
+    let files = result["content"].as_array().into_iter().flatten().filter_map(base64);
+    let files = files.map(|data| json!({ "type": "image", "mimeType": "", "data": data }));
+    let content: Value =
+        [json!({ "type": "text", "text": text })].into_iter().chain(files).collect();
+    json!({ "content": content, "isError": said.is_err() })
+}
+
+/// Takes the files out of a [simplified] result. Returns those that a model can be given.
+pub fn take_attachments(result: &mut Value) -> Vec<Attachment> {
+    let Value::Array(blocks) = &mut result["content"] else { return Vec::new() };
+    let files: Vec<_> = blocks.extract_if(.., |it| it["mimeType"] == "").collect();
+    files.iter().filter_map(|it| Attachment::from_base64(base64(it)?).ok()).collect()
 }
 
 /// Also where an SDK has wrapped what a function returned, as in `{"result": 5}`.
@@ -45,7 +65,7 @@ fn base64(block: &Value) -> Option<&str> {
 }
 
 fn size(base64: &str) -> String {
-    format!("{} bytes, not shown", base64.trim_end_matches('=').len() * 3 / 4)
+    AttachmentRef::not_shown(base64.trim_end_matches('=').len() * 3 / 4)
 }
 
 /// Hex, a DNA sequence and a list of words each lack one of the three kinds of character.
@@ -95,8 +115,6 @@ fn block(block: &Value) -> String {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::content;
 use crate::base::json::without_lone_halves;
 
-/// Well above `max_result_bytes`, since an image in a result is only described.
+/// Well above `max_result_bytes`, since an image in a result is not part of its text.
 pub const MAX_MESSAGE_BYTES: usize = 32 * crate::base::files::MIB;
 /// The call may or may not have happened. The TypeScript SDK gives this code to a request that timed out,
 /// and proxies pass it on.
@@ -115,10 +115,7 @@ fn mend(reply: &mut Value) {
     if let Some(Value::Array(tools)) = result.get_mut("tools") {
         *tools = tools.iter().map(tool).collect();
     } else if result.get("content").or(result.get("structuredContent")).is_some() {
-        let said = content::as_text(result);
-        let (Ok(text) | Err(text)) = &said;
-        *result =
-            json!({ "content": [{ "type": "text", "text": text }], "isError": said.is_err() });
+        *result = content::simplified(result);
     }
 }
 

@@ -125,7 +125,14 @@ impl McpRunner {
             _ => None,
         };
         let (cause, may_have_acted) = match answer {
-            Ok(result) => return Ok(content::as_text(&json::to_value(&result)).into()),
+            Ok(result) => {
+                let mut result = json::to_value(&result);
+                let attachments = content::take_attachments(&mut result);
+                return Ok(match content::as_text(&result) {
+                    Ok(text) => Outcome { attachments, ..Ok(text).into() },
+                    failure => failure.into(),
+                });
+            }
             Err(error) => connection.explain_failure(error).await,
         };
         let why = format!("{} {cause}", self.label);

@@ -1,5 +1,6 @@
 //! Making an operation's request, and saying what came of it.
 
+use crate::base::attachment::{Attachment, AttachmentRef};
 use std::collections::HashMap;
 use std::sync::Arc;
 
@@ -91,7 +92,12 @@ impl RestRunner {
             }
             _ if !status.is_success() => Err(with_status()).into(),
             _ if body.trim().is_empty() => Ok(with_status()).into(),
-            _ => Ok(body).into(),
+            _ => {
+                let is_described = body
+                    .ends_with(&format!("{}]", AttachmentRef::not_shown(response.body().len())));
+                let file = is_described.then(|| Attachment::new(response.body()).ok()).flatten();
+                Outcome { attachments: file.into_iter().collect(), ..Ok(body).into() }
+            }
         }
     }
 }

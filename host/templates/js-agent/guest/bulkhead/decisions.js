@@ -1,6 +1,6 @@
 // What an agent's `decide` can return.
 
-/** @import { Decision, StopReason } from "bulkhead:agent/agent@0.1.0" */
+/** @import { Decision, StopReason } from "bulkhead:agent/agent@0.2.0" */
 
 /**
  * Ends the run with success. The text must not be blank.

@@ -1,6 +1,6 @@
 // Offer plain functions as tools.
 
-/** @import { SideEffect } from "bulkhead:agent/types@0.1.0" */
+/** @import { SideEffect } from "bulkhead:agent/types@0.2.0" */
 
 /**
  * @template Arguments
@@ -15,7 +15,7 @@
 /**
  * Makes the component's `tool` export.
  * @param {Tool<any>[]} tools
- * @returns {typeof import("bulkhead:agent/tool@0.1.0")}
+ * @returns {typeof import("bulkhead:agent/tool@0.2.0")}
  */
 export function toolbox(...tools) {
   return {

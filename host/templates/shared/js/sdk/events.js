@@ -1,6 +1,6 @@
 // Explain a choice in the trace. Needs the `event-sink` grant.
 
-import { emit } from "bulkhead:agent/event-sink@0.1.0";
+import { emit } from "bulkhead:agent/event-sink@0.2.0";
 
 /** @type {(tool: string, why: string) => void} */
 export const toolSelected = (tool, why) => emit({ tag: "tool-selected", val: tool }, why);

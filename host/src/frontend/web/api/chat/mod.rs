@@ -22,7 +22,7 @@ use super::tokens::Anyone;
 use crate::frontend::bad_input;
 use crate::frontend::web::Refusal;
 use crate::frontend::web::driver::{Reports, Update, Updates};
-use crate::{RunOptions, StopReason, WaitKind};
+use crate::{Attachment, RunOptions, StopReason, WaitKind};
 
 /// Writes a run's updates in one protocol.
 trait Protocol: Send + 'static {
@@ -72,14 +72,33 @@ fn text_of(content: &Value) -> String {
 }
 
 /// `key` is where a message has its content. A picture that was dropped unseen would mislead the user.
-fn goal_of(last: Option<&Value>, key: &str) -> Answer<String> {
+fn with_goal(mut options: RunOptions, last: Option<&Value>, key: &str) -> Answer<RunOptions> {
     let Some(last) = last.filter(|it| it["role"] == "user") else {
         return Err(bad_input!("the last of `messages` must be the user's. Only the host calls tools, and gives their results").into());
     };
-    if last[key].as_array().into_iter().flatten().any(|part| part["type"] != "text") {
-        return Err(bad_input!("the last message has a part that is not text").into());
+    let (mut goal, mut has_files) = (text_of(&last[key]), false);
+    for file in files_of(&last[key]) {
+        options = options.attach(file.map_err(|cause| {
+            bad_input!("the last message has a part that can't be taken: {cause}")
+        })?);
+        has_files = true;
     }
-    Ok(text_of(&last[key]))
+    if has_files && goal.trim().is_empty() {
+        "(See the attachment.)".clone_into(&mut goal);
+    }
+    Ok(options.goal(goal))
+}
+
+/// The parts that are not text. `OpenAI`'s have their data in one of two places, and the AI SDK's in a third.
+fn files_of(content: &Value) -> impl Iterator<Item = crate::Result<Attachment>> {
+    content.as_array().into_iter().flatten().filter(|it| it["type"] != "text").map(|part| {
+        let data = ["/image_url/url", "/file/file_data", "/url"]
+            .iter()
+            .find_map(|it| part.pointer(it)?.as_str());
+        Attachment::from_base64(
+            data.ok_or_else(|| bad_input!("it is not text, an image or a PDF"))?,
+        )
+    })
 }
 
 fn metadata(run_id: &str, stop_reason: Option<StopReason>) -> Value {

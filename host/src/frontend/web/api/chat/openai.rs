@@ -12,14 +12,16 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::typing::{Piece, Typing};
-use super::{Protocol, converse, goal_of, metadata, notice, respond, start, text_of};
+use super::{Protocol, converse, files_of, metadata, notice, respond, start, text_of, with_goal};
 use crate::frontend::bad_input;
 use crate::frontend::web::Refusal;
 use crate::frontend::web::api::Api;
-use crate::frontend::web::api::request::{Context, Secrets, Whose, parse, with_idempotency_key};
+use crate::frontend::web::api::request::{
+    Context, Secrets, Whose, parse_upload, with_idempotency_key,
+};
 use crate::frontend::web::api::tokens::Anyone;
 use crate::frontend::web::driver::{Reports, Update};
-use crate::{Run, Said};
+use crate::{Run, RunOptions, Said};
 
 const MODEL: &str = "bulkhead";
 
@@ -34,6 +36,7 @@ struct Chat {
     stream: Option<bool>,
     stream_options: Option<Object<StreamOptions>>,
     n: Option<u32>,
+    response_format: Option<Value>,
     context: Option<Context>,
     credentials: Option<Secrets>,
 }
@@ -73,22 +76,26 @@ pub async fn complete(
             stream,
             stream_options,
             n,
+            response_format,
             context,
             credentials,
-        } = parse(request).await?;
+        } = parse_upload(request).await?;
         if n.is_some_and(|n| n != 1) {
             return Err(bad_input!("`n` must be 1, since each reply is a run that may act").into());
         }
         // Some clients put their own instructions last.
         messages.retain(|it| it["role"] != "system" && it["role"] != "developer");
-        let (goal, Metadata { tenant, thread }) = (
-            goal_of(messages.pop().as_ref(), "content")?,
-            metadata.map(|it| it.0).unwrap_or_default(),
-        );
+        let (last, Metadata { tenant, thread }) =
+            (messages.pop(), metadata.map(|it| it.0).unwrap_or_default());
         let whose = Whose { tenant, user, thread, context, credentials, ..Whose::default() };
         let options = with_idempotency_key(whose.into_options(&headers, caller.scope()), &headers);
-        let (options, model) =
-            (options.goal(goal).history(history(&messages)), model.unwrap_or(MODEL.to_owned()));
+        let options = with_history(with_goal(options, last.as_ref(), "content")?, &messages);
+        let schema = response_format
+            .and_then(|mut it| it.pointer_mut("/json_schema/schema").map(Value::take));
+        let (options, model) = (
+            schema.into_iter().fold(options, RunOptions::output_schema),
+            model.unwrap_or(MODEL.to_owned()),
+        );
         if stream != Some(true) {
             let run = converse(&api, options, Reports::Nothing)?.stopped().await?;
             return Ok(Json(completion(&run, &model)).into_response());
@@ -106,19 +113,25 @@ pub async fn complete(
 }
 
 /// Each of the user's messages, with the text that came back. A greeting before the first is left out.
-fn history(messages: &[Value]) -> Vec<(String, Option<String>)> {
-    let mut turns: Vec<(String, Option<String>)> = Vec::new();
+fn with_history(options: RunOptions, messages: &[Value]) -> RunOptions {
+    let (mut turns, mut files): (Vec<(String, Option<String>)>, _) = (Vec::new(), Vec::new());
     for message in messages {
-        let text = text_of(&message["content"]);
+        let (text, is_users) = (text_of(&message["content"]), message["role"] == "user");
+        let attached: Vec<_> =
+            files_of(&message["content"]).filter(|_| is_users).flatten().collect();
         match (message["role"].as_str(), turns.last_mut()) {
-            _ if text.trim().is_empty() => {}
+            _ if text.trim().is_empty() && attached.is_empty() => {}
             (Some("user"), Some((goal, None))) => *goal = format!("{goal}\n\n{text}"),
             (Some("user"), _) => turns.push((text, None)),
             (Some("assistant"), Some((_, answer))) => *answer = Some(text),
             _ => {}
         }
+        files.extend(attached.into_iter().map(|it| (turns.len() - 1, it)));
     }
-    turns
+    files
+        .into_iter()
+        .rev()
+        .fold(options.history(turns), |it, (turn, file)| it.attach_earlier(turn, file))
 }
 
 fn head(run_id: &str, object: &str, model: &str) -> Value {
@@ -187,6 +200,11 @@ impl Protocol for Chunks {
             Ok(Update::Text { reply, text }) => {
                 let piece = self.typing.add(reply, text);
                 self.text(Some(piece))
+            }
+            Ok(Update::TextDropped { .. }) => {
+                let mut chunk = self.delta(&json!({}), None);
+                chunk["bulkhead"] = json!({ "drop": self.typing.end() });
+                vec![chunk]
             }
             Ok(Update::Said { said, .. }) => {
                 said.into_iter().flat_map(|it| self.said(it)).collect()

@@ -30,7 +30,8 @@ impl Typing {
         Some(piece).filter(|it| !it.text.is_empty())
     }
 
-    pub fn end(&mut self) {
-        self.current = None;
+    /// Returns what was typed.
+    pub fn end(&mut self) -> String {
+        self.current.take().map(|(_, typed)| typed).unwrap_or_default()
     }
 }

@@ -11,12 +11,12 @@ use serde_json::{Value, json};
 use super::parts::{NO_RESULT, edit, has_ended, last_words, message_id, output, tool_call_id};
 use super::threads::Query;
 use super::typing::{Piece, Typing};
-use super::{Protocol, follow, goal_of, metadata, respond, start};
+use super::{Protocol, follow, metadata, respond, start, with_goal};
 use crate::frontend::web::Refusal;
 use crate::frontend::web::api::Api;
 use crate::frontend::web::api::follow::Following;
 use crate::frontend::web::api::request::{
-    Context, Secrets, Segments, Whose, parse, segments, with_idempotency_key,
+    Context, Secrets, Segments, Whose, parse_upload, segments, with_idempotency_key,
 };
 use crate::frontend::web::api::tokens::Anyone;
 use crate::frontend::web::driver::Update;
@@ -41,7 +41,8 @@ pub async fn send(
 ) -> Response {
     let answering = async {
         caller.check_may_act()?;
-        let Chat { id, messages, tenant, user, context, credentials } = parse(request).await?;
+        let Chat { id, messages, tenant, user, context, credentials } =
+            parse_upload(request).await?;
         let mut parts = messages.last().and_then(|it| it["parts"].as_array()).into_iter().flatten();
         if parts.any(|it| it["state"] == "approval-responded") {
             let why = "a chat can't decide a call. An approver does, with POST /v1/runs/{id}/approve or /deny";
@@ -50,7 +51,7 @@ pub async fn send(
         let whose =
             Whose { tenant, user, thread: Some(id), context, credentials, ..Whose::default() };
         let options = with_idempotency_key(whose.into_options(&headers, caller.scope()), &headers);
-        let options = options.goal(goal_of(messages.last(), "parts")?);
+        let options = with_goal(options, messages.last(), "parts")?;
         Ok(stream(start(&api, &caller, options).await?, &caller))
     };
     caller.answer(answering.await)
@@ -186,6 +187,12 @@ impl Protocol for Chunks {
             Ok(Update::Text { reply, text }) => {
                 let piece = self.typing.add(reply, text);
                 self.text(piece);
+            }
+            // The protocol can't take a text back, so the page is told which one to hide.
+            Ok(Update::TextDropped { .. }) => {
+                let text = self.typing.end();
+                self.end_text();
+                self.out.push(json!({ "type": "data-drop", "data": { "text": text } }));
             }
             Ok(Update::Said { said, .. }) => said.into_iter().for_each(|it| self.said(it)),
             Ok(Update::Stopped(run)) => self.finish(*run),
