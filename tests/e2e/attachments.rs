@@ -73,6 +73,34 @@ async fn a_tools_image_reaches_the_model_in_this_turn_and_the_next() {
 }
 
 #[tokio::test]
+async fn each_is_sent_once_and_tools_files_push_out_neither_the_users_nor_a_signature_unseen() {
+    let camera = responding(|request: &wiremock::Request| {
+        ResponseTemplate::new(200).set_body_raw(
+            [b"GIF89a", request.url.query().unwrap().as_bytes()].concat(),
+            "image/gif",
+        )
+    })
+    .await;
+    let looks = [0, 0]
+        .into_iter()
+        .chain(1..20)
+        .map(|it| calls("anthropic", "look", &json!({ "at": it }), "signed"));
+    let model = in_turn(looks.chain([says("anthropic", "Seen.")]).collect()).await;
+    let tool = rest_table("look", "GET", &camera.uri());
+    let project = Project::new(&format!(
+        "{tool}[limits]\nmax_steps = 30\n[model]\n{}",
+        keys("anthropic", &model)
+    ));
+    project.write("photo.png", PHOTO);
+    project.json(&["run", "--goal", "Look.", "--attach", "photo.png"]).stops("success");
+    let asked = bodies(&model).await;
+    let count = |at: usize, text| asked[at].to_string().matches(text).count();
+    assert_eq!([2, 20, 21].map(|at| count(at, "base64")), [2, 20, 20]);
+    assert_eq!([20, 21].map(|at| count(at, "signed")), [20, 1]);
+    assert!(has(&asked[21], PHOTO));
+}
+
+#[tokio::test]
 async fn a_component_returns_one_as_a_data_url() {
     let url = format!("data:image/png;base64,{}", STANDARD.encode(PHOTO));
     let page = responding(ResponseTemplate::new(200).set_body_string(url)).await;

@@ -226,8 +226,50 @@ async fn a_bad_request_gets_no_fallback_and_a_run_whose_models_are_all_down_can_
 }
 
 #[tokio::test]
+async fn a_fallback_that_refuses_does_not_keep_out_a_model_that_is_back() {
+    let first = in_turn(vec![ResponseTemplate::new(503), says("chat", "Back.")]).await;
+    let second = responding(ResponseTemplate::new(401)).await;
+    let project = Project::new(&format!(
+        "[model]\n{}retry_s = 0.01\n[[model.fallback]]\n{}",
+        keys("chat", &first),
+        keys("chat", &second)
+    ));
+    let served = Served::api(&project, &[]);
+    let run = || api::ask(served.post("/v1/runs", &json!({ "goal": "Hi." })), 200);
+    assert_eq!(run().await["resumable"], true);
+    assert_eq!(run().await["answer"], "Back.");
+}
+
+#[tokio::test]
+async fn a_silent_model_leaves_its_fallback_time() {
+    let (first, second) = (server::Mute::holding_on(), responding(says("chat", "Here.")).await);
+    let tables = format!(
+        "[limits]\ntimeout_s = 8\n{}[[model.fallback]]\n{}",
+        server::model_table(&first.url()),
+        keys("chat", &second)
+    );
+    Project::new(&tables).json(&["run", "--goal", "Hi."]).stops("success");
+}
+
+#[tokio::test]
+async fn another_path_of_one_server_is_another_provider() {
+    let search = calls("anthropic", "memory_search", &json!({ "query": "a" }), SIGNATURE);
+    let gateway =
+        in_turn(vec![search, ResponseTemplate::new(529), says("anthropic", "Here.")]).await;
+    let first = keys("anthropic", &gateway);
+    let tables = format!(
+        "[model]\n{first}retry_s = 0.01\n[[model.fallback]]\n{}",
+        first.replace("/v1", "/other")
+    );
+    Project::new(&tables).json(&["run", "--goal", "Hi."]).stops("success");
+    let signed: Vec<_> = texts(&gateway).await.iter().map(|it| it.contains(SIGNATURE)).collect();
+    assert_eq!(signed, [false, true, false]);
+}
+
+#[tokio::test]
 async fn a_streams_reader_is_told_to_drop_a_reply_that_was_broken_off() {
     let events = [
+        json!({ "type": "message_start", "message": { "usage": { "input_tokens": 7 } } }),
         json!({ "type": "content_block_start", "index": 0, "content_block": { "type": "text", "text": "" } }),
         json!({ "type": "content_block_delta", "index": 0, "delta": { "type": "text_delta", "text": "Half" } }),
         json!({ "type": "error", "error": { "type": "overloaded_error", "message": "Overloaded" } }),
@@ -243,6 +285,7 @@ async fn a_streams_reader_is_told_to_drop_a_reply_that_was_broken_off() {
     ));
     let served = Served::api(&project, &[]);
     let told = streamed(served.post("/v1/runs", &json!({ "goal": "Hi." }))).await;
+    assert_eq!(told.last().unwrap().1["usage"]["inputTokens"], 1007);
     let told: Vec<_> =
         told.into_iter().filter(|(name, _)| name == "text" || name == "drop").collect();
     let expected = json!([["text", { "reply": 1, "text": "Half" }], ["drop", { "reply": 1 }], ["text", { "reply": 2, "text": "Whole." }]]);
@@ -269,6 +312,7 @@ async fn the_planner_can_have_a_model_of_its_own() {
     ));
     let run = project.json(&["run", "--goal", "Tell ana."]).stops("success");
     assert_eq!(run.data("plan_made")[0]["by"], "model");
+    assert_contains(&project.cli(&["inspect"]).exits(0).stdout, &planner.uri());
     assert_eq!((bodies(&planner).await.len(), bodies(&model).await.len()), (1, 3));
 }
 

@@ -35,7 +35,7 @@ async fn a_wrong_answer_is_given_back_with_the_reason_and_the_provider_gets_the_
         let project = typed(&format!("[model]\n{}", keys(api, &model)));
         let run = project.json(&["run", "--goal", "Decide."]).stops("success");
         assert_eq!(run.value()["output"], json!({ "refund": 20, "mood": "calm" }));
-        assert_eq!(run.data("answer_rejected").len(), 2);
+        assert_eq!((run.text("answer"), run.data("answer_rejected").len()), (RIGHT.to_owned(), 2));
         let asked = bodies(&model).await;
         assert_eq!(asked[0].pointer(place).unwrap()["required"], json!(["refund"]), "{api}");
         for words in ["Sure!", "it is not JSON", "maximum of 50"] {
@@ -90,7 +90,7 @@ async fn a_server_that_would_hold_calls_to_the_schema_too_is_not_given_it() {
 }
 
 #[tokio::test]
-async fn a_request_can_bring_a_schema_but_a_users_token_cant_replace_the_manifests() {
+async fn a_request_can_bring_a_schema_but_a_users_token_cant() {
     let model = answering(&[WRONG]).await;
     let project = typed(&model_table(&model.uri()));
     let served = Served::api(&project, &[]);

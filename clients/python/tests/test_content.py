@@ -52,7 +52,7 @@ def test_an_answer_that_fits_its_schema_is_parsed(connect: Connect, url: str, us
     assert client.run("Hi").output is None
     for schema in SCHEMA, {}:
         assert client.run("Hi", output_schema=schema).output == {"total": 12.5}
-    *_, done = connect(url, client.create_token(user).token).stream("Hi", output_schema=SCHEMA)
+    *_, done = client.stream("Hi", user=user, output_schema=SCHEMA)
     assert isinstance(done, Done)
     assert done.run.output == {"total": 12.5}
 

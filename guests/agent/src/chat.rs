@@ -5,8 +5,6 @@ use crate::cut;
 use crate::history::{self, attached, result_text};
 
 const BYTES_PER_TOKEN: usize = 4;
-/// About what providers count for a photo or a page.
-const TOKENS_PER_ATTACHMENT: usize = 1500;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
 
 /// The conversation so far. A packet carries only the latest results, so the history lives here.
@@ -151,7 +149,8 @@ fn size(message: &Message) -> usize {
     match message {
         Message::System(text) | Message::User(text) => text.len(),
         Message::Tool(result) => result.content.len(),
-        Message::Attachment(_) => TOKENS_PER_ATTACHMENT * BYTES_PER_TOKEN,
+        // The host limits these itself.
+        Message::Attachment(_) => 0,
         Message::Assistant(reply) => {
             let calls = reply.calls.iter().map(|call| call.name.len() + call.arguments.len());
             optional(&reply.content) + optional(&reply.extra) + calls.sum::<usize>()

@@ -63,7 +63,12 @@ impl<'a> Driver<'a> {
             if journal.is_live() {
                 journal.reporter.waiting_for("the agent is deciding");
             }
-            let decision = instance.decide(context).await?;
+            let decision = match instance.decide(context).await? {
+                wit::Decision::Answer(text) if schema.is_some() => {
+                    wit::Decision::Answer(output::unfenced(&text).to_owned())
+                }
+                other => other,
+            };
             if let Some(why) = self.reject(&decision, schema.as_ref())? {
                 wrong_answers += 1;
                 if wrong_answers > output::RETRIES {

@@ -20,9 +20,11 @@ pub fn compile(schema: &Value) -> Result<Schema> {
 }
 
 /// Models often put JSON in a Markdown fence.
-fn unfenced(answer: &str) -> &str {
+pub fn unfenced(answer: &str) -> &str {
     let inside = answer.trim().strip_prefix("```").and_then(|it| it.strip_suffix("```"));
-    inside.map_or(answer, |it| it.strip_prefix("json").or(it.strip_prefix("JSON")).unwrap_or(it))
+    inside.map_or(answer, |it| {
+        it.strip_prefix("json").or(it.strip_prefix("JSON")).unwrap_or(it).trim()
+    })
 }
 
 pub fn parse(answer: &str) -> Result<Value, String> {
@@ -32,7 +34,7 @@ pub fn parse(answer: &str) -> Result<Value, String> {
 /// Says what is wrong, so that a model can put it right.
 pub fn check(schema: &Schema, answer: &str) -> Result<(), String> {
     let output = parse(answer)?;
-    match json::first_inexact_number(unfenced(answer)) {
+    match json::first_inexact_number(answer) {
         Some(_) => Err("it has a number with more digits than can be kept".to_owned()),
         None => schema
             .check(&output)

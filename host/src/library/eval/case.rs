@@ -315,6 +315,8 @@ impl Case {
     pub fn keys_for_a_run(&self) -> Vec<&'static str> {
         present([
             ("history", self.history.is_some()),
+            ("outputSchema", self.output_schema.is_some()),
+            ("attachments", !self.attachments.is_empty()),
             ("task", self.task.is_some()),
             ("user", self.user.is_some()),
             ("tenant", self.tenant.is_some()),
@@ -335,6 +337,8 @@ impl Case {
     pub fn keys_for_an_agent(&self) -> Vec<&'static str> {
         present([
             ("history", self.history.is_some()),
+            ("outputSchema", self.output_schema.is_some()),
+            ("attachments", !self.attachments.is_empty()),
             ("script", self.script.is_some()),
             ("answers", !self.answers.is_empty()),
             ("memoryIncluded", !self.expected.memory_included.is_empty()),

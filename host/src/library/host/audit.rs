@@ -107,6 +107,12 @@ impl Party {
         origin
     }
 
+    fn asks(&mut self, model: &ModelSection) {
+        for (url, model) in model.with_fallbacks().filter_map(|it| Some((it.url()?, it))) {
+            self.reaches(url, &["POST"], model.key_variables());
+        }
+    }
+
     fn reaches_with(&mut self, url: &str, methods: &[&str], auth: &Auth) {
         let origin = self.reaches(url, methods, auth.variables());
         if let Some(name) = &auth.bearer_run {
@@ -143,6 +149,12 @@ impl Host {
             let mut host =
                 Party { name: "memory's embeddings".to_owned(), kind: "host", ..Party::default() };
             host.reaches(embeddings.base_url.get_ref(), &["POST"], &embeddings.api_key_env);
+            parties.push(host);
+        }
+        if let Some(planner) = manifest.planner() {
+            let mut host =
+                Party { name: "the planner".to_owned(), kind: "host", ..Party::default() };
+            host.asks(planner.get_ref());
             parties.push(host);
         }
         for webhook in manifest.webhooks() {
@@ -251,11 +263,8 @@ impl Host {
             ..Party::default()
         };
         party.is_granted(table, held.iter().any(|name| name == HTTP));
-        let models = self.manifest().model().filter(|_| by_name.contains("model"));
-        for model in models.into_iter().flat_map(ModelSection::with_fallbacks) {
-            if let Some(url) = model.url() {
-                party.reaches(url, &["POST"], model.key_variables());
-            }
+        if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model")) {
+            party.asks(model);
         }
         Ok(party)
     }

@@ -78,6 +78,10 @@ impl Host {
         let Some((host, run, wait)) = self.open_question(&options).await? else {
             return self.try_run(agent, options).await;
         };
+        if !options.attachments.is_empty() {
+            let why = "the agent waits for an answer to its question, and an answer can't have attachments. Answer in text first";
+            return Err(crate::Error::Input(why.to_owned()).into());
+        }
         let mut answer = Continuation::answer(options.goal.clone().unwrap_or_default())
             .call(wait.call_id)
             .followed_by(options.follower.clone());

@@ -36,8 +36,9 @@ impl Host {
 
     async fn output_schema_for(&self, options: &RunOptions) -> Result<Option<Value>, RunError> {
         match (&options.output_schema, self.output_schema().await?) {
-            (Some(_), Some(_)) if options.scope.is_some() => Err(RunError::NotAllowed {
-                what: "replace the manifest's output schema. Only the backend can".to_owned(),
+            // It reaches the model with the instructions.
+            (Some(_), _) if options.scope.is_some() => Err(RunError::NotAllowed {
+                what: "set an output schema. Only the backend can".to_owned(),
             }),
             (Some(own), _) => Ok(Some(output::compile(own)?.source)),
             (None, manifests) => Ok(manifests.clone()),

@@ -31,6 +31,36 @@ impl Shelf {
         }
     }
 
+    /// Leaves in the chat the ids of the files that the model is to get, and blanks the others: any that the agent was
+    /// not given, and those past what one request may have. The user's come first, and then the latest.
+    pub fn choose(&self, chat: &mut Chat) {
+        let (mut named, mut is_a_tools) = (Vec::new(), false);
+        for message in &chat.messages {
+            match message.attachment() {
+                Some(id) => named.extend(self.known.get(id).map(|(it, _)| (is_a_tools, it))),
+                None => is_a_tools = matches!(message, Message::Tool { .. }),
+            }
+        }
+        named.reverse();
+        named.sort_by_key(|(is_a_tools, _)| *is_a_tools);
+        let (mut chosen, mut room) = (HashSet::new(), Attachment::MAX_REQUEST_MIB * MIB);
+        for (_, AttachmentRef { id, bytes, .. }) in named {
+            if let Some(left) = room.checked_sub(*bytes as usize)
+                && chosen.len() < Attachment::MAX_IN_A_REQUEST
+                && chosen.insert(id)
+            {
+                room = left;
+            }
+        }
+        for message in &mut chat.messages {
+            if let Message::Attachment(id) = message
+                && !chosen.contains(id)
+            {
+                id.clear();
+            }
+        }
+    }
+
     fn own_bytes(&self) -> usize {
         self.known.values().filter(|(_, run)| run.is_none()).map(|(it, _)| it.bytes as usize).sum()
     }
@@ -56,30 +86,22 @@ impl RunContext {
         kept
     }
 
-    /// Gives the chat the files that it names: the latest, up to what one request may have. An id that this run
-    /// was not given finds nothing.
+    /// Gives the chat the files that it still names once they are [chosen](Shelf::choose).
     pub(super) async fn open_attachments(&self, chat: &mut Chat) -> Result<()> {
-        let (mut bytes, mut count, mut read) = (0, 0, HashSet::new());
-        for message in chat.messages.iter().rev() {
-            let Message::Attachment(id) = message else { continue };
-            let Some((reference, run)) = self.attachments.lock().known.get(id).cloned() else {
-                continue;
-            };
-            (bytes, count) = (bytes + reference.bytes as usize, count + 1);
-            if bytes > Attachment::MAX_REQUEST_MIB * MIB || count > Attachment::MAX_IN_A_REQUEST {
-                break;
-            }
-            if !self.attachments.lock().opened.contains_key(id) && read.insert(run.clone()) {
-                let stored = self.stored_attachments(run.as_deref()).await?;
-                let whole = stored.into_iter().filter(Attachment::is_whole);
-                self.attachments
-                    .lock()
-                    .opened
-                    .extend(whole.map(|it| (it.reference.id.clone(), it)));
-            }
-            chat.files
-                .extend(self.attachments.lock().opened.get(id).map(|it| (id.clone(), it.clone())));
+        let wanted: HashSet<&String> =
+            chat.messages.iter().filter_map(Message::attachment).collect();
+        let unread: HashSet<_> = {
+            let Shelf { known, opened, .. } = &mut *self.attachments.lock();
+            opened.retain(|id, _| wanted.contains(id));
+            let missing = wanted.iter().filter(|id| !opened.contains_key(**id));
+            missing.filter_map(|id| known.get(*id)).map(|(_, run)| run.clone()).collect()
+        };
+        for run in unread {
+            let stored = self.stored_attachments(run.as_deref()).await?.into_iter();
+            let stored = stored.filter(|it| it.is_whole() && wanted.contains(&it.reference.id));
+            self.attachments.lock().opened.extend(stored.map(|it| (it.reference.id.clone(), it)));
         }
+        chat.files.clone_from(&self.attachments.lock().opened);
         Ok(())
     }
 

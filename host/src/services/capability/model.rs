@@ -14,6 +14,8 @@ async fn complete(Caller { run, call, .. }: Caller, mut chat: Chat) -> Result<Co
     let journal = &run.journal;
     journal.budget.check(Limit::ModelCalls, journal.budget.used().model_calls + 1)?;
     let ((request, bytes), messages) = (chat.digest(), chat.messages.len());
+    // On each pass alike, since a signature holds only for the files that were sent.
+    run.attachments.lock().choose(&mut chat);
     let (mut waited, mut outlasts_the_run) = (false, false);
     let live = async {
         let model = &run.outside()?.model;

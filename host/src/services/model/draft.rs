@@ -17,7 +17,8 @@ pub struct Draft<'a> {
     /// Without known secrets.
     pub body: Value,
     mends: u32,
-    has_tools_files: bool,
+    /// What is left to try: whether with the answer's schema, and whether with the files from tools.
+    plainer: Vec<(Option<Value>, bool)>,
 }
 
 impl<'a> Draft<'a> {
@@ -36,8 +37,13 @@ impl<'a> Draft<'a> {
         }
         let output = output.map(json::parse_untrusted).transpose();
         ask.output = output.map_err(|cause| format!("the answer's schema is not JSON: {cause}"))?;
-        let mut draft =
-            Self { protocol, scrubber, ask, body: Value::Null, mends: 0, has_tools_files: true };
+        let mut plainer = Vec::new();
+        if ask.chat.without_tools_files().is_some() {
+            plainer.push((None, false));
+            plainer.extend(ask.output.clone().map(|output| (Some(output), false)));
+        }
+        plainer.extend(ask.output.as_ref().map(|_| (None, true)));
+        let mut draft = Self { protocol, scrubber, ask, body: Value::Null, mends: 0, plainer };
         draft.write(draft.ask.chat).map(|()| draft)
     }
 
@@ -54,11 +60,10 @@ impl<'a> Draft<'a> {
             return true;
         }
         // Not every model takes every schema, or any beside tools. The host checks the answer all the same.
-        if self.ask.output.take().is_some() {
-            return self.write(self.ask.chat).is_ok();
-        }
-        // A model that reads only text can still use the rest of a tool's result.
-        std::mem::take(&mut self.has_tools_files)
-            && self.ask.chat.without_tools_files().is_some_and(|plain| self.write(&plain).is_ok())
+        // And a model that reads only text can still use the rest of a tool's result.
+        let Some((output, with_files)) = self.plainer.pop() else { return false };
+        let without = self.ask.chat.without_tools_files().filter(|_| !with_files);
+        self.ask.output = output;
+        self.write(without.as_ref().unwrap_or(self.ask.chat)).is_ok()
     }
 }

@@ -17,7 +17,7 @@ use super::refusal::Failed;
 use super::{Chat, MAX_REPLY_BYTES, stream};
 use crate::base::error::{Error, Result};
 use crate::base::json;
-use crate::base::manifest::{Manifest, ModelApi, ModelSection, Price};
+use crate::base::manifest::{EnvName, Manifest, ModelApi, ModelSection, Price};
 use crate::base::net::{self, Complaint, NetError, Network, Origin, Request, Response, Retries};
 use crate::base::secret::{Credentials, Redactor};
 use crate::storage::journal::Journal;
@@ -84,13 +84,21 @@ impl Endpoint {
                 "the host sets `{key}` itself. Take it out of this model's `params`"
             )));
         }
+        let keys: Vec<_> = section.key_variables().map(EnvName::as_str).collect();
+        let account =
+            json::digest_of(&(url("", false)?.1.path(), keys, &section.headers))[..8].to_owned();
         let needed_for = format!("the model at {origin}");
         Ok(Self {
             protocol,
             params: section.params.clone(),
             urls: [url(&model, false)?.1, url(&model, true)?.1],
             headers: headers(protocol.terms(), section, credentials, &needed_for, wrong)?,
-            provider: Provider { api, server: Some(origin.to_string()), model },
+            provider: Provider {
+                api,
+                server: Some(origin.to_string()),
+                account: Some(account),
+                model,
+            },
             origin,
             key_variable: section.key_variables().next().map(|it| it.as_str().to_owned()),
             timeout: section.timeout_s.0,
@@ -153,6 +161,7 @@ impl Endpoint {
             attempts += 1;
             let attempt = self.attempt(
                 draft,
+                if is_last { self.timeout } else { self.timeout.min(left / 2) },
                 &journal.redactor,
                 journal.reporter.text_sink(call),
                 &mut usage,
@@ -208,13 +217,14 @@ impl Endpoint {
             }
             break ModelOutcome::Error(ModelError::Unavailable(format!("{cause} ({why})")));
         };
-        let Provider { api, server, model } = self.provider.clone();
+        let Provider { api, server, account, model } = self.provider.clone();
         let usage = self.price.map_or(usage, |price| usage.priced(price));
         let passed_over = Vec::new();
         Ok((
             Completion {
                 model,
                 server,
+                account,
                 api,
                 passed_over,
                 outcome,
@@ -229,6 +239,7 @@ impl Endpoint {
     async fn attempt(
         &self,
         draft: &Draft<'_>,
+        timeout: Duration,
         redactor: &Redactor,
         mut sink: Option<impl Fn(&str) + Send + Sync>,
         usage: &mut Usage,
@@ -236,7 +247,7 @@ impl Endpoint {
         let (body, chat) = (draft.body.to_string().into_bytes(), draft.ask.chat);
         // A file's base64 says nothing of its tokens.
         let sent = body.len().saturating_sub(chat.files.values().map(|it| it.base64().len()).sum());
-        let response = self.send(&draft.ask, body, redactor, &mut sink).await?;
+        let response = self.send(&draft.ask, timeout, body, redactor, &mut sink).await?;
         let text = String::from_utf8_lossy(&response.body);
         let text = json::without_lone_halves(&text);
         let body = match json::parse_untrusted(&self.protocol.terms().with_exact_arguments(&text)) {
@@ -249,7 +260,13 @@ impl Endpoint {
                 complaint
                     .message
                     .truncate(redactor.excerpt(&complaint.message, MAX_QUOTED_BYTES).len());
-                return Err(self.refusal(complaint, other.is_ok()));
+                // A stream that fails half way has been paid for so far.
+                let paid = other.as_ref().ok().and_then(|body| self.protocol.usage(body));
+                paid.inspect(|it| usage.add(*it));
+                return Err(match self.refusal(complaint, other.is_ok()) {
+                    Failed::ForNow(cause, None) if paid.is_some() => Failed::BrokenOff(cause),
+                    other => other,
+                });
             }
         };
         usage.add(self.protocol.usage(&body).unwrap_or(Usage::estimate(sent, text.len())));
@@ -273,6 +290,7 @@ impl Endpoint {
     async fn send(
         &self,
         ask: &Ask<'_>,
+        timeout: Duration,
         body: Vec<u8>,
         redactor: &Redactor,
         sink: &mut Option<impl Fn(&str) + Send + Sync>,
@@ -283,8 +301,7 @@ impl Endpoint {
             headers: self.headers.clone(),
             body,
         };
-        let (deadline, silent) =
-            ((Instant::now() + self.timeout).into(), |_| NetError::Silent(self.timeout));
+        let (deadline, silent) = ((Instant::now() + timeout).into(), |_| NetError::Silent(timeout));
         let sending = async {
             let arriving = tokio::time::timeout_at(deadline, self.network.open(request))
                 .await
@@ -300,14 +317,8 @@ impl Endpoint {
                 });
             }
             if let Some(sink) = sink.take_if(|_| arriving.is_event_stream()) {
-                return stream::read(
-                    self.protocol,
-                    arriving,
-                    self.timeout,
-                    redactor.scrubber(),
-                    &sink,
-                )
-                .await;
+                return stream::read(self.protocol, arriving, timeout, redactor.scrubber(), &sink)
+                    .await;
             }
             let reading = arriving.whole(redactor.scrubber(), net::up_to(MAX_REPLY_BYTES));
             tokio::time::timeout_at(deadline, reading).await.map_err(silent)?

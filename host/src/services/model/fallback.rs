@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use toml::Spanned;
 
 use super::endpoint::Endpoint;
+use super::refusal::TOO_LONG;
 use super::{Chat, Conversation};
 use crate::base::error::Result;
 use crate::base::manifest::{Manifest, ModelSection};
@@ -69,7 +70,8 @@ impl Chain {
             let ((place, Link { endpoint, skipped_until }), is_last) =
                 (order.remove(0), order.is_empty());
             let prepared = conversation.lock().prepare(chat, &endpoint.provider);
-            let (completion, asked) = endpoint.complete(&prepared, journal, call, is_last).await?;
+            let (mut completion, asked) =
+                endpoint.complete(&prepared, journal, call, is_last).await?;
             usage.add(completion.usage);
             attempts += completion.attempts;
             let outage = match &completion.outcome {
@@ -81,6 +83,23 @@ impl Chain {
             if let Some(why) = outage.filter(|_| !is_last) {
                 failures.push(PassedOver { model: completion.model, why });
                 continue;
+            }
+            // A stand-in's refusal is not the last word while a model before it may only be down.
+            if let ModelOutcome::Error(ModelError::Rejected(why) | ModelError::Malformed(why)) =
+                &completion.outcome
+                && place > 0
+                && !why.starts_with(TOO_LONG)
+            {
+                order.retain(|(other, _)| *other < place);
+                if !order.is_empty() {
+                    failures.push(PassedOver { why: why.clone(), model: completion.model });
+                    continue;
+                }
+                let why = format!(
+                    "{} is down, and its fallback failed: {why}",
+                    self.first().provider.model
+                );
+                completion.outcome = ModelOutcome::Error(ModelError::Unavailable(why));
             }
             let skipped =
                 order.iter().filter(|(other, _)| *other < place).map(|(_, it)| PassedOver {

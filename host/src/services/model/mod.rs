@@ -16,7 +16,7 @@ mod schema;
 mod script;
 mod stream;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -81,11 +81,15 @@ impl Chat {
     /// Each message, with the attachments that follow it.
     fn with_attachments(&self) -> impl Iterator<Item = (&Message, Vec<Attached<'_>>)> {
         const MISSING: &str = "[An attachment was here, and is not available to you.]";
-        self.messages.chunk_by(|_, next| matches!(next, Message::Attachment(_))).map(|group| {
-            let attached = group.iter().filter_map(|message| match message {
-                Message::Attachment(id) => Some(self.files.get(id).ok_or(MISSING)),
-                _ => None,
-            });
+        const REPEATED: &str = "[The same attachment as above.]";
+        let mut sent = HashSet::new();
+        self.messages.chunk_by(|_, next| next.attachment().is_some()).map(move |group| {
+            let attached =
+                group.iter().filter_map(Message::attachment).map(|id| match self.files.get(id) {
+                    Some(file) if sent.insert(id) => Ok(file),
+                    Some(_) => Err(REPEATED),
+                    None => Err(MISSING),
+                });
             (&group[0], attached.collect())
         })
     }
@@ -103,6 +107,12 @@ pub enum Message {
     },
     /// The id of a file that belongs to the message before it.
     Attachment(String),
+}
+
+impl Message {
+    pub fn attachment(&self) -> Option<&String> {
+        if let Self::Attachment(id) = self { Some(id) } else { None }
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]

@@ -35,11 +35,20 @@ impl PastReasoning {
 }
 
 /// Whose replies are whose own.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone)]
 pub struct Provider {
     pub api: ModelApi,
     pub server: Option<String>,
+    pub account: Option<String>,
     pub model: String,
+}
+
+impl Provider {
+    /// A reply that format 1 stored names no account.
+    fn is(&self, other: &Self) -> bool {
+        (self.api, &self.server, &self.model) == (other.api, &other.server, &other.model)
+            && (self.account.is_none() || self.account == other.account)
+    }
 }
 
 /// What the host knows of one run's chats. It is built anew on each pass through the run.
@@ -63,8 +72,13 @@ impl Conversation {
         let ModelOutcome::Reply(Reply { message, blocks, .. }) = &completion.outcome else {
             return;
         };
-        let Completion { api, server, model, .. } = completion;
-        let provider = || Provider { api: *api, server: server.clone(), model: model.clone() };
+        let Completion { api, server, account, model, .. } = completion;
+        let provider = || Provider {
+            api: *api,
+            server: server.clone(),
+            account: account.clone(),
+            model: model.clone(),
+        };
         for extra in message.calls.iter().map(|it| &it.extra).chain([&message.extra]).flatten() {
             self.senders.entry(blake3::hash(extra.as_bytes())).or_default().push(provider());
         }
@@ -87,7 +101,7 @@ impl Conversation {
             for (message, before) in prepared.to_mut().messages.iter_mut().zip(prefixes(chat)) {
                 if let Message::Assistant(reply) = message {
                     let own =
-                        self.blocks.get(&(before, as_given(reply))).filter(|(from, _)| from == to);
+                        self.blocks.get(&(before, as_given(reply))).filter(|(from, _)| from.is(to));
                     reply.extra = own.map(|(_, blocks)| blocks.clone());
                 }
             }
@@ -103,7 +117,7 @@ impl Conversation {
             extra
                 .as_ref()
                 .and_then(|it| self.senders.get(&blake3::hash(it.as_bytes())))
-                .is_some_and(|from| !from.contains(to))
+                .is_some_and(|from| !from.iter().any(|it| it.is(to)))
         };
         for (index, message) in chat.messages.iter().enumerate() {
             if let Message::Assistant(given) = message

@@ -9,7 +9,7 @@ use crate::base::net::Complaint;
 use crate::storage::record::ModelError;
 
 /// The WIT promises these words to guests.
-const TOO_LONG: &str = "the chat is too long";
+pub const TOO_LONG: &str = "the chat is too long";
 /// How servers say so, in a code or a message.
 const WORDS_FOR_TOO_LONG: &[&str] = &[
     "context_length",

@@ -1,5 +1,7 @@
 //! A schema in a form that model servers take. The host still checks arguments and answers against the real one.
 
+use std::collections::HashSet;
+
 use serde_json::{Map, Value, json};
 
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
@@ -77,12 +79,11 @@ fn give_items(keywords: &mut Map<String, Value>) {
 pub fn is_strict(schema: &Value) -> bool {
     let mut is_strict = schema["type"] == "object";
     each_part(&mut schema.clone(), &mut |keywords| {
-        let part = Value::from(keywords.clone());
-        let is_required = |name: &String| {
-            part["required"].as_array().is_some_and(|all| all.contains(&name.as_str().into()))
-        };
-        let is_closed = part["additionalProperties"] == false
-            && part["properties"].as_object().is_some_and(|it| it.keys().all(is_required));
+        let required = keywords.get("required").and_then(Value::as_array).into_iter().flatten();
+        let required: HashSet<_> = required.filter_map(Value::as_str).collect();
+        let properties = keywords.get("properties").and_then(Value::as_object);
+        let is_closed = keywords.get("additionalProperties") == Some(&false.into())
+            && properties.is_some_and(|it| it.keys().all(|name| required.contains(&**name)));
         is_strict &= is_closed || !has_type(keywords, "object");
     });
     is_strict

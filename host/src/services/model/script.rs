@@ -59,6 +59,7 @@ impl Script {
         Completion {
             model: NAME.to_owned(),
             server: None,
+            account: None,
             api: ModelApi::Chat,
             passed_over: Vec::new(),
             outcome,

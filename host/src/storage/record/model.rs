@@ -27,6 +27,9 @@ pub struct Completion {
     /// The origin that was asked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub server: Option<String>,
+    /// Tells apart the paths and keys by which one server is asked. It is a digest of their names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub account: Option<String>,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "is_default")]
     pub api: ModelApi,
     /// The models that were down, so that this one was asked.

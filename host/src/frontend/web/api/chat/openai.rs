@@ -92,6 +92,7 @@ pub async fn complete(
         let options = with_history(with_goal(options, last.as_ref(), "content")?, &messages);
         let schema = response_format
             .and_then(|mut it| it.pointer_mut("/json_schema/schema").map(Value::take));
+        let is_typed = schema.is_some();
         let (options, model) = (
             schema.into_iter().fold(options, RunOptions::output_schema),
             model.unwrap_or(MODEL.to_owned()),
@@ -106,6 +107,7 @@ pub async fn complete(
             with_usage: stream_options.is_some_and(|it| it.0.include_usage == Some(true)),
             typing: Typing::default(),
             has_text: false,
+            is_typed,
         };
         Ok(respond(following, caller.clone(), chunks))
     };
@@ -121,7 +123,7 @@ fn with_history(options: RunOptions, messages: &[Value]) -> RunOptions {
             files_of(&message["content"]).filter(|_| is_users).flatten().collect();
         match (message["role"].as_str(), turns.last_mut()) {
             _ if text.trim().is_empty() && attached.is_empty() => {}
-            (Some("user"), Some((goal, None))) => *goal = format!("{goal}\n\n{text}"),
+            (Some("user"), Some((goal, None))) => goal.extend(["\n\n", &text]),
             (Some("user"), _) => turns.push((text, None)),
             (Some("assistant"), Some((_, answer))) => *answer = Some(text),
             _ => {}
@@ -164,6 +166,8 @@ struct Chunks {
     with_usage: bool,
     typing: Typing,
     has_text: bool,
+    /// Its client parses all of the text, so it gets only the answer that was taken.
+    is_typed: bool,
 }
 
 impl Chunks {
@@ -197,6 +201,7 @@ impl Chunks {
 impl Protocol for Chunks {
     fn chunks(&mut self, update: Result<Update, Refusal>) -> Vec<Value> {
         match update {
+            Ok(Update::Text { .. } | Update::TextDropped { .. }) if self.is_typed => Vec::new(),
             Ok(Update::Text { reply, text }) => {
                 let piece = self.typing.add(reply, text);
                 self.text(Some(piece))
