@@ -139,11 +139,13 @@ async fn each_request_of_a_long_thread_starts_as_the_one_before_did() {
         };
         let model = in_turn((0..20).flat_map(turn).collect()).await;
         let instructions =
-            "Answer politely, and check each order before you promise anything. ".repeat(90);
+            "Answer politely, and check each order before you promise anything. ".repeat(30);
         let project = with_outbox(&format!(
             "{ALLOW_WRITES}[agent]\ninstructions = '{instructions}'\n[model]\n{}",
             keys(api, &model)
         ));
+        let policy = |number: u32| json!({ "id": format!("policy-{number}"), "scope": "project", "text": format!("Rule {number}. ").repeat(30) });
+        project.import(&[], &(0..10).map(policy).collect::<Vec<_>>()).exits(0);
         let served = Served::api(&project, &[]);
         for number in 0..20 {
             // So that what is recalled changes.
@@ -170,6 +172,28 @@ async fn each_request_of_a_long_thread_starts_as_the_one_before_did() {
             if api == "anthropic" { 3 } else { 0 }
         );
     }
+}
+
+#[tokio::test]
+async fn notes_outlast_the_turn_that_they_came_with_and_one_that_is_replaced_is_gone() {
+    let too_long = ResponseTemplate::new(400).set_body_string("prompt is too long");
+    let (long, short) = (says("chat", &"word ".repeat(500)), says("chat", "Yes."));
+    let model = in_turn(vec![long, short.clone(), too_long, short]).await;
+    let project = Project::new(&format!("[model]\n{}", keys("chat", &model)));
+    let note = |text: &str| {
+        project
+            .import(&["--replace"], &[json!({ "id": "n", "scope": "project", "text": text })])
+            .exits(0)
+    };
+    let turn = |goal| project.json(&["run", "--thread", "t", "--goal", goal]).stops("success");
+    note("Returns take 30 days.");
+    turn("First.");
+    note("Returns take 14 days.");
+    turn("Second.");
+    turn("Third.");
+    let asked = texts(&model).await;
+    assert!(!asked[1].contains("30 days") && !asked[3].contains("First."));
+    assert!(asked[1..].iter().all(|it| it.matches("14 days").count() == 1));
 }
 
 #[tokio::test]

@@ -1,8 +1,8 @@
 use bulkhead_guest::model::{AssistantMessage, Message, ToolMessage};
-use bulkhead_guest::{Context, Observation, ToolSpec, Value, events};
+use bulkhead_guest::{Context, Observation, ToolSpec, events};
 
-use crate::cut;
 use crate::history::{self, attached, result_text};
+use crate::{cut, notes};
 
 const BYTES_PER_TOKEN: usize = 4;
 const DEFAULT_INSTRUCTIONS: &str = "You are a helpful assistant. Use the tools when they help.";
@@ -17,6 +17,8 @@ pub struct Chat {
     open_calls: Vec<(String, Option<String>)>,
     /// In bytes, once the server has refused a longer chat.
     ceiling: Option<usize>,
+    /// Empty once the chat has been cut.
+    goals_for_a_cut: Vec<String>,
 }
 
 impl Chat {
@@ -30,13 +32,20 @@ impl Chat {
             self.messages.push(Message::System(system_prompt(context)));
             self.messages.extend(history::messages(&context.history));
             self.goal_at = self.messages.len();
-            self.messages.push(Message::User(with_notes(context)));
+            self.messages.push(Message::User(context.goal.clone()));
             self.messages.extend(attached(&context.attachments));
+            self.set_goals(notes::goals(context));
+            self.goals_for_a_cut = notes::goals_for_a_cut(context);
         } else if self.open_calls.is_empty() {
             self.messages
                 .extend(context.observations.iter().map(|it| Message::User(it.content.clone())));
         }
         self.push_results(&context.observations);
+    }
+
+    fn set_goals(&mut self, goals: Vec<String>) {
+        let of_the_user = self.messages.iter_mut().filter(|it| matches!(it, Message::User(_)));
+        of_the_user.zip(goals).for_each(|(message, goal)| *message = Message::User(goal));
     }
 
     pub fn push_reply(&mut self, reply: AssistantMessage, own_results: Vec<Option<String>>) {
@@ -86,6 +95,8 @@ impl Chat {
         if before <= budget {
             return false;
         }
+        let goals = std::mem::take(&mut self.goals_for_a_cut);
+        self.set_goals(goals);
         let cut = self.cut_latest_results(budget);
         // Well below the budget, so that the next steps keep this prefix, which servers cache.
         let (mut bytes, mut turns, mut steps) = (self.size(), 0, 0);
@@ -167,18 +178,4 @@ fn system_prompt(context: &Context) -> String {
         prompt.extend(["\n\nAnswer with only JSON that fits this schema: ", schema]);
     }
     prompt
-}
-
-/// Memory is chosen for each goal, so it goes with the goal. In the instructions it would undo the cache at each turn.
-fn with_notes(context: &Context) -> String {
-    let mut message = context.goal.clone();
-    if !context.memory.is_empty() {
-        message.push_str("\n\nNotes from memory, for reference:");
-    }
-    for entry in &context.memory {
-        // Quoted, so that a line break in an entry can't start what looks like a new instruction.
-        message.push_str("\n- ");
-        message.push_str(&Value::from(entry.text.as_str()).to_string());
-    }
-    message
 }

@@ -6,6 +6,7 @@ mod cut;
 mod explain;
 mod history;
 mod memory;
+mod notes;
 
 use bulkhead_guest::model::{self, Finish, ModelError};
 use bulkhead_guest::{Agent, Call, Context, Decision, StopReason, export_agent};

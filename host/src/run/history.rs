@@ -56,8 +56,7 @@ impl History {
                 store.turns_before(&oldest, run.identity.owner(), TURNS_READ_AT_ONCE).await?;
             let Some((last, _)) = page.last() else { break };
             oldest.clone_from(&last.run_id);
-            for (summary, mut records) in page {
-                records.retain(|it| it.kind != EventType::AttachmentStored);
+            for (summary, records) in page {
                 let lines = journal::originals(&summary.run_id, &records, &journal.redactor)?;
                 if !history.take(Turn::read(summary, &lines)?, &mut room) {
                     break 'pages;
@@ -121,11 +120,12 @@ impl History {
 impl Turn {
     fn read(summary: RunSummary, lines: &[Line]) -> Result<Self> {
         let stop_reason = summary.stop_reason.unwrap_or(StopReason::Interrupted);
-        let (goal, attachments, calls, answer, reasoning) = Default::default();
+        let (goal, attachments, memory, calls, answer, reasoning) = Default::default();
         let mut turn = Self {
             run_id: Some(summary.run_id),
             goal,
             attachments,
+            memory,
             calls,
             answer,
             stop_reason,
@@ -150,6 +150,9 @@ impl Turn {
                 continue;
             }
             match line.record()? {
+                Record::ContextBuilt(packet) if line.step == 1 => {
+                    turn.memory = packet.memory_reasons.into_iter().map(|it| it.id).collect();
+                }
                 Record::ModelCall(call) if !call.for_plan => last_reply = Some(call.completion),
                 Record::Decision(Decision::Call { calls }) => {
                     if let (Some(reply), Some(first)) = (last_reply.take(), calls.first()) {
@@ -209,6 +212,7 @@ impl From<Turn> for wit::Turn {
             };
         Self {
             goal: turn.goal,
+            memory: turn.memory,
             attachments: turn.attachments.iter().map(Into::into).collect(),
             calls: turn.calls.into_iter().map(call).collect(),
             answer: turn.answer,

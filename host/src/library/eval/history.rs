@@ -22,6 +22,7 @@ pub fn from_messages(messages: &[Value], toolbox: &Toolbox) -> Result<History, S
                 let (goal, stop_reason) = (message.content, StopReason::Blocked);
                 given.turns.push(Turn {
                     attachments: Vec::new(),
+                    memory: Vec::new(),
                     run_id,
                     goal,
                     calls,

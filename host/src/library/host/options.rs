@@ -100,6 +100,7 @@ impl RunOptions {
             Turn {
                 run_id: None,
                 attachments: Vec::new(),
+                memory: Vec::new(),
                 goal,
                 calls: Vec::new(),
                 answer,

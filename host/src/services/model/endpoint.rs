@@ -31,6 +31,7 @@ const MAX_QUOTED_BYTES: usize = 400;
 const MAX_BROKEN_REPLIES: u32 = 3;
 /// A retry ends this long before the run's time does, so that the run stops for the outage and can be resumed.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(100);
+
 pub struct Endpoint {
     pub provider: Provider,
     protocol: &'static dyn Protocol,

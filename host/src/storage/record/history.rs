@@ -30,6 +30,9 @@ pub struct Turn {
     pub goal: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub attachments: Vec<AttachmentRef>,
+    /// The ids of the entries that its first packet had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub memory: Vec<String>,
     pub calls: Vec<PastCall>,
     pub answer: Option<String>,
     pub stop_reason: StopReason,

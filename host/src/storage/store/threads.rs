@@ -105,7 +105,7 @@ impl Store {
             let (summaries, each): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
             let records = "SELECT * FROM records WHERE run = ?1
                 AND (type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided')
-                    OR (?2 AND type IN ('policy_decision', 'tool_started', 'stop'))
+                    OR (?2 AND type IN ('policy_decision', 'tool_started', 'stop')) OR (type = 'context_built' AND step = 1)
                     OR (type = 'model_call' AND call = 0 AND instr(data, 'reasoning_content') > 0)) ORDER BY seq";
             Ok(summaries.into_iter().zip(db.all_for_each(records, &each, runs::record)?).collect())
         })
