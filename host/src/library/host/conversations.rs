@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Agent, DEFAULT_TENANT, Host, RunOptions};
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::run_error::RunError;
 use crate::base::secret::Payload;
 use crate::base::types::{StopReason, WaitKind};
@@ -80,7 +80,7 @@ impl Host {
         };
         if !options.attachments.is_empty() {
             let why = "the agent waits for an answer to its question, and an answer can't have attachments. Answer in text first";
-            return Err(crate::Error::Input(why.to_owned()).into());
+            return Err(Error::Input(why.to_owned()).into());
         }
         let mut answer = Continuation::answer(options.goal.clone().unwrap_or_default())
             .call(wait.call_id)

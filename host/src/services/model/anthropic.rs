@@ -6,10 +6,9 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use super::protocol::{
-    self, Ask, Object, Protocol, Reading, Terms, Unusable, add_to_turn, count, inner, take_list,
-    text_in,
+    self, Ask, Assembly, Object, Protocol, Reading, Terms, Unusable, add_to_turn, count, inner,
+    take_list, text_in,
 };
-use super::stream::Assembly;
 use super::{Attached, Chat, Message, schema};
 use crate::base::json;
 use crate::base::types::ToolSpec;

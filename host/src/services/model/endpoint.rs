@@ -11,10 +11,10 @@ use url::Url;
 
 use super::draft::Draft;
 use super::headers::headers;
-use super::protocol::{self, Ask, Protocol, Unusable};
+use super::protocol::{Ask, Protocol, Unusable};
 use super::reasoning::Provider;
-use super::refusal::Failed;
-use super::{Chat, MAX_REPLY_BYTES, stream};
+use super::refusal::{Failed, refusal};
+use super::{Chat, MAX_REPLY_BYTES, protocol_of, stream};
 use crate::base::error::{Error, Result};
 use crate::base::json;
 use crate::base::manifest::{EnvName, Manifest, ModelApi, ModelSection, Price};
@@ -38,9 +38,9 @@ pub struct Endpoint {
     params: Map<String, Value>,
     /// For a whole reply, and for a stream.
     urls: [Url; 2],
-    pub(super) origin: Origin,
+    origin: Origin,
     headers: HeaderMap,
-    pub(super) key_variable: Option<String>,
+    key_variable: Option<String>,
     timeout: Duration,
     patience: Option<Duration>,
     streams: bool,
@@ -62,7 +62,7 @@ impl Endpoint {
         let section = table.get_ref();
         let api = section.api.unwrap_or_default();
         let (protocol, span) =
-            (protocol::of(api), section.base_url.as_ref().map_or(table.span(), Spanned::span));
+            (protocol_of(api), section.base_url.as_ref().map_or(table.span(), Spanned::span));
         let wrong = |cause: &str| manifest.error_at(span.clone(), cause);
         let base_url =
             section.url().ok_or_else(|| wrong("a fallback needs `base_url` or `api`"))?;
@@ -264,7 +264,12 @@ impl Endpoint {
                 // A stream that fails half way has been paid for so far.
                 let paid = other.as_ref().ok().and_then(|body| self.protocol.usage(body));
                 paid.inspect(|it| usage.add(*it));
-                return Err(match self.refusal(complaint, other.is_ok()) {
+                if response.status.is_success() && other.is_err() && !complaint.may_pass {
+                    let said =
+                        if complaint.message.is_empty() { "empty" } else { &complaint.message };
+                    return Err(self.malformed(&format!("it is not JSON, but {said}")));
+                }
+                return Err(match refusal(&self.origin, self.key_variable.as_deref(), complaint) {
                     Failed::ForNow(cause, None) if paid.is_some() => Failed::BrokenOff(cause),
                     other => other,
                 });
@@ -337,7 +342,7 @@ impl Endpoint {
         })
     }
 
-    pub(super) fn malformed(&self, cause: &str) -> Failed {
+    fn malformed(&self, cause: &str) -> Failed {
         Failed::ForGood(ModelError::Malformed(format!(
             "the reply from the model at {} is not {}: {cause}",
             self.origin,

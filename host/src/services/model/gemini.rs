@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use super::protocol::{
-    self, Ask, Protocol, Reading, Terms, Unusable, add_to_turn, count, inner, take_list, text_in,
+    self, Ask, Assembly, Protocol, Reading, Terms, Unusable, add_to_turn, count, inner, take_list,
+    text_in,
 };
-use super::stream::Assembly;
 use super::{Attached, Chat, Message};
 use crate::base::types::ToolSpec;
 use crate::storage::record::{Assistant, Finish, Reply, RequestedCall, Usage};

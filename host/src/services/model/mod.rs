@@ -26,7 +26,7 @@ use toml::Spanned;
 
 use crate::base::attachment::Attachment;
 use crate::base::error::{Result, bad_input};
-use crate::base::manifest::{Manifest, ModelSection};
+use crate::base::manifest::{Manifest, ModelApi, ModelSection};
 use crate::base::net::Network;
 use crate::base::secret::{Credentials, Scrubber};
 use crate::storage::journal::Journal;
@@ -46,6 +46,15 @@ pub struct Chat {
     pub output: Option<String>,
     /// The attachments that its messages name, as far as they are at hand.
     pub files: HashMap<String, Attachment>,
+}
+
+fn protocol_of(api: ModelApi) -> &'static dyn protocol::Protocol {
+    match api {
+        ModelApi::Chat => &chat::Completions,
+        ModelApi::Anthropic => &anthropic::Messages,
+        ModelApi::Responses => &responses::Responses,
+        ModelApi::Gemini => &gemini::GenerateContent,
+    }
 }
 
 /// A file, or else what the model is told in its place.
@@ -223,9 +232,8 @@ impl Reply {
 /// All that is done with a streamed reply, for `fuzz/`.
 #[cfg(feature = "fuzzing")]
 pub async fn read_stream(body: &[u8], scrubber: &Scrubber, sink: &(impl Fn(&str) + Sync)) {
-    use crate::base::manifest::ModelApi;
     // The length picks the protocol, so that any input can come to each.
-    let protocol = protocol::of(ModelApi::ALL[body.len() % ModelApi::ALL.len()]);
+    let protocol = protocol_of(ModelApi::ALL[body.len() % ModelApi::ALL.len()]);
     let (arriving, silence) =
         (crate::base::net::Arriving::of(body), std::time::Duration::from_mins(1));
     if let Ok(whole) = stream::read(protocol, arriving, silence, scrubber, sink).await

@@ -7,10 +7,8 @@ use regex::Regex;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::stream::Assembly;
-use super::{Chat, Message, OfferedTool, anthropic, chat, gemini, responses, schema};
+use super::{Chat, Message, OfferedTool, schema};
 use crate::base::json::{first_inexact_number, parse_untrusted};
-use crate::base::manifest::ModelApi;
 use crate::storage::record::{Assistant, Finish, Reply, RequestedCall, Usage};
 
 pub type Object = Map<String, Value>;
@@ -62,13 +60,25 @@ pub trait Protocol: Send + Sync {
     fn reply(&self, body: Value, chat: &Chat) -> Result<Reply, Unusable>;
 }
 
-pub fn of(api: ModelApi) -> &'static dyn Protocol {
-    match api {
-        ModelApi::Chat => &chat::Completions,
-        ModelApi::Anthropic => &anthropic::Messages,
-        ModelApi::Responses => &responses::Responses,
-        ModelApi::Gemini => &gemini::GenerateContent,
+/// One protocol's reply, as far as it has come.
+pub trait Assembly: Send {
+    /// Returns the text that this event adds to the reply.
+    fn add(&mut self, event: Value) -> String;
+
+    /// Whether no more events are to be read.
+    fn has_ended(&self) -> bool {
+        false
     }
+
+    /// Whether the stream may end here.
+    fn is_whole(&self) -> bool;
+
+    /// Whether `[DONE]` alone says that it is whole.
+    fn may_end_with_done(&self) -> bool {
+        false
+    }
+
+    fn into_body(self: Box<Self>) -> Value;
 }
 
 /// Why a body gives no reply.

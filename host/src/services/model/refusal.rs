@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use http::StatusCode;
 
-use super::endpoint::Endpoint;
-use crate::base::net::Complaint;
+use crate::base::net::{Complaint, Origin};
 use crate::storage::record::ModelError;
 
 /// The WIT promises these words to guests.
@@ -48,46 +47,35 @@ pub enum Failed {
     ForGood(ModelError),
 }
 
-impl Endpoint {
-    pub(super) fn refusal(
-        &self,
-        Complaint { status, message: said, codes, may_pass, wait }: Complaint,
-        is_json: bool,
-    ) -> Failed {
-        let cause = format!(
-            "the model at {} answered {status}{}{said}",
-            self.origin,
-            if said.is_empty() { "" } else { ": " }
-        );
-        let words = format!("{codes} {said}").to_lowercase();
-        let is_too_long = status == StatusCode::PAYLOAD_TOO_LARGE
-            || WORDS_FOR_TOO_LONG.iter().any(|it| words.contains(it));
-        let advice = match (status.as_u16(), &self.key_variable) {
-            (code, _) if is_too_long && code != 429 => {
-                return Failed::ForGood(ModelError::Rejected(format!("{TOO_LONG}: {cause}")));
-            }
-            // llama.cpp says so with 500.
-            (500, _) if words.contains("image input is not supported") => {
-                return Failed::BadRequest { said, error: ModelError::Rejected(cause) };
-            }
-            _ if may_pass => return Failed::ForNow(cause, wait),
-            (408 | 429 | 500 | 502.., _) => return Failed::ForGood(ModelError::Unavailable(cause)),
-            (200..300, _) if !is_json => {
-                return self.malformed(&format!(
-                    "it is not JSON, but {}",
-                    if said.is_empty() { "empty" } else { &said }
-                ));
-            }
-            (400 | 422, _) => {
-                return Failed::BadRequest { said, error: ModelError::Rejected(cause) };
-            }
-            (401 | 403, Some(variable)) => format!(" (check the key in {variable})"),
-            (401 | 403, None) => {
-                " (name the key's variable in `api_key_env` under [model])".to_owned()
-            }
-            (300..=399 | 404 | 405, _) => " (check `base_url` and `name` under [model])".to_owned(),
-            _ => String::new(),
-        };
-        Failed::ForGood(ModelError::Rejected(cause + &advice))
-    }
+pub fn refusal(
+    origin: &Origin,
+    key_variable: Option<&str>,
+    Complaint { status, message: said, codes, may_pass, wait }: Complaint,
+) -> Failed {
+    let cause = format!(
+        "the model at {origin} answered {status}{}{said}",
+        if said.is_empty() { "" } else { ": " }
+    );
+    let words = format!("{codes} {said}").to_lowercase();
+    let is_too_long = status == StatusCode::PAYLOAD_TOO_LARGE
+        || WORDS_FOR_TOO_LONG.iter().any(|it| words.contains(it));
+    let advice = match (status.as_u16(), key_variable) {
+        (code, _) if is_too_long && code != 429 => {
+            return Failed::ForGood(ModelError::Rejected(format!("{TOO_LONG}: {cause}")));
+        }
+        // llama.cpp says so with 500.
+        (500, _) if words.contains("image input is not supported") => {
+            return Failed::BadRequest { said, error: ModelError::Rejected(cause) };
+        }
+        _ if may_pass => return Failed::ForNow(cause, wait),
+        (408 | 429 | 500 | 502.., _) => return Failed::ForGood(ModelError::Unavailable(cause)),
+        (400 | 422, _) => {
+            return Failed::BadRequest { said, error: ModelError::Rejected(cause) };
+        }
+        (401 | 403, Some(variable)) => format!(" (check the key in {variable})"),
+        (401 | 403, None) => " (name the key's variable in `api_key_env` under [model])".to_owned(),
+        (300..=399 | 404 | 405, _) => " (check `base_url` and `name` under [model])".to_owned(),
+        _ => String::new(),
+    };
+    Failed::ForGood(ModelError::Rejected(cause + &advice))
 }

@@ -5,9 +5,8 @@ use std::sync::LazyLock;
 use serde_json::{Value, json};
 
 use super::protocol::{
-    self, Ask, Protocol, Reading, Terms, Unusable, count, inner, take_list, text_in,
+    self, Ask, Assembly, Protocol, Reading, Terms, Unusable, count, inner, take_list, text_in,
 };
-use super::stream::Assembly;
 use super::{Attached, Chat, Message, schema};
 use crate::base::types::ToolSpec;
 use crate::base::{json, net};

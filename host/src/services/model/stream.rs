@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
 use super::MAX_REPLY_BYTES;
-use super::protocol::Protocol;
+use super::protocol::{Assembly, Protocol};
 use crate::base::json::{parse_untrusted, with_lone_halves};
 use crate::base::net::{self, Arriving, NetError, Response};
 use crate::base::secret::{Scrubber, StreamScrubber};
@@ -17,27 +17,6 @@ use crate::base::secret::{Scrubber, StreamScrubber};
 const MAX_STREAM_BYTES: usize = 16 * MAX_REPLY_BYTES;
 /// While a reply is put together, the last 2,048 private code points stand for the halves of UTF-16 pairs.
 const FIRST_HALF: u32 = 0x10_F800;
-
-/// One protocol's reply, as far as it has come.
-pub trait Assembly: Send {
-    /// Returns the text that this event adds to the reply.
-    fn add(&mut self, event: Value) -> String;
-
-    /// Whether no more events are to be read.
-    fn has_ended(&self) -> bool {
-        false
-    }
-
-    /// Whether the stream may end here.
-    fn is_whole(&self) -> bool;
-
-    /// Whether `[DONE]` alone says that it is whole.
-    fn may_end_with_done(&self) -> bool {
-        false
-    }
-
-    fn into_body(self: Box<Self>) -> Value;
-}
 
 /// Gives `sink` the text as it comes, and returns the response that the whole reply would have been.
 pub async fn read(

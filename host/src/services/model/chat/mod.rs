@@ -8,9 +8,8 @@ use std::sync::LazyLock;
 
 use serde_json::{Value, json};
 
-use super::protocol::{self, Ask, Object, Protocol, Terms, Unusable, make_ids_unique};
+use super::protocol::{self, Ask, Assembly, Object, Protocol, Terms, Unusable, make_ids_unique};
 use super::reasoning::PLAIN_REASONING;
-use super::stream::Assembly;
 use super::{Attached, Chat, Message, schema};
 use crate::base::json::parse_untrusted;
 use crate::base::types::ToolSpec;
