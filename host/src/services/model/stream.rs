@@ -8,7 +8,7 @@ use http::{HeaderMap, StatusCode};
 use serde_json::Value;
 
 use super::MAX_REPLY_BYTES;
-use super::protocol::{Assembly, Protocol};
+use super::protocol::Protocol;
 use crate::base::json::{parse_untrusted, with_lone_halves};
 use crate::base::net::{self, Arriving, NetError, Response};
 use crate::base::secret::{Scrubber, StreamScrubber};
