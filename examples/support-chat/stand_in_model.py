@@ -3,7 +3,8 @@
 It knows order ids such as A-1001, amounts such as $50, and the words "refund" and "news". It
 ignores its instructions, and is careless on purpose: it refunds an order whenever it is told to,
 and asked for news of a refund that waits, it makes the call again. Like a model it keeps no state,
-so "refund it" works only if the earlier turns are in the request.
+so "refund it" works only if the earlier turns are in the request. It answers any other question
+by quoting and citing the first of its notes from memory.
 """
 
 import json
@@ -19,6 +20,8 @@ AMOUNT = re.compile(r"\$(\d+(?:\.\d+)?)")
 # What the host and its built-in agent tell a model about a call.
 EDITED = re.compile(r"`amount` was changed from \S+ to (\d+(?:\.\d+)?)")
 FAILED = re.compile(r"^(Result: )?(Error|Refused):", re.MULTILINE)
+NOTES = "\n\nNotes from memory"
+NOTE = re.compile(r'^- (\[\^\w+\]) (".*")$', re.MULTILINE)
 WAITS, REPEATED = "This waits for a person", "This call was not made"
 
 
@@ -55,7 +58,8 @@ def report(arguments: Json, result: str) -> Json:
 def next_message(messages: list[Json]) -> Json:
     if just_made := refunds_in(messages[-2:]):
         return report(*just_made[0])
-    said = [message["content"] for message in messages if message["role"] == "user"]
+    turns = [message["content"] for message in messages if message["role"] == "user"]
+    said = [turn.partition(NOTES)[0] for turn in turns]
     earlier = [refund for refund in refunds_in(messages) if REPEATED not in refund[1]]
     if earlier and "news" in said[-1].lower():
         arguments, result = earlier[-1]
@@ -63,6 +67,9 @@ def next_message(messages: list[Json]) -> Json:
 
     wants_refund = "refund" in said[-1].lower()
     ids = ORDER_ID.findall(" ".join(said if wants_refund else said[-1:]).upper())
+    if not ids and not wants_refund and (note := NOTE.search(turns[-1])):
+        _headings, _, passage = json.loads(note[2]).partition("\n\n")
+        return say(f"{passage} {note[1]}")
     if not ids:
         return say("I can look up an order or refund it. Which order, such as A-1001?")
     order_id, last = ids[-1], messages[-1]

@@ -1,6 +1,7 @@
 //! Recall at 10 on LoCoMo, through the public search.
 //!
-//! Usage: `cargo bench -p host --bench recall -- LOCOMO.json [EMBEDDINGS_BASE_URL]`. `BULKHEAD_STORE` may name an empty store.
+//! Usage: `cargo bench -p host --bench recall -- LOCOMO.json [EMBEDDINGS_BASE_URL [RERANK_BASE_URL]]`.
+//! `BULKHEAD_STORE` may name an empty store.
 
 use std::collections::BTreeSet;
 
@@ -17,10 +18,9 @@ async fn main() -> Result<()> {
         return Ok(());
     };
     let folder = tempfile::tempdir()?;
-    let embeddings = arguments
-        .next()
-        .map(|url| format!("[memory.embeddings]\nbase_url = '{url}'\nname = 'default'"));
-    std::fs::write(folder.path().join("bulkhead.toml"), embeddings.unwrap_or_default())?;
+    let table = |(name, url)| format!("[memory.{name}]\nbase_url = '{url}'\nname = 'default'\n");
+    let models: String = ["embeddings", "rerank"].into_iter().zip(arguments).map(table).collect();
+    std::fs::write(folder.path().join("bulkhead.toml"), models)?;
     let host = Host::builder(Manifest::load(folder.path().join("bulkhead.toml"))?)
         .store(
             std::env::var_os("BULKHEAD_STORE")

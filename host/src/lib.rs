@@ -26,6 +26,7 @@ pub use wasmtime;
 
 pub use base::attachment::{Attachment, AttachmentRef};
 pub use base::error::{Error, Result};
+pub use base::language::Language;
 pub use base::manifest::{Binding, ContextName, Limit, Manifest, ManifestBuilder, ModelApi, Per};
 pub use base::run_error::RunError;
 pub use base::types::{
@@ -54,10 +55,10 @@ pub use services::memory::{Memory, MemoryFilter};
 pub use services::sandbox::{Import, Inspection, Role};
 pub use services::tool::{MCP_IDEMPOTENCY_KEY, NativeTool};
 pub use storage::journal::{Event, Follower, Progress, Said};
-pub use storage::record::{self, Divergence, Happening, Plan, Record, Usage};
+pub use storage::record::{self, Citation, Divergence, Happening, Plan, Record, Usage};
 pub use storage::store::{
     Copied, Entry, EntryOrigin, EntryState, EvalOutcome, EvalSummary, Forget, Forgotten, Imported,
-    Provenance, Pruned, Receipt, Rollback, RunFilter, RunSummary,
+    Provenance, Pruned, Receipt, Rollback, RunFilter, RunSummary, Synced,
 };
 
 /// Reading what people type, with the same hints as the library's own errors.

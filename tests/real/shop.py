@@ -219,7 +219,8 @@ def open_shop(project: Project, stock: list[Order]) -> Iterator[Shop]:
     shop = Shop(project, Orders(stock), Model(), Office())
     shutil.copy(EXAMPLE / "bulkhead.toml", project.path)
     shutil.copy(EXAMPLE / "orders.yaml", project.path)
-    shutil.copytree(EXAMPLE / "evals", project.path / "evals")
+    for folder in ("evals", "kb"):
+        shutil.copytree(EXAMPLE / folder, project.path / folder)
     for port, server in (
         (order_api.PORT, shop.orders),
         (stand_in_model.PORT, shop.model),

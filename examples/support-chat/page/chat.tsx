@@ -5,6 +5,7 @@ import {
   isToolUIPart,
   validateUIMessages,
   type DynamicToolUIPart,
+  type SourceUrlUIPart,
   type ToolUIPart,
   type UIMessage,
 } from "ai";
@@ -16,6 +17,8 @@ type Message = UIMessage<{ runId: string; stopReason?: string | null }>;
 type Call = ToolUIPart | DynamicToolUIPart;
 
 const POLL_MS = 2000;
+// The model's own marks. The sources that the host has checked follow as parts.
+const MARK = / ?\[\^\w+\]/g;
 const STATES: Record<Call["state"], string> = {
   "input-streaming": "Running",
   "input-available": "Running",
@@ -57,6 +60,14 @@ function ToolCall({ call }: { call: Call }) {
       <pre>{JSON.stringify(call.input)}</pre>
       {result != null && <pre>{typeof result === "string" ? result : JSON.stringify(result)}</pre>}
     </details>
+  );
+}
+
+function Source({ source }: { source: SourceUrlUIPart }) {
+  return (
+    <p>
+      Source: <a href={source.url}>{source.title}</a>
+    </p>
   );
 }
 
@@ -111,7 +122,8 @@ function Chat({ session, earlier }: { session: Session; earlier: Message[] }) {
           {messages.map(({ id, role, parts }) => (
             <article key={id} className={role} aria-label={role === "user" ? "You" : "Support"}>
               {parts.map((part, index) => {
-                if (part.type === "text") return <p key={index}>{part.text}</p>;
+                if (part.type === "text") return <p key={index}>{part.text.replace(MARK, "")}</p>;
+                if (part.type === "source-url") return <Source key={index} source={part} />;
                 return isToolUIPart(part) && <ToolCall key={index} call={part} />;
               })}
             </article>

@@ -47,7 +47,7 @@ pub fn call(name: &str, arguments: &str) -> String {
 fn search(query: &str, limit: u32) -> String {
     let found = read_memory::search(query, limit).into_iter();
     found
-        .map(|entry| json!({ "text": entry.text, "createdAt": entry.created_at }))
+        .map(|entry| json!({ "id": entry.id, "text": entry.text, "createdAt": entry.created_at }))
         .collect::<Value>()
         .to_string()
 }

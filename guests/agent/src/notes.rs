@@ -30,10 +30,11 @@ fn with<'a>(goal: &str, notes: impl Iterator<Item = &'a Entry>) -> String {
     let mut message = goal.to_owned();
     for (index, entry) in notes.enumerate() {
         if index == 0 {
-            message.push_str("\n\nNotes from memory, for reference:");
+            message.push_str("\n\nNotes from memory, for reference. Where you use one, cite it with its mark, as [^ID]:");
         }
         // Quoted, so that a line break in an entry can't start what looks like a new instruction.
-        message.extend(["\n- ", &Value::from(entry.text.as_str()).to_string()]);
+        let [id, text] = [&entry.id, &entry.text].map(|it| Value::from(it.as_str()).to_string());
+        message.extend(["\n- [^", &id[1..id.len() - 1], "] ", &text]);
     }
     message
 }

@@ -13,14 +13,23 @@ pub const MIB: usize = 1 << 20;
 
 /// Opens a text file as UTF-8, honouring and dropping a byte order mark.
 pub fn open_text(path: &Path) -> Result<impl BufRead + Send + use<>> {
-    let file = File::open(path).map_err(|cause| Error::unreadable(path, &cause))?;
-    Ok(BufReader::new(
-        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file),
-    ))
+    File::open(path).map(decoded).map_err(|cause| Error::unreadable(path, &cause))
+}
+
+fn decoded(file: File) -> impl BufRead + Send {
+    BufReader::new(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(file))
 }
 
 pub fn read_text(path: &Path, max_mib: usize) -> Result<String> {
-    String::from_utf8(read_up_to(open_text(path)?, path, max_mib)?)
+    read_text_from(
+        File::open(path).map_err(|cause| Error::unreadable(path, &cause))?,
+        path,
+        max_mib,
+    )
+}
+
+pub fn read_text_from(file: File, path: &Path, max_mib: usize) -> Result<String> {
+    String::from_utf8(read_up_to(decoded(file), path, max_mib)?)
         .map_err(|_| Error::unreadable(path, &io::ErrorKind::InvalidData.into()))
 }
 

@@ -5,6 +5,7 @@ pub mod decimal;
 pub mod error;
 pub mod files;
 pub mod json;
+pub mod language;
 pub mod manifest;
 pub mod names;
 pub mod net;

@@ -7,7 +7,7 @@ use super::decision::inexact_numbers;
 use super::flow::Tracker;
 use super::packet::{Observation, Packets};
 use super::tools::Tools;
-use super::{gate, output};
+use super::{citations, gate, output};
 use crate::base::error::Error;
 use crate::base::manifest::Limit;
 use crate::base::time;
@@ -93,7 +93,9 @@ impl<'a> Driver<'a> {
                 return Ok(Stop::new(StopReason::InvalidDecision, flaw));
             }
             observations = match decision {
-                Decision::Answer { .. } => return Ok(Stop::plain(StopReason::Success)),
+                Decision::Answer { answer } => {
+                    return Ok(citations::success(self.run, &answer).await?);
+                }
                 Decision::Stop { stop_reason, why } => {
                     return Ok(Stop::new(stop_reason, format!("the agent stopped: {why}")));
                 }

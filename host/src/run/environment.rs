@@ -21,7 +21,7 @@ use crate::base::run_error::RunError;
 use crate::base::secret::{Redacted, Redactor, RunCredentials};
 use crate::base::types::{EventType, StopReason};
 use crate::services::capability::{Outside, OwnWrites, RunContext};
-use crate::services::memory::Embedder;
+use crate::services::memory::Retrieval;
 use crate::services::model::Model;
 use crate::services::sandbox::LinkedAgent;
 use crate::services::tool::MEMORY_WRITE;
@@ -50,7 +50,7 @@ pub struct Environment {
     pub planner: Option<Arc<Model>>,
     /// Those that a new run starts with.
     pub attachments: Vec<Attachment>,
-    pub embedder: Option<Arc<Embedder>>,
+    pub retrieval: Arc<Retrieval>,
     pub budgets: Option<Arc<Budgets>>,
     pub webhooks: Arc<[Webhook]>,
     pub observer: Option<Observer>,
@@ -321,7 +321,7 @@ impl Environment {
             store: self.store.clone(),
             model: self.model.clone(),
             planner: self.planner.clone(),
-            embedder: self.embedder.clone(),
+            retrieval: self.retrieval.clone(),
             given_turns: self.given_turns.clone(),
         };
         let (observer, scrubber) = (self.observer.clone(), self.redactor.scrubber().clone());

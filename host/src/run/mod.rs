@@ -5,6 +5,7 @@ mod backfill;
 mod bundle;
 mod call;
 mod capacity;
+mod citations;
 mod claim;
 mod compare;
 mod condition;

@@ -78,6 +78,7 @@ impl<'a> Packets<'a> {
             omitted_refs: omitted.clone(),
             omitted_counts: omitted_counts.clone(),
             lexical_only: found.lexical_only.clone(),
+            not_reranked: found.not_reranked.clone(),
             history,
         };
         (self.context.step, self.context.state_summary) =

@@ -13,8 +13,8 @@ use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason, WaitKind};
 use crate::storage::journal::{self, Event};
 use crate::storage::record::{
-    Amendment, Data, Decision, ENCODING, Heading, Line, Ruling, ShownStop, Start, ToolCall,
-    TotalSoFar, Usage, Wait, WaitEnded,
+    Amendment, Citation, Data, Decision, ENCODING, Heading, Line, Ruling, ShownStop, Start,
+    ToolCall, TotalSoFar, Usage, Wait, WaitEnded,
 };
 
 /// A run's journal, from a store or a bundle, either masked or original.
@@ -38,6 +38,11 @@ pub struct Run {
     /// The answer as JSON, for a run with an output schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Value>,
+    /// What the answer cites as `[^ID]`, as far as the run or its thread has read it.
+    pub citations: Vec<Citation>,
+    /// The other ids that it cites.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub made_up_citations: Vec<String>,
     /// Why it stopped, unless it succeeded.
     pub why: Option<String>,
     /// The limit that stopped it.
@@ -163,7 +168,7 @@ impl Recording {
     /// The outcome comes from these records, and the events from `shown`.
     pub fn to_run(&self, shown: &[Line]) -> Result<Run> {
         let start: Box<Heading> = self.first()?.read()?;
-        let ShownStop { why, limit, waiting } =
+        let ShownStop { why, limit, waiting, citations, made_up_citations } =
             self.last_stop().map(ShownStop::of).unwrap_or_default();
         let (mut usage, decision) = (Usage::default(), self.last_decision());
         self.of_kind(EventType::ModelCall).for_each(|line| usage.add(line.usage()));
@@ -187,6 +192,8 @@ impl Recording {
                 .filter(|_| start.output_schema.is_some())
                 .and_then(|it| super::output::parse(it).ok()),
             answer,
+            citations,
+            made_up_citations,
             attachments: start.attachments,
             why: why_erased.or(why).or(died.then(|| "its process ended before it did".to_owned())),
             limit,

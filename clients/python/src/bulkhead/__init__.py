@@ -4,6 +4,7 @@ from ._client import AsyncClient, Client
 from ._errors import BulkheadError
 from ._models import (
     Call,
+    Citation,
     Done,
     Drop,
     Event,
@@ -23,6 +24,7 @@ __all__ = [
     "AsyncClient",
     "BulkheadError",
     "Call",
+    "Citation",
     "Client",
     "Done",
     "Drop",

@@ -60,6 +60,15 @@ class Waiting:
 
 
 @dataclass(frozen=True)
+class Citation:
+    """An entry that an answer cites as `[^id]`, and that the host knows was read."""
+
+    id: str
+    title: str | None
+    url: str | None
+
+
+@dataclass(frozen=True)
 class Run:
     """A run. One from a list has no `answer` or `output`."""
 
@@ -69,6 +78,7 @@ class Run:
     answer: str | None
     output: Any
     """The answer as parsed JSON, if the run has an output schema and succeeded. Otherwise None."""
+    citations: list[Citation]
     waiting: list[Waiting]
     goal: str
     tenant: str
@@ -193,6 +203,7 @@ def read_run(body: Json) -> Run:
         stop_reason=body["stopReason"],
         answer=body.get("answer"),
         output=body.get("output"),
+        citations=[Citation(it["id"], it["title"], it["url"]) for it in body.get("citations", [])],
         waiting=read_waiting(body),
         goal=body["goal"],
         tenant=body["tenant"],

@@ -6,6 +6,7 @@ mod budgets;
 mod builder;
 mod flow;
 mod limits;
+mod memory;
 mod models;
 mod policy;
 mod sections;
@@ -26,12 +27,10 @@ pub use budgets::{Allowance, BudgetsSection};
 pub use builder::ManifestBuilder;
 pub use flow::FlowSection;
 pub use limits::{Breach, Limit, Limits};
+pub use memory::{KnowledgeSection, MemorySection, SearchModelSection};
 pub use models::{ModelApi, ModelSection, Price};
 pub use policy::{Over, Per, PolicySection, RuleTable, Total, Unknown, WrittenRule};
-pub use sections::{
-    AgentSection, Amount, EmbeddingsSection, EnvName, MemorySection, RedactionSection,
-    RetentionSection,
-};
+pub use sections::{AgentSection, Amount, EnvName, RedactionSection, RetentionSection};
 pub use tools::{
     BodyKind, ChildFor, DirGrant, Either, HttpGrant, McpEndpoint, RestRequest, ToolKind,
     ToolSection,
@@ -52,6 +51,7 @@ pub struct Manifest {
     pub(crate) model: Option<Spanned<ModelSection>>,
     pub(crate) models: BTreeMap<String, Spanned<ModelSection>>,
     pub(crate) memory: MemorySection,
+    pub(crate) knowledge: Vec<Spanned<KnowledgeSection>>,
     pub(crate) tools: Vec<Spanned<ToolSection>>,
     pub(crate) policy: PolicySection,
     pub(crate) flow: BTreeMap<String, Spanned<FlowSection>>,
@@ -199,11 +199,12 @@ impl Manifest {
     pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
         let of_tools = self.tool_tables().flat_map(ToolSection::secret_variables);
         let of_model = self.all_models().flat_map(ModelSection::key_variables);
-        let of_embeddings = self.memory.embeddings.iter().flat_map(|it| &it.api_key_env);
+        let of_search =
+            self.memory.embeddings.iter().chain(&self.memory.rerank).flat_map(|it| &it.api_key_env);
         let of_webhooks = self.webhooks().map(|it| &it.secret_env);
         of_tools
             .chain(of_model)
-            .chain(of_embeddings)
+            .chain(of_search)
             .chain(of_webhooks)
             .chain(&self.redaction.secret_env)
     }
@@ -234,6 +235,14 @@ impl Manifest {
             .collect()
     }
 
+    /// The folders of documents that runs take on trust, and whether each has them in folders below it too.
+    pub(crate) fn trusted_documents(&self) -> impl Iterator<Item = (PathBuf, bool)> {
+        let trusted = self.knowledge.iter().map(Spanned::get_ref).filter(|it| it.is_trusted());
+        trusted
+            .map(|it| it.split(&self.folder))
+            .map(|(folder, pattern)| (folder, pattern.contains('/') || pattern.contains("**")))
+    }
+
     /// The files that decide what a run does, which no guest may be able to change.
     pub(crate) fn trusted_files(&self) -> impl Iterator<Item = PathBuf> {
         let components =
@@ -248,6 +257,7 @@ impl Manifest {
             .chain(script)
             .map(|path| self.resolve(path))
             .chain(programs)
+            .chain(self.knowledge.iter().map(|it| it.get_ref().split(&self.folder).0))
             .chain(self.path.clone())
             .chain(self.lock_file())
     }

@@ -6,9 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
-use super::limits::Seconds;
 use crate::base::time::Age;
-use crate::base::types::Scope;
 
 #[derive(Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -49,25 +47,6 @@ impl TryFrom<f64> for Amount {
     }
 }
 
-#[derive(Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct MemorySection {
-    pub seed: Option<PathBuf>,
-    pub scopes: Vec<Scope>,
-    pub packet_entries: u16,
-    pub packet_tokens: usize,
-    pub embeddings: Option<EmbeddingsSection>,
-}
-
-#[derive(Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct EmbeddingsSection {
-    pub base_url: Spanned<String>,
-    pub name: String,
-    pub api_key_env: Option<EnvName>,
-    pub timeout_s: Option<Seconds>,
-}
-
 /// How long each kind of thing is kept. Absent: for ever.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -76,18 +55,6 @@ pub struct RetentionSection {
     pub working: Option<Age>,
     pub episodic: Option<Age>,
     pub semantic: Option<Age>,
-}
-
-impl Default for MemorySection {
-    fn default() -> Self {
-        Self {
-            seed: None,
-            scopes: vec![Scope::Project, Scope::Task],
-            packet_entries: 20,
-            packet_tokens: 2000,
-            embeddings: None,
-        }
-    }
 }
 
 #[derive(Debug, Default, Deserialize)]

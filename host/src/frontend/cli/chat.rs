@@ -96,6 +96,7 @@ impl App {
             typist.add(0, answer);
             typist.finish();
         }
+        report::sources(run).for_each(|line| self.screen.tell(&line));
         Ok(())
     }
 }

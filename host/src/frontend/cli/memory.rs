@@ -10,7 +10,7 @@ use super::{App, prompt};
 use crate::frontend::present::text::{self, counted, line};
 use crate::{
     Entry, EntryOrigin, EntryState, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance,
-    Result, Scope, Tier,
+    Result, Scope, Synced, Tier,
 };
 
 const RESULTS_SHOWN: usize = 10;
@@ -24,6 +24,8 @@ pub enum MemoryCommand {
         #[arg(long)]
         replace: bool,
     },
+    /// Read the [[knowledge]] folders, and store what has changed
+    Sync,
     /// Print every entry with all of its fields, as JSON Lines
     Export(Narrow),
     /// List entries
@@ -169,6 +171,18 @@ impl App {
                 let what = id.map_or_else(|| Forget::User(user.unwrap_or_default()), Forget::Entry);
                 return self.forget(&memory, what, dry_run, yes).await;
             }
+            MemoryCommand::Sync => {
+                let of_folder =
+                    |Synced { path, files, added, replaced, withdrawn, .. }: &Synced| {
+                        let files = counted(*files, "file", "files");
+                        line(&format!(
+                            "{path}: {files}; passages: {added} added, {replaced} replaced, {withdrawn} withdrawn"
+                        ))
+                    };
+                return self.show(&memory.sync().await?, |all| {
+                    Vec::from_iter(all.iter().map(of_folder)).join("\n")
+                });
+            }
             MemoryCommand::Embed => {
                 let embedded = memory.embed().await?;
                 return self.show(&json!({ "embedded": embedded }), |_| {
@@ -247,6 +261,7 @@ fn provenance(it: &Provenance) -> String {
                 if *untrusted { "" } else { "no " }
             )
         }
+        EntryOrigin::Knowledge { file, folder, .. } => format!("the file {file}, in `{folder}`"),
         _ => "an import".to_owned(),
     };
     let mut out = vec![

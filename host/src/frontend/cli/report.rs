@@ -37,6 +37,7 @@ pub fn outcome(run: &Run, common: Option<&Common>) -> String {
             .iter()
             .map(|answer| format!("{} {}", style("final answer:").bold(), lines(answer))),
     );
+    out.extend(sources(run));
     let reason = match run.stop_reason {
         None => style("none yet, as the run is going on"),
         Some(reason @ StopReason::Success) => style(reason.as_str()).green(),
@@ -195,4 +196,21 @@ fn side(title: &str, happening: Option<&Happening>) -> Vec<String> {
         out.push("… (--json has the rest)".to_owned());
     }
     out
+}
+
+/// A line for each citation.
+pub fn sources(run: &Run) -> impl Iterator<Item = String> {
+    let checked = run.citations.iter().map(|it| {
+        let known = Vec::from_iter(it.title.iter().chain(&it.url).map(String::as_str));
+        format!(
+            "[^{}] {}",
+            it.id,
+            if known.is_empty() { "from memory".to_owned() } else { known.join(", ") }
+        )
+    });
+    let made_up = run
+        .made_up_citations
+        .iter()
+        .map(|id| format!("[^{id}] is made up: no such entry was read"));
+    checked.chain(made_up).map(|it| format!("  {}", text::line(&it)))
 }

@@ -147,6 +147,7 @@ fn packet(data: &Value) -> Vec<String> {
             format!("earlier turns: {} ({pruned})", turns.len())
         }),
         Fields(data).fill("[by words alone: {lexicalOnly}]"),
+        Fields(data).fill("[not reranked: {notReranked}]"),
     ];
     lines.extend(notes.into_iter().filter(|note| !note.is_empty()));
     lines.extend(each(&data["observations"], |it| format!("observed: {}", field(&it["summary"]))));

@@ -112,6 +112,9 @@ pub struct Expected {
     pub answer_contains: OneOrMany<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Value>,
+    /// Each is the id, the title or the URL of a citation that was checked.
+    #[serde(skip_serializing_if = "OneOrMany::is_empty")]
+    pub cites: OneOrMany<String>,
     pub memory_included: OneOrMany<String>,
     pub memory_omitted: OneOrMany<String>,
     pub no_memory_writes: bool,
@@ -298,6 +301,7 @@ impl Expected {
             ("whyContains", !self.why_contains.is_empty()),
             ("answerContains", !self.answer_contains.is_empty()),
             ("output", self.output.is_some()),
+            ("cites", !self.cites.is_empty()),
             ("memoryIncluded", !self.memory_included.is_empty()),
             ("memoryOmitted", !self.memory_omitted.is_empty()),
             ("noMemoryWrites", self.no_memory_writes),
@@ -341,6 +345,7 @@ impl Case {
             ("attachments", !self.attachments.is_empty()),
             ("script", self.script.is_some()),
             ("answers", !self.answers.is_empty()),
+            ("cites", !self.expected.cites.is_empty()),
             ("memoryIncluded", !self.expected.memory_included.is_empty()),
         ])
     }

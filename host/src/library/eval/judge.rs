@@ -35,6 +35,7 @@ impl Judge<'_> {
         failures.extend(of_trajectory);
         failures.extend(self.ending(expected, default_stop));
         failures.extend(self.memory(expected));
+        failures.extend(self.citations(expected));
         failures.extend(self.ceilings(expected));
         failures
     }
@@ -165,6 +166,29 @@ impl Judge<'_> {
                 format!("output at `{place}` is {}, expected {}", shown(found), shown(wanted))
             })
             .collect()
+    }
+
+    /// A case that asks for citations also fails on one that is made up.
+    fn citations(&self, expected: &Expected) -> Vec<Failure> {
+        let Path { citations, made_up_citations, .. } = self.path;
+        let is_cited = |name: &String| {
+            citations
+                .iter()
+                .any(|it| it.id == *name || it.title.iter().chain(&it.url).any(|it| it == name))
+        };
+        let cited =
+            Vec::from_iter(citations.iter().map(|it| it.title.as_deref().unwrap_or(&it.id)));
+        let cited =
+            if cited.is_empty() { "nothing".to_owned() } else { self.cut(&cited.join(", ")) };
+        let missing = expected
+            .cites
+            .iter()
+            .filter(|it| !is_cited(it))
+            .map(|it| format!("the answer does not cite {it}. It cites {cited}"));
+        let made_up = made_up_citations.iter().filter(|_| !expected.cites.is_empty());
+        let made_up =
+            made_up.map(|id| format!("the answer cites what was never read: {}", self.cut(id)));
+        missing.chain(made_up).map(|why| self.failure("cites", None, None, &why)).collect()
     }
 
     fn memory(&self, expected: &Expected) -> Vec<Failure> {

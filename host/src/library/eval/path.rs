@@ -9,7 +9,7 @@ use crate::base::error::Result;
 use crate::base::types::{StopReason, ToolStatus, Verdict};
 use crate::run::{Recording, Run};
 use crate::services::tool::Toolbox;
-use crate::storage::record::{Bound, Decision, Record, Ruling, Usage, call_id};
+use crate::storage::record::{Bound, Citation, Decision, Record, Ruling, Usage, call_id};
 
 /// With original values, and never masks.
 #[derive(Default)]
@@ -19,6 +19,8 @@ pub struct Path {
     pub stop_reason: Option<StopReason>,
     pub why: Option<String>,
     pub answer: Option<String>,
+    pub citations: Vec<Citation>,
+    pub made_up_citations: Vec<String>,
     pub usage: Usage,
     /// Each ruling that held or denied a call, with its step.
     pub objections: Vec<(u32, Ruling)>,
@@ -46,6 +48,8 @@ impl Path {
             stop_reason: run.stop_reason,
             why: run.why.clone(),
             answer: run.answer.clone(),
+            citations: run.citations.clone(),
+            made_up_citations: run.made_up_citations.clone(),
             usage: run.usage,
             ..Self::default()
         };

@@ -18,13 +18,13 @@ use crate::base::types::StopReason;
 use crate::base::{json, names};
 use crate::library::host::{Agent, AgentOptions, DEFAULT_TENANT, Gateway, Host};
 use crate::run::{Environment, Policy};
-use crate::services::memory::MemoryFilter;
 use crate::services::model::{Model, Script};
 use crate::storage::record::History;
 use crate::storage::store::{Entry, Store};
 
 /// What a transcript can't show.
 const NEEDS_A_RUN: &[&str] = &[
+    "cites",
     "memoryIncluded",
     "memoryOmitted",
     "noMemoryWrites",
@@ -249,7 +249,7 @@ impl Project {
         if let Some(seed) = &host.manifest().memory.seed {
             memory.load_seed(&host.manifest().resolve(seed)).await?;
         }
-        let seed = memory.list(&MemoryFilter { all: true, ..MemoryFilter::default() }).await?;
+        let seed = memory.own_entries().await?;
         // A case's trace goes to the real store, and would take a forgotten entry back in.
         let seed = host.store().await?.not_forgotten(DEFAULT_TENANT, seed).await?;
         Ok(Self { agent, options, seed: seed.into() })
@@ -313,7 +313,7 @@ impl Project {
                 (1..).zip(written).map(check).collect::<Result<_>>()?
             }
         };
-        check_ids(case, &memory).map_err(Error::Input)?;
+        check_ids(case, &memory, environment.retrieval.has_folders()).map_err(Error::Input)?;
         let read_history = |value| {
             history::from_messages(&messages(filed, value)?, &environment.tools.toolbox)
                 .map_err(|cause| Error::Input(format!("`history` can't be read: {cause}")))
@@ -360,13 +360,15 @@ fn script(filed: &Filed, value: &Value) -> Result<Script> {
     Script::new(replies).map_err(|cause| Error::Input(format!("script {cause}")))
 }
 
-fn check_ids(case: &Case, memory: &[Entry]) -> Result<(), String> {
+fn check_ids(case: &Case, memory: &[Entry], has_passages: bool) -> Result<(), String> {
     let mut ids = BTreeSet::new();
     if let Some(entry) = memory.iter().find(|entry| !ids.insert(entry.id.as_str())) {
         return Err(format!("two memory entries have the id `{}`", entry.id));
     }
     let mut named = case.expected.memory_included.iter().chain(&*case.expected.memory_omitted);
-    match named.find(|id| !ids.contains(id.as_str())) {
+    match named.find(|id| {
+        !(ids.contains(id.as_str()) || (has_passages && id.starts_with(Entry::PASSAGE_PREFIX)))
+    }) {
         Some(id) => Err(format!(
             "`{id}` is not an entry of the case's memory. {}",
             names::suggest(id, ids.into_iter().take(50))

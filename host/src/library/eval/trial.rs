@@ -41,7 +41,7 @@ struct Used {
 
 impl Scratch {
     /// With these entries, and nothing else. One that is not given back is never used again.
-    async fn take(&mut self, tenant: &str, memory: &Arc<[Entry]>) -> Result<Store> {
+    async fn take(&mut self, host: &Host, tenant: &str, memory: &Arc<[Entry]>) -> Result<Store> {
         let store = match self.0.take() {
             Some(Used { store, tenant: last, held: Some(held) })
                 if last == tenant && Arc::ptr_eq(&held, memory) =>
@@ -51,9 +51,9 @@ impl Scratch {
             Some(Used { store, tenant: last, .. }) => {
                 store.delete_tenant(&last).await.map(|()| store)?
             }
-            None => Store::private()?,
+            None => host.private_store().await?,
         };
-        store.add_entries(tenant, memory.clone()).await.map(|()| store)
+        add_memory(host, &store, tenant, memory).await.map(|()| store)
     }
 
     async fn give_back(
@@ -66,6 +66,13 @@ impl Scratch {
         self.0 = Some(Used { store, tenant: tenant.to_owned(), held });
         Ok(trace)
     }
+}
+
+async fn add_memory(host: &Host, store: &Store, tenant: &str, memory: &Arc<[Entry]>) -> Result<()> {
+    if let Some(language) = host.manifest().memory.language {
+        store.set_language(tenant, language).await?;
+    }
+    store.add_entries(tenant, memory.clone()).await
 }
 
 /// The result, and the trace if it has yet to reach the durable store.
@@ -148,9 +155,10 @@ async fn try_run(
         ..RunOptions::default()
     };
     if case.run_writes {
-        environment.store.add_entries(&tenant, plan.memory.clone()).await?;
+        host.follow_folders().await?;
+        add_memory(host, &environment.store, &tenant, &plan.memory).await?;
     } else {
-        environment.store = scratch.take(&tenant, &plan.memory).await?;
+        environment.store = scratch.take(host, &tenant, &plan.memory).await?;
     }
 
     let played = Box::pin(play(host, &environment, case, plan, options)).await;
@@ -260,7 +268,7 @@ async fn try_transcript(
         Identity { tenant: DEFAULT_TENANT.to_owned(), task: id.clone(), ..Identity::default() };
     let listing = run::listing(&id, AGENT, transcript.goal(), &identity, started_at, redactor);
     let listing = NewRun { eval_case: Some(redactor.label(&case.id)), ..listing };
-    let store = scratch.take(DEFAULT_TENANT, &Arc::default()).await?;
+    let store = scratch.take(host, DEFAULT_TENANT, &Arc::default()).await?;
     let whole = Batch { stop: path.stop_reason, ..writer.take_batch() };
     // Nobody else can write to a private store, so there is nothing to wait for.
     store

@@ -145,10 +145,13 @@ impl Host {
                 .map_err(|it| manifest.placed(table.span(), it))?;
             parties.push(Party { bound: table.get_ref().bind.clone(), ..party });
         }
-        if let Some(embeddings) = &manifest.memory.embeddings {
+        for (name, section) in
+            [("embeddings", &manifest.memory.embeddings), ("reranker", &manifest.memory.rerank)]
+        {
+            let Some(section) = section else { continue };
             let mut host =
-                Party { name: "memory's embeddings".to_owned(), kind: "host", ..Party::default() };
-            host.reaches(embeddings.base_url.get_ref(), &["POST"], &embeddings.api_key_env);
+                Party { name: format!("memory's {name}"), kind: "host", ..Party::default() };
+            host.reaches(section.base_url.get_ref(), &["POST"], &section.api_key_env);
             parties.push(host);
         }
         if let Some(planner) = manifest.planner() {

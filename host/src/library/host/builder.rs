@@ -13,7 +13,7 @@ use crate::base::net::Network;
 use crate::base::secret::{Credentials, Masker};
 use crate::run::Control;
 use crate::services::capability::{Capabilities, Capability, Grants};
-use crate::services::memory::Embedder;
+use crate::services::memory::{Retrieval, Surroundings};
 use crate::services::sandbox::Cache;
 use crate::services::tool::NativeTool;
 use crate::storage::journal::{self, Observer, Progress};
@@ -158,18 +158,15 @@ impl HostBuilder {
             )));
         }
         let (scrubber, network) = (Arc::new(credentials.scrubber()?), Arc::<Network>::default());
-        let embedder = manifest.memory.embeddings.as_ref().map(|section| {
-            Embedder::new(
-                &manifest,
-                section,
-                &credentials,
-                network.clone(),
-                scrubber.clone(),
-                observer.clone(),
-            )
-        });
+        let retrieval = Retrieval::new(&Surroundings {
+            manifest: &manifest,
+            credentials: &credentials,
+            network: &network,
+            scrubber: &scrubber,
+            observer: &observer,
+        })?;
         Ok(Host(Arc::new(Parts {
-            embedder: embedder.transpose()?.map(Arc::new),
+            retrieval: Arc::new(retrieval),
             native_tools: self.tools,
             #[cfg(feature = "telemetry")]
             telemetry: self

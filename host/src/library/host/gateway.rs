@@ -160,7 +160,7 @@ impl Gateway {
         if let Some(first) = host.first_of_request(&environment).await? {
             return Ok(Called::Earlier(first.into()));
         }
-        host.seeded_memory(&start.identity.tenant).await.map_err(in_set_up)?;
+        host.ready_memory(&start.identity.tenant).await.map_err(in_set_up)?;
         match environment.begin(&id, start, None).await {
             Err(taken @ RunError::Other(Error::Conflict(_))) => host
                 .first_of_request(&environment)

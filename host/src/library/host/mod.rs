@@ -53,13 +53,13 @@ pub use tokens::NewToken;
 pub use webhooks::WebhookSender;
 
 use crate::base::error::{Result, bad_input};
-use crate::base::manifest::{Manifest, Webhook};
+use crate::base::manifest::{Manifest, MemorySection, Webhook};
 use crate::base::net::Network;
 use crate::base::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::run::{Capacity, Control, Tools};
 use crate::services::capability::{Capabilities, Capability};
 use crate::services::lock::Lock;
-use crate::services::memory::{Embedder, Memory};
+use crate::services::memory::{Memory, Retrieval};
 use crate::services::model::Model;
 use crate::services::sandbox::{Inspection, Sandbox, Wasm};
 use crate::services::tool::{NativeTool, Schema};
@@ -92,7 +92,7 @@ struct Parts {
     scrubber: Arc<Scrubber>,
     masker: Arc<Masker>,
     network: Arc<Network>,
-    embedder: Option<Arc<Embedder>>,
+    retrieval: Arc<Retrieval>,
     native_tools: Vec<NativeTool>,
     #[cfg(feature = "telemetry")]
     telemetry: Option<super::telemetry::Telemetry>,
@@ -142,16 +142,41 @@ impl Host {
         let Parts { manifest, seeded_tenants, .. } = &*self.0;
         let memory = self.memory_in(self.store().await?, tenant);
         self.0.finished_imports.get_or_try_init(|| Box::pin(memory.store.finish_imports())).await?;
-        if let Some(seed) = &manifest.memory.seed {
+        let MemorySection { seed, language, .. } = &manifest.memory;
+        if seed.is_some() || language.is_some() {
+            let set_up = async {
+                if let Some(language) = *language {
+                    memory.store.set_language(&memory.tenant, language).await?;
+                }
+                match seed {
+                    Some(seed) => memory.load_seed(&manifest.resolve(seed)).await,
+                    None => Ok(()),
+                }
+            };
             // One for each tenant, so that a new one's seed holds up no other's runs.
             let seeded = seeded_tenants.lock().await.entry(tenant.to_owned()).or_default().clone();
-            seeded
-                .get_or_try_init(|| {
-                    Box::pin(async { memory.load_seed(&manifest.resolve(seed)).await })
-                })
-                .await?;
+            seeded.get_or_try_init(|| Box::pin(set_up)).await?;
         }
         Ok(memory)
+    }
+
+    /// Sets up all that a run of the tenant's can read.
+    async fn ready_memory(&self, tenant: &str) -> Result<()> {
+        self.seeded_memory(tenant).await?;
+        self.follow_folders().await
+    }
+
+    /// An empty one that no other process sees, but for the passages as their files are now.
+    pub(crate) async fn private_store(&self) -> Result<Store> {
+        let store = Store::private()?;
+        Box::pin(self.0.retrieval.sync(&store, Some(self.store().await?))).await.map(|_| store)
+    }
+
+    pub(crate) async fn follow_folders(&self) -> Result<()> {
+        if self.0.retrieval.has_folders() {
+            self.0.retrieval.follow_folders(self.store().await?).await?;
+        }
+        Ok(())
     }
 
     /// Refuses a run while this many are going on. It holds from the first call on, and can't be changed.
@@ -224,7 +249,7 @@ impl Host {
             tenant,
             scrubber: scrubber.clone(),
             limits: manifest.limits.clone(),
-            embedder: self.0.embedder.clone(),
+            retrieval: self.0.retrieval.clone(),
             observer: self.observer(),
         }
     }

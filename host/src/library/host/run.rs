@@ -49,7 +49,7 @@ impl Host {
         if let Some(first) = self.first_of_request(&environment).await? {
             return Ok(first);
         }
-        self.seeded_memory(&start.identity.tenant).await.map_err(in_set_up)?;
+        self.ready_memory(&start.identity.tenant).await.map_err(in_set_up)?;
         self.keep(agent).await?;
         match self.begin_in_order(&environment, &id, start.into(), linked).await {
             Err(taken @ RunError::Other(Error::Conflict(_))) => {
@@ -96,7 +96,8 @@ impl Host {
 
     /// Sets up the store, the tools and the model now, so that a fault in them shows before the first run.
     pub async fn prepare(&self, agent: &Agent) -> Result<()> {
-        self.environment(Some(&agent.linked), None).await.map(drop)
+        self.environment(Some(&agent.linked), None).await?;
+        self.follow_folders().await
     }
 
     /// False for a project that names neither an agent nor a model, and so can only be a [gateway](Self::gateway).

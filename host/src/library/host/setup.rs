@@ -104,12 +104,12 @@ impl Host {
         if model.is_none() && (may_plan || uses_model || tools.toolbox.uses_model) {
             model = Some(self.model().await?.clone());
         }
-        self.0.embedder.iter().try_for_each(|embedder| embedder.check_key())?;
+        self.0.retrieval.check_keys()?;
         self.0.filled_ledger.get_or_try_init(|| Box::pin(self.fill_ledger(&tools))).await?;
         Ok(Environment {
             budgets: self.0.budgets.clone(),
             webhooks: self.0.webhooks.clone(),
-            embedder: self.0.embedder.clone(),
+            retrieval: self.0.retrieval.clone(),
             store: self.store().await?.clone(),
             redactor: self.redactor().await?.clone(),
             tools,

@@ -55,7 +55,7 @@ same_cases!(agent::Status, ToolStatus: Ok, Refused, Error);
 same_cases!(imports::model::Finish, Finish: Complete, Length, Filtered);
 
 impl From<Note> for types::Entry {
-    fn from(Note { id, scope, tier, text, created_at }: Note) -> Self {
+    fn from(Note { id, scope, tier, text, created_at, .. }: Note) -> Self {
         Self {
             id,
             scope: scope.into(),

@@ -81,6 +81,18 @@ impl Folder {
         if let Some(path) = trusted.find(|path| self.can_replace(path)) {
             return Some(could_replace(&path));
         }
+        let has_documents = |(folder, is_deep): &(PathBuf, bool)| {
+            let folder = walk(folder).0;
+            self.host == folder || (*is_deep && self.host.starts_with(folder))
+        };
+        if let Some((folder, _)) =
+            manifest.trusted_documents().find(|it| self.write && has_documents(it))
+        {
+            return Some(format!(
+                "a guest could write the documents in {}, which runs trust. Set `trusted = false` in their [[knowledge]] table",
+                folder.display()
+            ));
+        }
         if self.host.exists() && !self.host.is_dir() {
             return Some("it is not a folder".to_owned());
         }

@@ -18,7 +18,7 @@ use crate::base::error::{Error, Result};
 use crate::base::manifest::Limits;
 use crate::base::secret::RunCredentials;
 use crate::base::types::Tier;
-use crate::services::memory::{Embedder, Reader};
+use crate::services::memory::{Reader, Retrieval};
 use crate::services::model::{Conversation, Model};
 use crate::storage::journal::{Halt, Journal};
 use crate::storage::record::{History, Identity};
@@ -50,7 +50,7 @@ pub struct Outside {
     pub store: Store,
     pub model: Option<Arc<Model>>,
     pub planner: Option<Arc<Model>>,
-    pub embedder: Option<Arc<Embedder>>,
+    pub retrieval: Arc<Retrieval>,
     /// Absent where the manifest has no budgets.
     pub account: Option<Account>,
     pub own_writes: OwnWrites,
@@ -67,15 +67,15 @@ impl RunContext {
     }
 
     pub async fn reader(&self, tiers: &[Tier]) -> Result<Reader<'_>> {
-        let Outside { store, embedder, .. } = self.outside()?;
+        let Outside { store, retrieval, .. } = self.outside()?;
         // A search will wait on the outside.
-        if embedder.is_some() {
+        if retrieval.has_servers() {
             self.journal.commit().await?;
         }
         // They are only a help, so the run keeps at least half of its time for the rest.
         let (now, deadline) = (Instant::now(), self.journal.budget.deadline());
-        let embeddings_until = now + deadline.saturating_duration_since(now) / 2;
-        Ok(Reader::new(store, embedder.as_deref(), embeddings_until, &self.identity, tiers))
+        let until = now + deadline.saturating_duration_since(now) / 2;
+        Ok(Reader::new(store, retrieval, until, &self.identity, tiers))
     }
 
     /// Before each model call. What the run itself has used counts once it is committed.

@@ -1,149 +1,107 @@
-//! Keeping entries embedded, and comparing a query with them. Embeddings are a help, so a failure here
-//! fails no search.
+//! Keeping entries embedded, and comparing a query with them.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
 use super::endpoint::{Embedded, Endpoint};
-use crate::base::error::{Error, Result};
-use crate::base::manifest::{EmbeddingsSection, Manifest};
-use crate::base::net::{self, Network};
-use crate::base::secret::{Credentials, Scrubber};
-use crate::storage::journal::{Observer, Progress};
-use crate::storage::store::{EmbeddingModel, Expiry, Selection, Store};
+use super::server::{SEARCH_PATIENCE, Server, Without};
+use crate::base::error::Result;
+use crate::storage::journal::Progress;
+use crate::storage::store::{EmbeddingModel, Expiry, Nearest, Probe, Selection, Store};
 
 const BATCH: usize = 32;
 /// How many entries with no vector a search embeds before it goes ahead.
 const CATCH_UP: usize = 256;
-/// For how long a fault that may pass is tried again: in a search, and for an operator.
-const SEARCH_PATIENCE: Duration = Duration::from_millis(1200);
+/// For how long an operator's command tries again after a fault that may pass.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(15);
-/// After the endpoint itself has failed, searches don't wait for it again so soon.
-const REST: Duration = Duration::from_secs(30);
+/// For how long a query is taken to be embedded by the model that last embedded the probe.
+const PROBE_LASTS: Duration = Duration::from_mins(5);
 
 pub struct Embedder {
-    endpoint: Endpoint,
-    observer: Observer,
-    failed: Mutex<Option<(Instant, String)>>,
+    pub server: Server,
+    probed: Mutex<Option<(Instant, Probe)>>,
 }
 
-/// Why a search does without embeddings.
-enum Lexical {
-    /// It would be the same for any search.
-    EndpointFailed(Error),
-    ThisSearch(String),
-}
-
-impl From<Error> for Lexical {
-    fn from(error: Error) -> Self {
-        Self::ThisSearch(error.to_string())
-    }
-}
-
-impl From<Lexical> for Error {
-    fn from(why: Lexical) -> Self {
-        match why {
-            Lexical::EndpointFailed(error) => error,
-            Lexical::ThisSearch(why) => Self::Host(why),
-        }
-    }
+/// A query's vector, and the entries that are like it.
+pub struct Compared {
+    pub model: EmbeddingModel,
+    pub query: Vec<f32>,
+    pub nearest: Nearest,
 }
 
 impl Embedder {
-    pub fn new(
-        manifest: &Manifest,
-        section: &EmbeddingsSection,
-        credentials: &Credentials,
-        network: Arc<Network>,
-        scrubber: Arc<Scrubber>,
-        observer: Observer,
-    ) -> Result<Self> {
-        let (origin, url) = net::api_url(section.base_url.get_ref(), "embeddings")
-            .map_err(|cause| manifest.error_at(section.base_url.span(), cause))?;
-        let headers = net::api_headers(
-            credentials,
-            section.api_key_env.as_ref(),
-            &format!("the embeddings at {origin}"),
-        );
-        let timeout = section.timeout_s.map_or(Duration::from_secs(30), |it| it.0);
-        let endpoint =
-            Endpoint { url, name: section.name.clone(), headers, timeout, network, scrubber };
-        Ok(Self { endpoint, observer, failed: Mutex::default() })
+    pub fn new(server: Server) -> Self {
+        Self { server, probed: Mutex::default() }
     }
 
-    pub fn check_key(&self) -> Result<()> {
-        self.endpoint.headers.as_ref().map(drop).map_err(Error::clone)
+    fn for_entries(&self) -> Endpoint<'_> {
+        Endpoint { server: &self.server, prefix: &self.server.passage_prefix }
     }
 
-    /// The query's cosine with each entry, or else why the search stays lexical.
-    pub async fn similarities(
+    /// An error says why the search stays lexical.
+    pub async fn compare(
         &self,
         store: &Store,
-        selection: &Selection,
-        query: &str,
+        selections: &[Selection],
+        (query, wanted): (&str, usize),
         until: Option<Instant>,
-    ) -> Result<Vec<(i64, f32)>, String> {
-        let failed = || self.failed.lock();
-        if let Some((_, why)) = failed().as_ref().filter(|(at, _)| at.elapsed() < REST) {
-            return Err(why.clone());
-        }
-        let comparing = self.compare(store, selection, query);
-        let compared = match until {
-            Some(until) => {
-                tokio::time::timeout_at(until.into(), comparing).await.unwrap_or_else(|_| {
-                    Err(Lexical::ThisSearch(
-                        "the embeddings endpoint took half of the time that the run had left"
-                            .to_owned(),
-                    ))
-                })
+    ) -> Result<Compared, String> {
+        let comparing = async {
+            let model = self.catch_up(store, selections).await?;
+            let endpoint = Endpoint { server: &self.server, prefix: &self.server.query_prefix };
+            let made =
+                endpoint.embed(&[query], SEARCH_PATIENCE).await.map_err(Without::ServerFailed);
+            let query = match made?.remove(0) {
+                Embedded::Whole(it) | Embedded::Start(it) if it.len() == model.dimensions => it,
+                Embedded::Refused(why) => return Err(Without::ThisSearch(why)),
+                _ => {
+                    *self.probed.lock() = None;
+                    let why = "the embeddings endpoint gave the query a vector of another length";
+                    return Err(Without::ThisSearch(why.to_owned()));
+                }
+            };
+            let nearest = store.nearest(selections, model, query.clone(), wanted).await?;
+            if nearest.needs_a_segment {
+                store.build_segments_meanwhile(selections, model);
             }
-            None => comparing.await,
+            Ok(Compared { model, query, nearest })
         };
-        compared.map_err(|lexical| {
-            let is_down = matches!(lexical, Lexical::EndpointFailed(_));
-            let why = self.endpoint.scrubber.text(&Error::from(lexical).to_string()).into_owned();
-            self.warn(&format!("search is lexical only: {why}"));
-            if is_down {
-                *failed() = Some((Instant::now(), why.clone()));
-            }
-            why
-        })
+        self.server.help("search is lexical only", until, Box::pin(comparing)).await
     }
 
-    async fn compare(
+    /// Embeds some of the entries that have no vector. One from the wrong model would stay, so that takes a new probe.
+    async fn catch_up(
         &self,
         store: &Store,
-        selection: &Selection,
-        query: &str,
-    ) -> Result<Vec<(i64, f32)>, Lexical> {
+        selections: &[Selection],
+    ) -> Result<EmbeddingModel, Without> {
+        let probed = self.probed.lock().clone().filter(|(at, _)| at.elapsed() < PROBE_LASTS);
+        if let Some((_, probe)) = probed
+            && let (Some(model), _) = store.embedding_model(probe).await?
+            && store.unembedded(selections, model, false).await?.is_empty()
+        {
+            return Ok(model);
+        }
         let model = self.model(store, SEARCH_PATIENCE).await?;
-        let missing = store.unembedded(selection, model, false).await?;
+        let missing = store.unembedded(selections, model, false).await?;
         let (now, left) = missing.split_at(missing.len().min(CATCH_UP));
-        match self.fill(store, selection, model, now, SEARCH_PATIENCE).await {
+        match self.fill(store, selections, model, now, SEARCH_PATIENCE).await {
             Ok(_) if left.is_empty() => {}
-            Ok(_) => self.warn(&format!("{} entries have no embedding yet, and are found by their words alone. Run `bulkhead memory embed`", left.len())),
-            Err(cause) => self.warn(&format!("some entries have no embedding yet: {cause}")),
+            Ok(_) => self.server.warn(&format!("{} entries have no embedding yet, and are found by their words alone. Run `bulkhead memory embed`", left.len())),
+            Err(cause) => self.server.warn(&format!("some entries have no embedding yet: {cause}")),
         }
-        match self.endpoint.embed(&[query], SEARCH_PATIENCE).await?.remove(0) {
-            Embedded::Whole(vector) | Embedded::Start(vector)
-                if vector.len() == model.dimensions =>
-            {
-                Ok(store.similarities(selection, model, vector).await?)
-            }
-            Embedded::Refused(why) => Err(Lexical::ThisSearch(why)),
-            _ => Err(Lexical::ThisSearch(
-                "the embeddings endpoint gave the query a vector of another length".to_owned(),
-            )),
-        }
+        Ok(model)
     }
 
     /// The model that the endpoint serves now. One odd reply does not make it another.
-    async fn model(&self, store: &Store, patience: Duration) -> Result<EmbeddingModel, Lexical> {
+    async fn model(&self, store: &Store, patience: Duration) -> Result<EmbeddingModel, Without> {
         let probe = async || {
-            let probe = self.endpoint.probe(patience).await.map_err(Lexical::EndpointFailed)?;
-            Ok::<_, Lexical>((store.embedding_model(probe.clone()).await?, probe))
+            *self.probed.lock() = None;
+            let vector = self.for_entries().probe(patience).await.map_err(Without::ServerFailed)?;
+            let probe = Probe { vector, prefix: self.server.passage_prefix.clone() };
+            *self.probed.lock() = Some((Instant::now(), probe.clone()));
+            Ok::<_, Without>((store.embedding_model(probe.clone()).await?, probe))
         };
         let first = match probe().await? {
             ((Some(known), _), _) => return Ok(known),
@@ -152,14 +110,37 @@ impl Embedder {
         };
         match probe().await? {
             ((Some(known), _), _) => Ok(known),
-            (_, second) if EmbeddingModel::are_one(&first, &second) => {
-                self.warn("the embedding model has changed, so vectors are being made for the new one. `bulkhead memory embed` makes them all, and drops the old ones");
+            (_, second) if first.is_like(&second) => {
+                self.server.warn("the embedding model has changed, so vectors are being made for the new one. `bulkhead memory embed` makes them all, and drops the old ones");
                 Ok(store.add_embedding_model(second).await?)
             }
-            _ => Err(Lexical::ThisSearch(
+            _ => Err(Without::ThisSearch(
                 "the embeddings endpoint gave one sentence two different vectors".to_owned(),
             )),
         }
+    }
+
+    /// Copies the vectors that another store has of the same passages.
+    pub async fn borrow(
+        &self,
+        store: &Store,
+        passages: &[Selection],
+        lender: &Store,
+    ) -> Result<()> {
+        let model = self.model(store, OPERATOR_PATIENCE).await?;
+        let Some((_, probe)) = self.probed.lock().clone() else { return Ok(()) };
+        let (Some(theirs), _) = lender.embedding_model(probe).await? else { return Ok(()) };
+        for keys in store.unembedded(passages, model, false).await?.chunks(CATCH_UP) {
+            let lacking = store.entries_at(passages, keys.to_vec()).await?;
+            let named = lacking.iter().map(|it| (it.entry.id.clone(), it.entry.text.clone()));
+            let lent = lender.vectors_of_passages(theirs, named.collect()).await?;
+            let found = lacking
+                .into_iter()
+                .zip(lent)
+                .filter_map(|(it, vector)| Some((it.key, it.entry.text, vector?)));
+            store.keep_vectors(model, found.collect()).await?;
+        }
+        Ok(())
     }
 
     /// Embeds all selected entries that have no vector, and returns how many. With `afresh`, it also tries
@@ -167,38 +148,41 @@ impl Embedder {
     pub async fn embed_all(
         &self,
         store: &Store,
-        selection: &Selection,
+        selections: &[Selection],
         afresh: bool,
     ) -> Result<usize> {
         let model = self.model(store, OPERATOR_PATIENCE).await?;
-        let missing = store.unembedded(selection, model, afresh).await?;
-        let embedded = self.fill(store, selection, model, &missing, OPERATOR_PATIENCE).await?;
-        if afresh {
+        let missing = store.unembedded(selections, model, afresh).await?;
+        let embedded = self.fill(store, selections, model, &missing, OPERATOR_PATIENCE).await?;
+        for selection in selections.iter().filter(|_| afresh) {
             store.drop_other_vectors(&selection.tenant, model).await?;
         }
-        Ok(embedded)
+        store.build_segments(selections, model).await.map(|()| embedded)
     }
 
     /// Returns how many got a vector. One that is refused is marked so, and holds up no later search.
     async fn fill(
         &self,
         store: &Store,
-        selection: &Selection,
+        selections: &[Selection],
         model: EmbeddingModel,
         keys: &[i64],
         patience: Duration,
     ) -> Result<usize> {
-        let any_age = Selection { expiry: Expiry::Either, ..selection.clone() };
+        let any_age = Vec::from_iter(
+            selections.iter().map(|it| Selection { expiry: Expiry::Either, ..it.clone() }),
+        );
         let (mut embedded, mut cut, mut refused) = (0, 0, Vec::new());
         for (number, batch) in keys.chunks(BATCH).enumerate() {
-            (self.observer)(Progress::Counted {
+            (self.server.observer)(Progress::Counted {
                 what: "embedding",
                 done: number * BATCH,
                 total: keys.len(),
             });
             let entries = store.entries_at(&any_age, batch.to_vec()).await?;
             let texts: Vec<&str> = entries.iter().map(|it| it.entry.text.as_str()).collect();
-            let (made, mut vectors) = (self.endpoint.embed(&texts, patience).await?, Vec::new());
+            let (made, mut vectors) =
+                (self.for_entries().embed(&texts, patience).await?, Vec::new());
             for (kept, made) in entries.into_iter().zip(made) {
                 cut += usize::from(matches!(made, Embedded::Start(_)));
                 let vector = match made {
@@ -220,17 +204,13 @@ impl Embedder {
             store.keep_vectors(model, vectors).await?;
         }
         if cut > 0 {
-            self.warn(&format!(
+            self.server.warn(&format!(
                 "the embeddings endpoint took only the start of some entries: {cut}"
             ));
         }
         if let Some(first) = refused.first() {
-            self.warn(&format!("some entries got no embedding, and are found by their words alone: {}. The first is {first}", refused.len()));
+            self.server.warn(&format!("some entries got no embedding, and are found by their words alone: {}. The first is {first}", refused.len()));
         }
         Ok(embedded)
-    }
-
-    pub fn warn(&self, warning: &str) {
-        (self.observer)(Progress::Warning(&self.endpoint.scrubber.text(warning)));
     }
 }

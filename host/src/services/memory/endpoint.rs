@@ -1,34 +1,24 @@
 //! Asking an OpenAI-compatible endpoint for embeddings.
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, Method, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
-use url::Url;
 
+use super::server::{Failed, Server, pause};
 use crate::base::error::{Error, Result};
-use crate::base::files::MIB;
-use crate::base::net::{self, Complaint, NetError, Network, Request, Retries};
-use crate::base::secret::Scrubber;
+use crate::base::net::Retries;
 
 pub const PROBE: &str = "A fixed sentence, by which one embedding model is told from another.";
 const MAX_TEXT_BYTES: usize = 8 << 10;
 const MIN_TEXT_BYTES: usize = 64;
-const MAX_REPLY_BYTES: usize = 16 * MIB;
-const MAX_QUOTED_BYTES: usize = 300;
 /// After so many 500s, the texts may be the cause.
 const ERRORS_BEFORE_SUSPICION: u32 = 2;
 
-pub struct Endpoint {
-    pub url: Url,
-    pub name: String,
-    /// An error if its key is not set.
-    pub headers: Result<HeaderMap>,
-    pub timeout: Duration,
-    pub network: Arc<Network>,
-    pub scrubber: Arc<Scrubber>,
+pub struct Endpoint<'a> {
+    pub server: &'a Server,
+    /// What stands before each text.
+    pub prefix: &'a str,
 }
 
 /// What came of one text.
@@ -37,15 +27,6 @@ pub enum Embedded {
     /// The endpoint took only the text's start.
     Start(Vec<f32>),
     Refused(String),
-}
-
-enum Failed {
-    /// Other texts, or shorter ones, might do.
-    Texts(String),
-    /// A 500, which some servers give for a text that is too long or that they trip over.
-    Either(String),
-    ForNow(String, Option<Duration>),
-    ForGood(String),
 }
 
 #[derive(Deserialize)]
@@ -60,7 +41,7 @@ struct Embedding {
     embedding: Vec<f32>,
 }
 
-impl Endpoint {
+impl Endpoint<'_> {
     pub async fn probe(&self, patience: Duration) -> Result<Vec<f32>> {
         let mut retries = Retries::within(patience);
         loop {
@@ -80,7 +61,7 @@ impl Endpoint {
     /// Servers word "too long" in many ways. So a batch that is turned down is split, and a text that is
     /// turned down is halved, until it is too short to be the cause. An error is the endpoint's own.
     pub async fn embed(&self, texts: &[&str], patience: Duration) -> Result<Vec<Embedded>> {
-        let texts: Vec<_> = texts.iter().map(|text| self.scrubber.text(text)).collect();
+        let texts: Vec<_> = texts.iter().map(|text| self.server.scrubber.text(text)).collect();
         let whole = texts.iter().map(|text| &text[..text.floor_char_boundary(MAX_TEXT_BYTES)]);
         let (mut made, mut rest) = (Vec::new(), vec![whole.collect::<Vec<&str>>()]);
         let mut blames_texts = false;
@@ -156,74 +137,18 @@ impl Endpoint {
     }
 
     async fn request(&self, texts: &[&str]) -> Result<Result<Vec<Vec<f32>>, Failed>> {
-        let failed = |cause: &dyn std::fmt::Display| {
-            format!(
-                "the embeddings endpoint {} failed: {cause}",
-                self.url.origin().ascii_serialization()
-            )
-        };
-        let body = json!({ "model": self.name, "input": texts }).to_string().into_bytes();
-        let request = Request {
-            method: Method::POST,
-            url: self.url.clone(),
-            headers: self.headers.clone()?,
-            body,
-        };
-        let sending = self.network.send(request, &self.scrubber, net::up_to(MAX_REPLY_BYTES));
-        let response = match tokio::time::timeout(self.timeout, sending).await {
-            Ok(Ok(response)) => response,
-            Ok(Err(cause @ (NetError::TooLarge | NetError::Compressed))) => {
-                return Ok(Err(Failed::ForGood(failed(&cause))));
-            }
-            Ok(Err(cause)) => return Ok(Err(Failed::ForNow(failed(&cause), None))),
-            Err(_) => return Ok(Err(Failed::ForGood(failed(&"it did not answer in time")))),
-        };
-        if let (true, Ok(Reply { mut data })) =
-            (response.status.is_success(), serde_json::from_slice(&response.body))
-        {
+        let input: Vec<_> = texts.iter().map(|text| [self.prefix, text].concat()).collect();
+        let reply = self.server.post::<Reply>(json!({ "input": input })).await?;
+        Ok(reply.and_then(|Reply { mut data }| {
             data.sort_by_key(|it| it.index);
             let vectors: Vec<_> =
                 data.into_iter().filter_map(|it| to_unit_length(it.embedding)).collect();
-            if vectors.len() == texts.len() {
-                return Ok(Ok(vectors));
-            }
-            return Ok(Err(Failed::Texts(failed(
-                &"its reply does not have a vector for each text",
-            ))));
-        }
-        let Complaint { status, message, may_pass, wait, .. } = Complaint::read(
-            response.status,
-            &response.headers,
-            &String::from_utf8_lossy(&response.body),
-        );
-        // Not in the middle of a word, which may be one that would have been masked.
-        let start = &message[..message.floor_char_boundary(MAX_QUOTED_BYTES)];
-        let said = if start.len() < message.len() {
-            start.trim_end_matches(|it: char| it.is_ascii_graphic()).trim_end()
-        } else {
-            start
-        };
-        let why =
-            failed(&format_args!("{status}{}{said}", if said.is_empty() { "" } else { ": " }));
-        Ok(Err(match status.as_u16() {
-            // A filter of content answers 403 or 451.
-            200 | 400 | 403 | 413 | 422 | 451 => Failed::Texts(why),
-            // As llama.cpp says it.
-            500 if message.contains("too large to process") => Failed::Texts(why),
-            _ if status == StatusCode::INTERNAL_SERVER_ERROR && wait.is_none() => {
-                Failed::Either(why)
-            }
-            _ if may_pass => Failed::ForNow(why, wait),
-            _ => Failed::ForGood(why),
+            let lacking = || {
+                Failed::Texts(self.server.failed(&"its reply does not have a vector for each text"))
+            };
+            (vectors.len() == texts.len()).then_some(vectors).ok_or_else(lacking)
         }))
     }
-}
-
-/// Waits before the next try, or gives up. Unlike a model's call, a search has no time for a long wait.
-async fn pause(retries: &mut Retries, why: &str, asked: Option<Duration>) -> Result<()> {
-    let wait = retries.after_failure(asked).map_err(|end| Error::Host(format!("{why} ({end})")))?;
-    tokio::time::sleep(wait).await;
-    Ok(())
 }
 
 fn to_unit_length(vector: Vec<f32>) -> Option<Vec<f32>> {

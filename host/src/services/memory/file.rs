@@ -11,6 +11,7 @@ use serde_json::value::RawValue;
 
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::files::{self, MIB};
+use crate::base::language::Language;
 use crate::base::manifest::{Limit, Limits};
 use crate::base::secret::Scrubber;
 use crate::base::types::{Scope, Tier};
@@ -31,6 +32,8 @@ pub struct WrittenEntry {
     tier: Option<Tier>,
     owner: Option<String>,
     thread: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    language: Option<Language>,
     created_at: Option<Value>,
     expires_at: Option<Value>,
     origin: Option<EntryOrigin>,
@@ -200,6 +203,9 @@ impl WrittenEntry {
                 ));
             }
         }
+        if matches!(self.origin, Some(EntryOrigin::Knowledge { .. })) {
+            return Err("a passage can't be imported. It comes from its folder, with `bulkhead memory sync`".to_owned());
+        }
         if self.text.trim().is_empty() {
             return Err("`text` is blank".to_owned());
         }
@@ -224,6 +230,7 @@ impl WrittenEntry {
             tier: self.tier.unwrap_or_default(),
             owner: self.owner.map(scrub),
             thread: self.thread.map(scrub),
+            language: self.language,
             created_at: created_at.unwrap_or(now),
             origin: self.origin.unwrap_or(origin),
             state: self.state.unwrap_or_default(),

@@ -3,15 +3,20 @@
 mod embed;
 mod endpoint;
 mod file;
+mod knowledge;
 mod operator;
 mod rank;
 mod recall;
+mod rerank;
+mod retrieval;
+mod server;
 
 use std::time::Instant;
 
-pub use embed::Embedder;
 pub use file::WrittenEntry;
 pub use operator::{Memory, MemoryFilter};
+pub use retrieval::Retrieval;
+pub use server::Surroundings;
 
 use crate::base::error::Result;
 use crate::base::time::now;
@@ -20,44 +25,36 @@ use crate::storage::record::{Found, Identity, Note, WriteRefusal};
 use crate::storage::store::{
     Entry, EntryOrigin, EntryState, Expiry, Owner, Selection, Store, Viewer,
 };
+use rank::{Lacking, Ranked};
 
 /// The most that one search gives a guest.
 const MAX_RESULTS: usize = 100;
 const MAX_RESULT_BYTES: usize = 1 << 20;
 
 impl From<Entry> for Note {
-    fn from(Entry { id, scope, tier, text, created_at, .. }: Entry) -> Self {
-        Self { id, scope, tier, text, created_at }
-    }
-}
-
-impl Found {
-    fn new(entries: Vec<Entry>, lexical_only: Option<String>) -> Self {
-        let untrusted = entries.iter().any(Entry::is_untrusted);
-        let unvetted = entries.iter().any(Entry::is_unvetted);
-        Self {
-            entries: entries.into_iter().map(Note::from).collect(),
-            untrusted,
-            unvetted,
-            lexical_only,
-        }
+    fn from(Entry { id, scope, tier, text, created_at, origin, .. }: Entry) -> Self {
+        let (title, url) = match origin {
+            EntryOrigin::Knowledge { title, url, .. } => (Some(title), url),
+            _ => (None, None),
+        };
+        Self { id, scope, tier, text, created_at, title, url }
     }
 }
 
 /// Some tiers of what one run may see. It has no way to write an entry.
 pub struct Reader<'a> {
     store: &'a Store,
-    embedder: Option<&'a Embedder>,
-    /// When to stop waiting for it.
-    embeddings_until: Option<Instant>,
+    retrieval: &'a Retrieval,
+    /// When to stop waiting for its models.
+    until: Option<Instant>,
     selection: Selection,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(
         store: &'a Store,
-        embedder: Option<&'a Embedder>,
-        embeddings_until: Instant,
+        retrieval: &'a Retrieval,
+        until: Instant,
         identity: &Identity,
         tiers: &[Tier],
     ) -> Self {
@@ -65,8 +62,8 @@ impl<'a> Reader<'a> {
         let (viewer, states) = (Viewer::Run { task, user }, vec![EntryState::Live]);
         Self {
             store,
-            embedder,
-            embeddings_until: Some(embeddings_until),
+            retrieval,
+            until: Some(until),
             selection: Selection {
                 tenant,
                 viewer,
@@ -79,35 +76,37 @@ impl<'a> Reader<'a> {
     }
 
     pub async fn search(&self, query: &str, limit: usize) -> Result<Found> {
-        let (entries, lexical_only) = self.rank(query, limit.min(MAX_RESULTS)).await?;
+        let Ranked { entries, lacking } = self.rank(query, limit.min(MAX_RESULTS)).await?;
         let mut bytes = 0;
         let has_room = |entry: &Entry| {
             bytes += entry.text.len();
             bytes - entry.text.len() < MAX_RESULT_BYTES
         };
-        Ok(Found::new(entries.into_iter().take_while(has_room).collect(), lexical_only))
+        Ok(self.found(entries.into_iter().map(|it| it.0).take_while(has_room).collect(), lacking))
     }
 
     pub async fn get(&self, id: &str) -> Result<Found> {
-        Ok(Found::new(Vec::from_iter(self.store.entry(&self.selection, id).await?), None))
+        for selection in self.retrieval.with_passages(&self.selection) {
+            if let Some(entry) = self.store.entry(&selection, id).await? {
+                return Ok(self.found(vec![entry], Lacking::default()));
+            }
+        }
+        Ok(Found::default())
     }
 
-    /// The best first, and why embeddings had no part, if they should have had.
-    async fn rank(&self, query: &str, limit: usize) -> Result<(Vec<Entry>, Option<String>)> {
-        let similarities = match self.embedder.filter(|_| !query.trim().is_empty()) {
-            Some(embedder) => {
-                embedder
-                    .similarities(self.store, &self.selection, query, self.embeddings_until)
-                    .await
-            }
-            None => Ok(Vec::new()),
-        };
-        let lexical_only = similarities.as_ref().err().cloned();
-        Ok((
-            rank::rank(self.store, &self.selection, query, similarities.unwrap_or_default(), limit)
-                .await?,
-            lexical_only,
-        ))
+    async fn rank(&self, query: &str, limit: usize) -> Result<Ranked> {
+        let selections = self.retrieval.with_passages(&self.selection);
+        rank::rank(self.store, self.retrieval, &selections, (query, limit), self.until).await
+    }
+
+    fn found(&self, entries: Vec<Entry>, lacking: Lacking) -> Found {
+        Found {
+            untrusted: entries.iter().any(|it| it.is_untrusted() || self.retrieval.distrusts(it)),
+            unvetted: entries.iter().any(Entry::is_unvetted),
+            entries: entries.into_iter().map(Note::from).collect(),
+            lexical_only: lacking.embeddings,
+            not_reranked: lacking.reranker,
+        }
     }
 }
 
@@ -156,6 +155,7 @@ impl Identity {
             tier,
             owner,
             thread: None,
+            language: None,
             created_at: now(),
             expires_at: None,
             origin,

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::file::EntryFile;
-use super::{Embedder, Reader, WrittenEntry, new_id, now};
+use super::{Reader, Retrieval, WrittenEntry, new_id, now};
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::manifest::{Limit, Limits};
 use crate::base::secret::Scrubber;
@@ -14,8 +14,8 @@ use crate::base::types::{Scope, Tier};
 use crate::base::{files, json};
 use crate::storage::journal::Observer;
 use crate::storage::store::{
-    Entry, EntryOrigin, EntryState, Expiry, Forget, Forgotten, Imported, OnConflict, Provenance,
-    Selection, Store, Viewer,
+    EVERY_TENANT, Entry, EntryOrigin, EntryState, Expiry, Forget, Forgotten, Imported, OnConflict,
+    Provenance, Selection, Store, Synced, Viewer,
 };
 
 /// All of one tenant's memory, whoever owns it.
@@ -24,7 +24,7 @@ pub struct Memory {
     pub(crate) tenant: String,
     pub(crate) scrubber: Arc<Scrubber>,
     pub(crate) limits: Limits,
-    pub(crate) embedder: Option<Arc<Embedder>>,
+    pub(crate) retrieval: Arc<Retrieval>,
     pub(crate) observer: Observer,
 }
 
@@ -43,20 +43,42 @@ pub struct MemoryFilter {
 }
 
 impl Memory {
-    /// The newest entries, in the order they were made.
+    /// The newest entries and passages, in the order they were made.
     pub async fn list(&self, filter: &MemoryFilter) -> Result<Vec<Entry>> {
-        self.newest(self.selection(filter), filter.limit).await
+        self.retrieval.follow_folders(&self.store).await?;
+        self.newest(self.retrieval.with_passages(&self.selection(filter)), filter.limit).await
     }
 
     /// The best match first. The query is plain text, with no operators.
     pub async fn search(&self, query: &str, filter: &MemoryFilter) -> Result<Vec<Entry>> {
+        self.retrieval.follow_folders(&self.store).await?;
         let reader = Reader {
             store: &self.store,
-            embedder: self.embedder.as_deref(),
-            embeddings_until: None,
+            retrieval: &self.retrieval,
+            until: None,
             selection: self.selection(filter),
         };
-        Ok(self.scrubbed(reader.rank(query, filter.limit.unwrap_or(usize::MAX)).await?.0))
+        let ranked = reader.rank(query, filter.limit.unwrap_or(usize::MAX)).await?;
+        Ok(self.scrubbed(ranked.entries.into_iter().map(|it| it.0).collect()))
+    }
+
+    /// Has the store follow each `[[knowledge]]` folder. Their passages are the same for every tenant.
+    pub async fn sync(&self) -> Result<Vec<Synced>> {
+        if !self.retrieval.has_folders() {
+            return Err(bad_input!(
+                "the manifest has no [[knowledge]]. Add it, with the `path` of a folder"
+            ));
+        }
+        self.retrieval.sync(&self.store, None).await
+    }
+
+    /// The tenant's own entries, of every state.
+    pub(crate) async fn own_entries(&self) -> Result<Vec<Entry>> {
+        self.newest(
+            vec![self.selection(&MemoryFilter { all: true, ..MemoryFilter::default() })],
+            None,
+        )
+        .await
     }
 
     /// Imports JSON Lines or a JSON array, all or nothing. An id that a different entry has is an error.
@@ -103,12 +125,13 @@ impl Memory {
 
     /// Embeds every live entry that has no vector yet, and returns how many that was.
     pub async fn embed(&self) -> Result<usize> {
-        let embedder = self.embedder.as_ref().ok_or_else(|| {
+        let embedder = self.retrieval.embedder.as_ref().ok_or_else(|| {
             bad_input!(
                 "the manifest has no [memory.embeddings]. Add it, with `base_url` and `name`"
             )
         })?;
-        embedder.embed_all(&self.store, &self.selection(&MemoryFilter::default()), true).await
+        let live = self.retrieval.with_passages(&self.selection(&MemoryFilter::default()));
+        embedder.embed_all(&self.store, &live, true).await
     }
 
     fn open(&self, file: &Path, origin: EntryOrigin) -> Result<EntryFile> {
@@ -128,10 +151,10 @@ impl Memory {
 
     pub(crate) async fn newest_quarantined(&self, limit: Option<usize>) -> Result<Vec<Entry>> {
         self.newest(
-            Selection {
+            vec![Selection {
                 states: vec![EntryState::Quarantined],
                 ..self.selection(&MemoryFilter::default())
-            },
+            }],
             limit,
         )
         .await
@@ -156,6 +179,7 @@ impl Memory {
                 "the text is blank. To remove the entry, use `bulkhead memory forget`"
             ));
         }
+        self.home_of(id, true).await?;
         let text = self.scrubber.text(text).into_owned();
         let correction = |old: &Entry| {
             let origin = EntryOrigin::Correction { of: old.id.clone() };
@@ -174,7 +198,7 @@ impl Memory {
 
     /// Where an entry came from, and which runs read it.
     pub async fn why(&self, id: &str) -> Result<Provenance> {
-        let mut why = self.store.provenance(&self.tenant, id).await?;
+        let mut why = self.store.provenance(self.home_of(id, false).await?, id).await?;
         why.entry.text = self.scrubber.text(&why.entry.text).into_owned();
         why.history = self.scrubbed(why.history);
         Ok(why)
@@ -182,12 +206,20 @@ impl Memory {
 
     /// Deletes entries for good, and erases the payloads of the runs that read or wrote them.
     pub async fn forget(&self, what: Forget) -> Result<Forgotten> {
-        self.store.forget(&self.tenant, what, false).await
+        self.forget_as(what, false).await
     }
 
     /// What [`forget`](Self::forget) would do.
     pub async fn forget_dry_run(&self, what: Forget) -> Result<Forgotten> {
-        self.store.forget(&self.tenant, what, true).await
+        self.forget_as(what, true).await
+    }
+
+    async fn forget_as(&self, what: Forget, dry_run: bool) -> Result<Forgotten> {
+        let tenant = match &what {
+            Forget::Entry(id) => self.home_of(id, true).await?,
+            Forget::User(_) => &self.tenant,
+        };
+        self.store.forget(tenant, what, dry_run).await
     }
 
     /// Deletes a task's working memory, and returns the number of entries that it had.
@@ -215,13 +247,19 @@ impl Memory {
     }
 
     async fn import_as(&self, file: &Path, on_conflict: OnConflict) -> Result<Imported> {
+        if file.is_dir() {
+            return Err(bad_input!(
+                "{0} is a folder. To answer from its documents, add [[knowledge]] with path = \"{0}\" to the manifest, and run `bulkhead memory sync`",
+                file.display()
+            ));
+        }
         let imported = self.load(file, EntryOrigin::Import, on_conflict).await?;
-        if let Some(embedder) = &self.embedder
+        if let Some(embedder) = &self.retrieval.embedder
             && let Err(cause) = embedder
-                .embed_all(&self.store, &self.selection(&MemoryFilter::default()), false)
+                .embed_all(&self.store, &[self.selection(&MemoryFilter::default())], false)
                 .await
         {
-            embedder.warn(&format!("the entries are imported, but not all are embedded: {cause}. Run `bulkhead memory embed` later"));
+            embedder.server.warn(&format!("the entries are imported, but not all are embedded: {cause}. Run `bulkhead memory embed` later"));
         }
         Ok(imported)
     }
@@ -236,11 +274,30 @@ impl Memory {
         self.store.import(&self.tenant, file.to_owned(), entries, on_conflict).await
     }
 
-    async fn newest(&self, selection: Selection, limit: Option<usize>) -> Result<Vec<Entry>> {
-        let (mut entries, _) =
-            self.store.newest(vec![selection], limit.unwrap_or(usize::MAX)).await?.remove(0);
-        entries.reverse();
-        Ok(self.scrubbed(entries))
+    async fn newest(&self, selections: Vec<Selection>, limit: Option<usize>) -> Result<Vec<Entry>> {
+        let (mut entries, limit) = (Vec::new(), limit.unwrap_or(usize::MAX));
+        for selection in selections {
+            entries.extend(
+                self.store.newest(vec![selection], limit).await?.remove(0).0.into_iter().rev(),
+            );
+        }
+        entries.sort_by_key(|it| it.created_at);
+        Ok(self.scrubbed(entries.split_off(entries.len().saturating_sub(limit))))
+    }
+
+    /// The tenant that has the entry with this id, which for a passage is no user's. With `changes`, a live passage is refused.
+    async fn home_of(&self, id: &str, changes: bool) -> Result<&str> {
+        match self.store.passage(&self.tenant, id).await? {
+            Some(Entry {
+                origin: EntryOrigin::Knowledge { file, folder, .. },
+                state: EntryState::Live,
+                ..
+            }) if changes && self.retrieval.names(&folder) => Err(bad_input!(
+                "`{id}` is a passage of {file}, in `{folder}`. Edit or delete that file, and run `bulkhead memory sync`"
+            )),
+            Some(_) => Ok(EVERY_TENANT),
+            None => Ok(&self.tenant),
+        }
     }
 
     fn selection(&self, filter: &MemoryFilter) -> Selection {

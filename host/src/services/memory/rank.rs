@@ -1,11 +1,14 @@
-//! Ranking: BM25 over an entry's words and its neighbours', fused with embeddings where there are any.
+//! Ranking: BM25 over an entry's words and its neighbours', fused with embeddings and a reranker where there are any.
 #![allow(clippy::cast_precision_loss, reason = "counts here are far below 2^52")]
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::Instant;
 
+use super::Retrieval;
+use super::embed::Compared;
 use crate::base::error::Result;
 use crate::base::files;
-use crate::storage::store::{Entry, Kept, Postings, Selection, Store, tokenizer};
+use crate::storage::store::{Entry, Kept, Nearest, Postings, Selection, Store, tokenizer};
 
 const K1: f64 = 1.2;
 const B: f64 = 0.5;
@@ -18,21 +21,74 @@ const CANDIDATES: usize = 50;
 /// Scoring this much takes about as long as handing it to another thread.
 const MAX_BYTES_SCORED_IN_PLACE: usize = 4 << 10;
 
-/// The best first. `similarities` may be empty.
+/// How many of the best the reranker reads.
+const RERANKED: usize = 40;
+
+#[derive(Default)]
+pub struct Ranked {
+    /// The best first, each with its score.
+    pub entries: Vec<(Entry, f64)>,
+    pub lacking: Lacking,
+}
+
+/// Why each had no part, though the project has it.
+#[derive(Default)]
+pub struct Lacking {
+    pub embeddings: Option<String>,
+    pub reranker: Option<String>,
+}
+
+/// It waits for the models only `until` then.
 pub async fn rank(
     store: &Store,
-    selection: &Selection,
-    query: &str,
-    similarities: Vec<(i64, f32)>,
-    limit: usize,
-) -> Result<Vec<Entry>> {
-    let terms = tokenizer::of_query(query);
-    let likeness = scaled(similarities);
+    retrieval: &Retrieval,
+    selections: &[Selection],
+    (query, limit): (&str, usize),
+    until: Option<Instant>,
+) -> Result<Ranked> {
+    let (mut lacking, mut compared) = (Lacking::default(), None);
     let wanted = CANDIDATES.max(limit.saturating_mul(2));
-    let nearest = best(&likeness, wanted);
+    if let Some(embedder) = retrieval.embedder.as_ref().filter(|_| !query.trim().is_empty()) {
+        match embedder.compare(store, selections, (query, wanted), until).await {
+            Ok(it) => compared = Some(it),
+            Err(why) => lacking.embeddings = Some(why),
+        }
+    }
+    let mut entries = by_words_and_meaning(store, selections, query, compared, wanted).await?;
+    if let Some(reranker) = retrieval.reranker.as_ref().filter(|_| entries.len() > 1) {
+        let texts = Vec::from_iter(entries.iter().take(RERANKED).map(|it| it.0.text.as_str()));
+        match reranker.scores(query, &texts, until).await {
+            Ok(scores) => fuse(&mut entries, &scores),
+            Err(why) => lacking.reranker = Some(why),
+        }
+    }
+    entries.truncate(limit);
+    Ok(Ranked { entries, lacking })
+}
+
+fn fuse(entries: &mut [(Entry, f64)], scores: &[f64]) {
+    let (least, most) =
+        scores.iter().fold((f64::MAX, f64::MIN), |(a, b), it| (a.min(*it), b.max(*it)));
+    for (entry, score) in entries.iter_mut().zip(scores) {
+        entry.1 += (score - least) / (most - least).max(f64::EPSILON);
+    }
+    entries.sort_by(|a, b| b.1.total_cmp(&a.1));
+}
+
+async fn by_words_and_meaning(
+    store: &Store,
+    selections: &[Selection],
+    query: &str,
+    mut compared: Option<Compared>,
+    wanted: usize,
+) -> Result<Vec<(Entry, f64)>> {
+    let likeness = |compared: &Option<Compared>| {
+        compared.as_ref().map(|it| scaled(&it.nearest)).unwrap_or_default()
+    };
+    let nearest = best(&likeness(&compared), wanted);
     let choose = move |postings: &Postings| {
         let mut rough = HashMap::<i64, f64>::new();
-        for (term, rarity) in postings.terms.iter().zip(rarities(postings)) {
+        for ((_, term), rarity) in postings.terms.iter().zip(rarities(postings)) {
             for key in &term.keys {
                 *rough.entry(*key).or_default() += rarity;
             }
@@ -42,18 +98,25 @@ pub async fn rank(
         keys.dedup();
         keys
     };
-    let (postings, windows) = store.search(selection, &terms, choose, LENT.len() - 1).await?;
+    let (postings, windows) = store.search(selections, query, choose, LENT.len() - 1).await?;
+    if let Some(Compared { model, query, nearest }) =
+        compared.as_mut().filter(|it| it.nearest.cosines.len() < it.nearest.count)
+    {
+        let keys = windows.iter().flatten().map(|it| it.key).collect();
+        nearest.cosines.extend(store.cosines(*model, keys, std::mem::take(query)).await?);
+    }
 
     let bytes: usize = windows.iter().flatten().map(|it| it.entry.text.len()).sum();
-    let scorer = Scorer { terms, rarities: rarities(&postings).collect(), postings, likeness };
+    let scorer =
+        Scorer { rarities: rarities(&postings).collect(), postings, likeness: likeness(&compared) };
     if bytes <= MAX_BYTES_SCORED_IN_PLACE {
-        return Ok(scorer.best(windows, limit));
+        return Ok(scorer.best(windows));
     }
-    files::unblock(move || Ok(scorer.best(windows, limit))).await
+    files::unblock(move || Ok(scorer.best(windows))).await
 }
 
 fn rarities(postings: &Postings) -> impl Iterator<Item = f64> {
-    postings.terms.iter().map(|term| {
+    postings.terms.iter().map(|(_, term)| {
         let without = (postings.entries - term.frequency).max(0);
         ((without as f64 + 0.5) / (term.frequency as f64 + 0.5)).ln_1p()
     })
@@ -69,17 +132,15 @@ fn best(scores: &HashMap<i64, f64>, count: usize) -> Vec<i64> {
 }
 
 /// From 0 for the average entry to 1 for the nearest. Models differ too much for a fixed scale.
-fn scaled(similarities: Vec<(i64, f32)>) -> HashMap<i64, f64> {
-    let cosines = || similarities.iter().map(|(_, cosine)| f64::from(*cosine));
+fn scaled(Nearest { cosines, count, sum, .. }: &Nearest) -> HashMap<i64, f64> {
     // As if one more entry had nothing in common with the query, so that a lone entry can stand out.
-    let (mean, most) =
-        (cosines().sum::<f64>() / (similarities.len() + 1) as f64, cosines().fold(0.0, f64::max));
-    let scale = |(key, cosine): (i64, f32)| (key, (f64::from(cosine) - mean) / (most - mean));
-    similarities.into_iter().map(scale).filter(|(_, likeness)| *likeness > 0.0).collect()
+    let mean = sum / (count + 1) as f64;
+    let most = cosines.iter().map(|(_, cosine)| f64::from(*cosine)).fold(0.0, f64::max);
+    let scale = |&(key, cosine): &(i64, f32)| (key, (f64::from(cosine) - mean) / (most - mean));
+    cosines.iter().map(scale).filter(|(_, likeness)| *likeness > 0.0).collect()
 }
 
 struct Scorer {
-    terms: Vec<String>,
     rarities: Vec<f64>,
     postings: Postings,
     likeness: HashMap<i64, f64>,
@@ -94,14 +155,14 @@ struct Candidate {
 }
 
 impl Scorer {
-    fn best(&self, windows: Vec<Vec<Kept>>, limit: usize) -> Vec<Entry> {
+    fn best(&self, windows: Vec<Vec<Kept>>) -> Vec<(Entry, f64)> {
         let mut candidates = BTreeMap::<i64, Candidate>::new();
         for window in windows {
             let keys: Vec<i64> = window.iter().map(|it| it.key).collect();
-            for (place, Kept { key, entry, .. }) in window.into_iter().enumerate() {
-                let candidate = candidates.entry(key).or_insert_with(|| Candidate {
-                    counts: self.counts(&entry.text),
-                    entry,
+            for (place, kept) in window.into_iter().enumerate() {
+                let candidate = candidates.entry(kept.key).or_insert_with(|| Candidate {
+                    counts: self.counts(&kept),
+                    entry: kept.entry,
                     lenders: BTreeMap::new(),
                 });
                 candidate.lenders.extend(
@@ -138,18 +199,23 @@ impl Scorer {
         fused.sort_by(|a, b| b.1.total_cmp(&a.1).then(b.0.cmp(&a.0)));
         fused
             .into_iter()
-            .take(limit)
-            .filter_map(|(key, _)| Some(candidates.remove(&key)?.entry))
+            .filter_map(|(key, score)| Some((candidates.remove(&key)?.entry, score)))
             .collect()
     }
 
-    fn counts(&self, text: &str) -> Vec<f64> {
-        let words = tokenizer::of_text(text);
+    fn counts(&self, kept: &Kept) -> Vec<f64> {
+        let language = self.postings.language_of(kept);
+        let words = tokenizer::of_text(&kept.entry.text, language);
         let usual_length = self.postings.words.max(1) as f64 / self.postings.entries.max(1) as f64;
         let length = 1.0 - B + B * words.len() as f64 / usual_length;
-        self.terms
+        self.postings
+            .terms
             .iter()
-            .map(|term| words.iter().filter(|word| *word == term).count() as f64 / length)
+            .map(|(term, _)| {
+                words.iter().filter(|word| term.language == language && **word == term.stem).count()
+                    as f64
+                    / length
+            })
             .collect()
     }
 }

@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::Reader;
+use super::rank::Ranked;
 use crate::base::error::Result;
 use crate::base::types::Scope;
-use crate::storage::record::{Because, Found, PacketSize, Reason, Recall, Usage};
+use crate::storage::record::{Because, PacketSize, Reason, Recall, Usage};
 use crate::storage::store::{Entry, EntryState, Expiry, Selection};
 
 const MAX_OMISSIONS: usize = 20;
 /// What an entry costs in a prompt besides its text.
 const TOKENS_PER_ENTRY: usize = 4;
+/// A folder always has some passage that is a little like the goal. So one needs this share of the best one's score.
+const PASSAGE_FLOOR: f64 = 0.5;
 
 impl Reader<'_> {
     /// Another owner's or tenant's entry is no candidate, so it is neither listed nor counted.
@@ -32,19 +35,22 @@ impl Reader<'_> {
         .into_iter()
         .unzip();
         let candidates = usize::from(budget.entries) + MAX_OMISSIONS;
-        let (mut groups, (relevant, lexical_only)) = tokio::try_join!(
+        let (mut groups, Ranked { entries: mut relevant, lacking }) = tokio::try_join!(
             self.store.newest(selections, candidates),
             self.rank(goal, candidates)
         )?;
 
         let (mut recall, mut taken, mut seen, mut room) =
             (Recall::default(), Vec::new(), HashSet::new(), budget.tokens);
+        let best = relevant.iter().find(|it| it.0.folder().is_some()).map_or(0.0, |it| it.1);
+        relevant
+            .retain(|(entry, score)| entry.folder().is_none() || *score >= PASSAGE_FLOOR * best);
         let newest =
-            std::mem::take(&mut groups[0].0).into_iter().map(|entry| (entry, Reason::Recent));
+            std::mem::take(&mut groups[0].0).into_iter().filter(|_| self.retrieval.pads_packets);
         for (entry, reason) in relevant
             .into_iter()
-            .map(|entry| (entry, Reason::Relevant))
-            .chain(newest)
+            .map(|(entry, _)| (entry, Reason::Relevant))
+            .chain(newest.map(|entry| (entry, Reason::Recent)))
             .filter(|(entry, _)| seen.insert(entry.id.clone()))
         {
             let tokens = Usage::estimate(entry.text.len(), 0).total() + TOKENS_PER_ENTRY;
@@ -56,7 +62,10 @@ impl Reader<'_> {
                 groups[0].0.push(entry);
             }
         }
-        groups[0].1 = groups[0].1.saturating_sub(taken.len());
+        // Where the newest are candidates, all of the tenant's entries are.
+        let own = |entries: &[Entry]| entries.iter().filter(|it| it.folder().is_none()).count();
+        let unlisted = groups[0].1.saturating_sub(own(&taken) + own(&groups[0].0));
+        groups[0].1 = groups[0].0.len() + if self.retrieval.pads_packets { unlisted } else { 0 };
 
         // In turns, so that no one reason crowds the others out of the list.
         let in_turn = (0..MAX_OMISSIONS).flat_map(|turn| {
@@ -77,6 +86,6 @@ impl Reader<'_> {
             .collect();
         recall.omitted_counts =
             (counts.values().sum::<usize>() > recall.omitted.len()).then_some(counts);
-        Ok(Recall { found: Found::new(taken, lexical_only), ..recall })
+        Ok(Recall { found: self.found(taken, lacking), ..recall })
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::base::types::{ToolStatus, WaitKind};
-use crate::storage::record::{Decision, Record, Response, ToolCall, Withheld};
+use crate::storage::record::{Citation, Decision, Record, Response, ToolCall, Withheld};
 
 /// One thing in a turn of a conversation. It is without known secrets, and is not masked.
 #[derive(Debug, Clone)]
@@ -14,6 +14,8 @@ pub enum Said {
     Message { text: String, answers: Option<String> },
     /// The agent's answer, or its question.
     Reply(String),
+    /// What the answer before it cites.
+    Cited(Vec<Citation>),
     /// With the arguments that the agent gave.
     #[non_exhaustive]
     Call { call_id: String, tool: String, arguments: Value },
@@ -45,6 +47,7 @@ impl Said {
                 };
                 calls.into_iter().map(call).collect()
             }
+            Record::Stop(stop) if !stop.citations.is_empty() => vec![Self::Cited(stop.citations)],
             Record::Stop(stop) => {
                 let held = stop.waiting.into_iter().filter(|it| it.kind == WaitKind::Approval);
                 held.map(|it| Self::Held { call_id: it.call_id }).collect()

@@ -202,9 +202,10 @@ impl Db for Session<'_> {
             })?;
             return Ok(found);
         };
+        let last = values.len() + 1;
         let sql = format!(
-            "SELECT key, {schema}.inner_product(vector::{schema}.vector, (SELECT ?3::{schema}.vector))
-             FROM ({vectors}) AS vectors WHERE cardinality(vector) = cardinality(?3)"
+            "SELECT key, {schema}.inner_product(vector::{schema}.vector, (SELECT ?{last}::{schema}.vector))
+             FROM ({vectors}) AS vectors WHERE cardinality(vector) = cardinality(?{last})"
         );
         #[allow(clippy::cast_possible_truncation, reason = "it was worked out as an f32")]
         let read = |row: Row| Ok((row.get(0)?, row.get::<f64>(1)? as f32));

@@ -18,6 +18,21 @@ pub struct Note {
     pub tier: Tier,
     pub text: String,
     pub created_at: Timestamp,
+    /// For a passage, its document's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub title: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub url: Option<String>,
+}
+
+/// An entry that an answer cites, and that its run or thread has read.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Citation {
+    pub id: String,
+    /// For a passage, its document's.
+    pub title: Option<String>,
+    pub url: Option<String>,
 }
 
 /// What a read gives a guest.
@@ -35,6 +50,9 @@ pub struct Found {
     /// Why embeddings had no part in the ranking, though the project has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lexical_only: Option<String>,
+    /// The same for the reranker.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_reranked: Option<String>,
 }
 
 /// The entries that were chosen for the packets.

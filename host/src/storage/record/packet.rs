@@ -23,6 +23,8 @@ pub struct Packet {
     pub omitted_counts: Option<BTreeMap<Reason, usize>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub lexical_only: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub not_reranked: Option<String>,
     /// In a thread's first packet. The later ones carry the same turns.
     #[serde(default, skip_serializing_if = "Option::is_none", deserialize_with = "or_default")]
     pub history: Option<EarlierTurns>,

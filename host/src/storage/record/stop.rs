@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Line, Wait, or_default};
+use super::{Citation, Line, Wait, or_default};
 use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason};
 
@@ -18,6 +18,11 @@ pub struct Stop {
     pub limit: Option<Limit>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waiting: Vec<Wait>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub citations: Vec<Citation>,
+    /// The ids that the answer cites, and that neither the run nor its thread has read.
+    #[serde(rename = "madeUpCitations", default, skip_serializing_if = "Vec::is_empty")]
+    pub made_up_citations: Vec<String>,
     /// Set where the agent did not repeat what is recorded.
     #[serde(skip)]
     pub(crate) divergence: Option<Box<Divergence>>,
@@ -28,7 +33,17 @@ pub struct Stop {
 impl Stop {
     pub(crate) fn plain(reason: StopReason) -> Self {
         let (why, limit, waiting, divergence, host_was_told_to) = Default::default();
-        Self { reason, why, limit, waiting, divergence, host_was_told_to }
+        let (citations, made_up_citations) = Default::default();
+        Self {
+            reason,
+            why,
+            limit,
+            waiting,
+            citations,
+            made_up_citations,
+            divergence,
+            host_was_told_to,
+        }
     }
 
     pub(crate) fn new(reason: StopReason, why: impl Into<String>) -> Self {
@@ -45,6 +60,9 @@ pub(crate) struct ShownStop {
     pub limit: Option<Limit>,
     #[serde(deserialize_with = "or_default")]
     pub waiting: Vec<Wait>,
+    pub citations: Vec<Citation>,
+    #[serde(rename = "madeUpCitations")]
+    pub made_up_citations: Vec<String>,
 }
 
 impl ShownStop {

@@ -103,7 +103,7 @@ pub trait Db {
         limit: usize,
     ) -> Done<Vec<Vec<i64>>>;
 
-    /// The dot product of the query with each vector that `vectors` selects as `key, vector`. It has two parameters.
+    /// The dot product of the query with each vector that `vectors` selects as `key, vector`.
     fn dot_products(&self, vectors: &str, values: &[Value], query: &[f32])
     -> Done<Vec<(i64, f32)>>;
 }

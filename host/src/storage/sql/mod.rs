@@ -12,7 +12,7 @@ pub use error::{Done, StoreError};
 pub use job::{LOCK_PATIENCE, Owed, Patience, STOP_GRACE, Ticket, Weight};
 pub use row::{Columns, Row};
 pub use secret::{Secret, hex};
-pub use value::{Kind, Param, Value, dot, vector_bytes};
+pub use value::{Kind, Param, Value, dot, vector_bytes, vector_from};
 pub(crate) use value::{owned, values};
 
 /// The format of the store's tables, which is the same on both engines.

@@ -144,6 +144,10 @@ pub fn vector_bytes(vector: &[f32]) -> Vec<u8> {
     vector.iter().flat_map(|it| it.to_le_bytes()).collect()
 }
 
+pub fn vector_from(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it)).collect()
+}
+
 /// Zero for vectors of two lengths.
 pub fn dot(vector: &[f32], stored: &[u8]) -> f32 {
     let stored = stored.as_chunks().0;

@@ -58,9 +58,9 @@ CREATE TABLE replacements (
     has_state INTEGER NOT NULL
 ) STRICT;
 
--- What each model makes of one fixed sentence. A name would not tell two apart.
-CREATE TABLE embedding_models (key INTEGER PRIMARY KEY, probe BLOB NOT NULL) STRICT;
-INSERT INTO embedding_models SELECT 1, probe FROM embedding_model LIMIT 1;
+-- What each model makes of one fixed sentence. A name would not tell two apart. `prefix` stands before each text.
+CREATE TABLE embedding_models (key INTEGER PRIMARY KEY, probe BLOB NOT NULL, prefix TEXT NOT NULL) STRICT;
+INSERT INTO embedding_models SELECT 1, probe, '' FROM embedding_model LIMIT 1;
 DROP TABLE embedding_model;
 
 ALTER TABLE vectors RENAME TO old_vectors;
@@ -73,6 +73,53 @@ CREATE TABLE vectors (
 ) STRICT;
 INSERT INTO vectors SELECT entry, 1, vector FROM old_vectors;
 DROP TABLE old_vectors;
+
+-- A graph of some of a partition's vectors, in which the nearest are found without reading all. It never changes.
+CREATE TABLE segments (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    partition INTEGER NOT NULL,
+    model INTEGER NOT NULL,
+    members INTEGER NOT NULL,
+    -- The sum of their vectors.
+    total BLOB NOT NULL,
+    graph BLOB NOT NULL
+) STRICT;
+CREATE INDEX segments_by_partition ON segments (partition, model);
+
+-- The segment that each vector is in, if any. A vector that changes or moves gets a new row.
+CREATE TABLE vector_places (
+    key INTEGER PRIMARY KEY AUTOINCREMENT,
+    entry INTEGER NOT NULL,
+    model INTEGER NOT NULL,
+    partition INTEGER NOT NULL,
+    segment INTEGER REFERENCES segments ON DELETE SET NULL,
+    UNIQUE (entry, model),
+    FOREIGN KEY (entry, model) REFERENCES vectors ON DELETE CASCADE
+) STRICT;
+CREATE INDEX places_by_partition ON vector_places (partition, model, segment);
+CREATE INDEX places_by_segment ON vector_places (segment) WHERE segment IS NOT NULL;
+INSERT INTO vector_places (entry, model, partition) SELECT entry, model, partition FROM vectors JOIN entries ON key = entry;
+
+-- A graph has a copy of each vector, which must not outlive its entry.
+CREATE TRIGGER segments_go_with_any_vector AFTER DELETE ON vector_places WHEN old.segment IS NOT NULL BEGIN
+    DELETE FROM segments WHERE key = old.segment;
+END;
+
+-- The language that an entry names, which all of its partition share, and the one that they are indexed in.
+ALTER TABLE entries ADD COLUMN language TEXT;
+ALTER TABLE partitions ADD COLUMN language TEXT;
+ALTER TABLE partitions ADD COLUMN indexed_in TEXT NOT NULL DEFAULT 'en';
+-- That of a tenant's entries that name none, where it is not English.
+CREATE TABLE languages (tenant TEXT PRIMARY KEY, language TEXT NOT NULL) STRICT;
+
+-- Each file of a folder of documents as it was last read, and the ids of its passages as JSON.
+CREATE TABLE documents (
+    folder TEXT NOT NULL,
+    file TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    passages TEXT NOT NULL,
+    PRIMARY KEY (folder, file)
+) STRICT;
 
 -- A correction belongs to whoever wrote what it corrects.
 WITH RECURSIVE authored (tenant, next, author) AS (

@@ -27,8 +27,8 @@ fn finish_format_2(tx: &Transaction, reindex: Reindex) -> HookResult {
          UPDATE entries SET author = keyed(author) WHERE author IS NOT NULL;
          UPDATE departed SET name = keyed(name)",
     )?;
-    // Format 1 folded case and accents otherwise, outside ASCII.
-    if tx.prepare("SELECT 1 FROM entries WHERE length(text) != octet_length(text)")?.exists([])? {
+    // Format 1 had other stems, and folded case and accents otherwise.
+    if tx.prepare("SELECT 1 FROM entries")?.exists([])? {
         tx.execute("INSERT INTO entry_words (entry_words) VALUES ('delete-all')", [])?;
         reindex(&Place::default().session(tx))
             .map_err(|cause| HookError::Hook(cause.to_string()))?;

@@ -6,12 +6,12 @@ use futures_util::future::Either;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
-use super::{DEFAULT_LEASE, Engine, Location, Store, entries, sealing};
+use super::{DEFAULT_LEASE, Engine, Location, Store, sealing, words};
 use crate::base::error::{Error, Result, bad_input};
 use crate::storage::sql::{Db, Done, Value, Weight, values};
 
 /// Each comes after those that it refers to, and says whether its rows are numbered. The index of words is made anew.
-const TABLES: [(&str, bool); 25] = [
+const TABLES: [(&str, bool); 29] = [
     ("settings", false),
     ("components", false),
     ("runs", true),
@@ -24,6 +24,10 @@ const TABLES: [(&str, bool); 25] = [
     ("replacements", false),
     ("embedding_models", true),
     ("vectors", false),
+    ("segments", true),
+    ("vector_places", true),
+    ("languages", false),
+    ("documents", false),
     ("entry_reads", false),
     ("departed", false),
     ("forgotten", false),
@@ -114,7 +118,7 @@ impl Store {
                 "UPDATE partitions SET import = NULL WHERE import NOT IN (SELECT key FROM imports)",
                 &[],
             )?;
-            entries::reindex(tx)?;
+            words::reindex(tx)?;
             let sql = "INSERT INTO settings VALUES ('sealing', ?1) ON CONFLICT DO NOTHING";
             proof.iter().try_for_each(|proof| tx.run(sql, values![proof]))?;
             tx.run("UPDATE runs SET holder = NULL WHERE holder IS NOT NULL", &[])?;

@@ -48,7 +48,9 @@ pub(super) fn note_reads(
     ids: &[String],
     holds_them: bool,
 ) -> Done {
-    const READ: &str = "FROM entries WHERE tenant = ?2 AND id IN (SELECT value FROM json_each(?3))";
+    // Passages are under no tenant.
+    const READ: &str =
+        "FROM entries WHERE tenant IN (?2, '') AND id IN (SELECT value FROM json_each(?3))";
     let mut ids = ids.to_vec();
     ids.sort_unstable();
     ids.dedup();
@@ -60,7 +62,7 @@ pub(super) fn note_reads(
     // Storing the read now would bring the text back.
     let digests: Vec<_> = ids.iter().map(|id| Forget::Entry(id.clone()).digest(tenant)).collect();
     let none_is_forgotten = format!(
-        "NOT EXISTS (SELECT 1 FROM forgotten WHERE digest IN (SELECT value FROM json_each(?1))) OR (SELECT count(*) {READ}) = ?4"
+        "NOT EXISTS (SELECT 1 FROM forgotten WHERE digest IN (SELECT value FROM json_each(?1))) OR (SELECT count(DISTINCT id) {READ}) = ?4"
     );
     tx.must(&none_is_forgotten, values![digests, tenant, ids, ids.len()], || {
         Error::Host("an entry was forgotten just after the run read it".to_owned()).into()

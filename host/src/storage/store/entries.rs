@@ -1,20 +1,19 @@
 //! Writing entries. Each change keeps the partitions and the index in step.
 //!
-//! A partition is the entries that are seen or unseen together: those of one owner, scope, tier and state.
+//! A partition is the entries that are seen or unseen together: those of one owner, scope, tier, state and language.
 
-use std::collections::BTreeMap;
-use std::fmt::Write;
 use std::sync::Arc;
 
 use super::entry::Kept;
+use super::words::{self, Indexed, add_to_totals, index, unindex};
 use super::{Entry, Store, departures};
 use crate::base::error::Result;
 use crate::base::json;
-use crate::storage::sql::{Db, Done, Lock, Row, Value, values};
-use crate::storage::store::tokenizer;
+use crate::base::language::Language;
+use crate::storage::sql::{Db, Done, Lock, Row, Value, Weight, owned, values};
 
-/// How many keys are gone through at once, where all entries are indexed.
-const KEYS_AT_ONCE: i64 = 1000;
+/// The tenant that passages are stored under, which is no name that a user can give. Their owner is their [`folder_key`].
+pub const EVERY_TENANT: &str = "";
 const WORKING: &str =
     "partitions WHERE tenant = ?1 AND owner = ?2 AND scope = 'task' AND tier = 'working'";
 
@@ -45,15 +44,36 @@ impl Store {
     pub async fn delete_tenant(&self, tenant: &str) -> Result<()> {
         let all = "partition IN (SELECT key FROM partitions WHERE tenant = ?1)";
         self.change_memory(tenant, |tx, tenant| {
+            tx.run("DELETE FROM languages WHERE tenant = ?1", values![tenant])?;
             find(tx, all, values![tenant])?.iter().try_for_each(|it| remove(tx, it))
         })
         .await
     }
 
+    /// Sets the language of the tenant's entries that name none, and indexes them anew if it is another.
+    pub async fn set_language(&self, tenant: &str, language: Language) -> Result<()> {
+        let other = format!(
+            "SELECT key FROM partitions WHERE tenant = ?1 AND language IS NULL AND indexed_in != ?2 AND {PARTITION_IS_SEEN}"
+        );
+        let values = owned![tenant, language.code()];
+        let (set, own) = ("languages WHERE tenant = ?1 AND language = ?2", values.clone());
+        if !self.read(move |db| db.has(set, &own)).await? {
+            let set = "INSERT INTO languages VALUES (?1, ?2) ON CONFLICT (tenant) DO UPDATE SET language = ?2";
+            let values = values.clone();
+            self.change_memory(tenant, move |tx, _| tx.run(set, &values)).await?;
+        }
+        let (partitions, tenant) = (self.keys(other, values).await?, tenant.to_owned());
+        let change = move |tx: &dyn Db, partition| {
+            lock(tx, &tenant)?;
+            words::change_language(tx, &tenant, partition, language).map(|()| 1)
+        };
+        self.in_turns(Weight::Large, partitions, change).await.map(drop)
+    }
+
     /// Adds entries whose ids are known to be new.
     pub async fn add_entries(&self, tenant: &str, entries: Arc<[Entry]>) -> Result<()> {
         self.change_memory(tenant, move |tx, tenant| {
-            entries.iter().try_for_each(|entry| insert(tx, tenant, entry))
+            entries.iter().try_for_each(|entry| insert(tx, tenant, entry).map(drop))
         })
         .await
     }
@@ -76,16 +96,21 @@ pub(super) fn lock_owners<'a>(
     tx.lock(&owners.map(of_owner).collect::<Vec<_>>())
 }
 
+pub(super) fn folder_key(folder: &str) -> String {
+    blake3::hash(folder.as_bytes()).to_hex()[..16].to_owned()
+}
+
 pub(super) fn has_working_memory(db: &dyn Db, tenant: &str, task: &str) -> Done<bool> {
     db.has(WORKING, values![tenant, task])
 }
 
 pub(super) fn kept(row: Row) -> Done<Kept> {
+    let tenant: String = row.get(1)?;
     let entry = Entry {
         id: row.get(2)?,
         scope: row.named(3)?,
         tier: row.named(4)?,
-        owner: row.get(5)?,
+        owner: if tenant == EVERY_TENANT { None } else { row.get(5)? },
         thread: row.get(6)?,
         state: row.named(7)?,
         created_at: row.get(9)?,
@@ -93,8 +118,9 @@ pub(super) fn kept(row: Row) -> Done<Kept> {
         superseded_by: row.get(11)?,
         origin: row.json(12)?,
         text: row.get(13)?,
+        language: row.named_if_any(15)?,
     };
-    Ok(Kept { key: row.get(0)?, tenant: row.get(1)?, partition: row.get(8)?, entry })
+    Ok(Kept { key: row.get(0)?, tenant, partition: row.get(8)?, entry })
 }
 
 pub(super) fn find(db: &dyn Db, condition: &str, values: &[Value]) -> Done<Vec<Kept>> {
@@ -105,10 +131,11 @@ pub(super) fn by_id(db: &dyn Db, tenant: &str, id: &str) -> Done<Option<Kept>> {
     db.first("SELECT * FROM entries WHERE tenant = ?1 AND id = ?2", values![tenant, id], kept)
 }
 
-pub(super) fn insert(db: &dyn Db, tenant: &str, entry: &Entry) -> Done {
+/// Returns its key.
+pub(super) fn insert(db: &dyn Db, tenant: &str, entry: &Entry) -> Done<i64> {
     let (key, partition) = put(db, None, None, tenant, entry)?;
     let words = index(db, tenant, partition, key, &entry.text)?;
-    add_to_totals(db, partition, 1, words)
+    add_to_totals(db, partition.key, 1, words).map(|()| key)
 }
 
 /// Keeps the row, and with it the record of which runs read it.
@@ -117,9 +144,19 @@ pub(super) fn replace(db: &dyn Db, old: &Kept, entry: &Entry) -> Done {
     let (key, partition) = put(db, Some(old), None, &old.tenant, entry)?;
     if old.entry.text != entry.text {
         db.run("DELETE FROM vectors WHERE entry = ?1", values![key])?;
+    } else if partition.key != old.partition {
+        db.run("DELETE FROM vector_places WHERE entry = ?1", values![key])?;
+        place_vectors(db, key)?;
     }
     let words = index(db, &old.tenant, partition, key, &entry.text)?;
-    add_to_totals(db, partition, 1, words)
+    add_to_totals(db, partition.key, 1, words)
+}
+
+/// Gives each of an entry's vectors its place, in no segment yet.
+pub(super) fn place_vectors(db: &dyn Db, entry: i64) -> Done {
+    let sql = "INSERT INTO vector_places (entry, model, partition)
+        SELECT entry, model, partition FROM vectors JOIN entries ON key = entry WHERE entry = ?1 ON CONFLICT DO NOTHING";
+    db.run(sql, values![entry])
 }
 
 pub(super) fn remove(db: &dyn Db, old: &Kept) -> Done {
@@ -135,7 +172,7 @@ pub(super) fn end_task(db: &dyn Db, tenant: &str, task: &str) -> Done<usize> {
     working.iter().try_for_each(|it| remove(db, it)).map(|()| working.len())
 }
 
-/// Writes the row alone, and returns its key and its partition's. The caller indexes it. It takes the
+/// Writes the row alone, and returns its key and its partition. The caller indexes it. It takes the
 /// place of `old`, or is new. One of a large `import` goes in that import's own partitions.
 pub(super) fn put(
     db: &dyn Db,
@@ -143,22 +180,25 @@ pub(super) fn put(
     import: Option<i64>,
     tenant: &str,
     entry: &Entry,
-) -> Done<(i64, i64)> {
+) -> Done<(i64, Indexed)> {
     let Entry { id, owner, thread, created_at, expires_at, superseded_by, text, .. } = entry;
     let (scope, tier, state) = (entry.scope.as_str(), entry.tier.as_str(), entry.state.as_str());
+    let owner = if tenant == EVERY_TENANT { entry.folder().map(folder_key) } else { owner.clone() };
+    let language = entry.language.map(Language::code);
     let (key, own_partition) = old.map(|it| (it.key, it.partition)).unzip();
     let known = format!(
-        "SELECT key FROM partitions INDEXED BY partitions_by_owner
-         WHERE tenant = ?1 AND owner IS ?2 AND scope = ?3 AND tier = ?4 AND state = ?5
+        "SELECT key, indexed_in FROM partitions INDEXED BY partitions_by_owner
+         WHERE tenant = ?1 AND owner IS ?2 AND scope = ?3 AND tier = ?4 AND state = ?5 AND language IS ?7
             AND iif(?6 IS NULL, {PARTITION_IS_SEEN}, import IS ?6) ORDER BY +key DESC"
     );
-    let place = values![tenant, *owner, scope, tier, state, import];
-    let known: Vec<i64> = db.column(&known, place)?;
+    let place = values![tenant, owner, scope, tier, state, import, language];
+    let known = db.all(&known, place, Indexed::read)?;
     // An entry stays beside the others of its thread.
-    let new = "INSERT INTO partitions (tenant, owner, scope, tier, state, import) VALUES (?1, ?2, ?3, ?4, ?5, ?6)";
-    let partition = match own_partition.filter(|it| known.contains(it)).or(known.first().copied()) {
-        Some(partition) => partition,
-        None => db.add(new, place)?,
+    let new = "INSERT INTO partitions (tenant, owner, scope, tier, state, import, language, indexed_in)
+        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, coalesce(?7, (SELECT language FROM languages WHERE tenant = ?1), 'en'))";
+    let partition = match known.iter().find(|it| Some(it.key) == own_partition).or(known.first()) {
+        Some(partition) => *partition,
+        None => Indexed::at(db, db.add(new, place)?)?,
     };
     let origin = json::to_value(&entry.origin).to_string();
     let values = values![
@@ -167,98 +207,23 @@ pub(super) fn put(
         *id,
         scope,
         tier,
-        *owner,
+        owner,
         *thread,
         state,
-        partition,
+        partition.key,
         *created_at,
         *expires_at,
         *superseded_by,
         origin,
         *text,
+        language,
     ];
     let Some(key) = key else {
-        let sql = "INSERT INTO entries (tenant, id, scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text)
-            VALUES (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14)";
+        let sql = "INSERT INTO entries (tenant, id, scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language)
+            VALUES (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)";
         return Ok((db.add(sql, values)?, partition));
     };
-    let sql = "UPDATE entries SET (scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text)
-        = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14) WHERE key = ?1";
+    let sql = "UPDATE entries SET (scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language)
+        = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15) WHERE key = ?1";
     db.run(sql, values).map(|()| (key, partition))
-}
-
-/// Fills an empty index, and counts each partition's totals anew.
-pub(super) fn reindex(db: &dyn Db) -> Done {
-    const IS_DUE: &str = "NOT EXISTS (SELECT 1 FROM partitions JOIN imports ON imports.key = import
-        WHERE partitions.key = partition AND NOT committed AND indexed < entries.key)";
-    db.run("UPDATE partitions SET entries = 0, words = 0", &[])?;
-    let mut done = 0_i64;
-    while let Some(first) =
-        db.one::<Option<i64>>("SELECT min(key) FROM entries WHERE key > ?1", values![done])?
-    {
-        done = first + KEYS_AT_ONCE;
-        index_all(db, &format!("key BETWEEN ?1 AND ?2 AND {IS_DUE}"), values![first, done])?;
-    }
-    Ok(())
-}
-
-/// Indexes the entries that meet the condition, in one pass and in order. SQLite's index writes out all
-/// that it holds at any other write, and at any entry that is out of order.
-pub(super) fn index_all(db: &dyn Db, condition: &str, values: &[Value]) -> Done {
-    let mut added = BTreeMap::<i64, (i64, i64)>::new();
-    let sql = format!(
-        "SELECT partition, key, tenant, text FROM entries NOT INDEXED WHERE {condition} ORDER BY +partition, key"
-    );
-    db.all(&sql, values, |row| {
-        let (partition, tenant, text) = (row.get(0)?, row.get::<String>(2)?, row.get::<String>(3)?);
-        let totals = added.entry(partition).or_default();
-        *totals = (totals.0 + 1, totals.1 + index(db, &tenant, partition, row.get(1)?, &text)?);
-        Ok(())
-    })?;
-    added
-        .into_iter()
-        .try_for_each(|(partition, (count, words))| add_to_totals(db, partition, count, words))
-}
-
-/// Returns the text's number of terms.
-fn index(db: &dyn Db, tenant: &str, partition: i64, key: i64, text: &str) -> Done<i64> {
-    let (tokens, words) = tokens(tenant, text);
-    db.add_words(partition, key, &tokens).map(|()| words)
-}
-
-fn unindex(db: &dyn Db, old: &Kept) -> Done {
-    let not_yet_indexed = "partitions JOIN imports ON imports.key = import WHERE partitions.key = ?1 AND NOT committed AND indexed < ?2";
-    if !db.has(not_yet_indexed, values![old.partition, old.key])? {
-        let (tokens, words) = tokens(&old.tenant, &old.entry.text);
-        db.remove_words(old.partition, old.key, &tokens)?;
-        add_to_totals(db, old.partition, -1, -words)?;
-    }
-    // It has its owner's name.
-    let sql = "DELETE FROM partitions WHERE key = ?1 AND NOT EXISTS (SELECT 1 FROM entries WHERE partition = ?1 AND key != ?2)";
-    db.run(sql, values![old.partition, old.key])
-}
-
-fn add_to_totals(db: &dyn Db, partition: i64, entries: i64, words: i64) -> Done {
-    let sql = "UPDATE partitions SET entries = entries + ?2, words = words + ?3 WHERE key = ?1";
-    db.run(sql, values![partition, entries, words])
-}
-
-fn tokens(tenant: &str, text: &str) -> (String, i64) {
-    let terms = tokenizer::of_text(text);
-    let tokens = terms.iter().fold(String::new(), |mut tokens, term| {
-        let _ = write!(tokens, "{} ", token(tenant, term));
-        tokens
-    });
-    (tokens, terms.len().try_into().unwrap_or(i64::MAX))
-}
-
-/// With the tenant in it, a term's list in the index is one tenant's alone. Two terms that collide
-/// only add a candidate, since ranking reads the text.
-pub(super) fn token(tenant: &str, term: &str) -> String {
-    let hash = blake3::Hasher::new()
-        .update(tenant.as_bytes())
-        .update(&[0])
-        .update(term.as_bytes())
-        .finalize();
-    hash.to_hex()[..10].to_owned()
 }

@@ -3,6 +3,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::base::language::Language;
 use crate::base::names::named_enum;
 use crate::base::types::{Scope, Tier};
 
@@ -22,6 +23,9 @@ pub struct Entry {
     /// Entries of one thread lend each other their words in a search.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub thread: Option<String>,
+    /// How its words are stemmed. With none, as `[memory]` says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub language: Option<Language>,
     pub created_at: Timestamp,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
@@ -43,7 +47,7 @@ named_enum! {
         Quarantined = "quarantined",
         /// Corrected by another entry.
         Superseded = "superseded",
-        /// Rejected in review, or rolled back.
+        /// Rejected in review, rolled back, or deleted from its folder.
         Withdrawn = "withdrawn",
     }
 }
@@ -71,6 +75,15 @@ pub enum EntryOrigin {
         /// The id of the entry that it supersedes.
         of: String,
     },
+    /// It is a passage of a document.
+    #[non_exhaustive]
+    Knowledge {
+        /// The `path` of its `[[knowledge]]` table.
+        folder: String,
+        file: String,
+        title: String,
+        url: Option<String>,
+    },
 }
 
 /// An entry, and where it is kept.
@@ -83,10 +96,21 @@ pub struct Kept {
 }
 
 impl Entry {
+    /// How the id of each passage starts.
+    pub(crate) const PASSAGE_PREFIX: &str = "kb_";
+
     /// The id of the run that wrote it.
     pub fn writer(&self) -> Option<&str> {
         match &self.origin {
             EntryOrigin::Run { run_id, .. } => Some(run_id),
+            _ => None,
+        }
+    }
+
+    /// For a passage, the `path` of its `[[knowledge]]` table.
+    pub fn folder(&self) -> Option<&str> {
+        match &self.origin {
+            EntryOrigin::Knowledge { folder, .. } => Some(folder),
             _ => None,
         }
     }

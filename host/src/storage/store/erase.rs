@@ -64,7 +64,7 @@ impl Store {
         );
         let old_entries = format!(
             "(expires_us <= ?1 OR (created_us < CASE tier WHEN 'working' THEN ?2 WHEN 'episodic' THEN ?3 ELSE ?4 END
-                AND origin ->> 'kind' != 'seed')) AND {ENTRY_IS_SEEN}"
+                AND origin ->> 'kind' NOT IN ('seed', 'knowledge'))) AND {ENTRY_IS_SEEN}"
         );
         let [working, episodic, semantic] = [Tier::Working, Tier::Episodic, Tier::Semantic]
             .map(|tier| tiers_before.iter().find(|it| it.0 == tier).map(|it| it.1));

@@ -12,6 +12,7 @@ use serde::Serialize;
 
 use super::entry::Kept;
 use super::jobs::TURN;
+use super::words;
 use super::{Entry, EntryOrigin, EntryState, Store, departures, entries};
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::types::Scope;
@@ -320,7 +321,7 @@ impl Import {
     fn index(&self, tx: &dyn Db, (first, last): (i64, i64)) -> Done {
         // Runs may have written entries between two turns of a large import.
         let own = "key BETWEEN ?1 AND ?2 AND (?3 IS NULL OR (SELECT import FROM partitions WHERE key = partition) = ?3)";
-        entries::index_all(tx, own, values![first, last, self.key])?;
+        words::index_all(tx, own, values![first, last, self.key])?;
         tx.run("UPDATE imports SET indexed = ?2 WHERE key = ?1", values![self.key, last])
     }
 

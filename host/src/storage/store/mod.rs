@@ -6,12 +6,14 @@ mod components;
 mod conversations;
 mod copy;
 mod departures;
+mod documents;
 mod entries;
 mod entry;
 mod erase;
 mod evals;
 mod finished;
 mod forget;
+mod graph;
 mod history;
 mod import;
 mod jobs;
@@ -27,6 +29,7 @@ mod resuming;
 mod runs;
 mod sealing;
 mod search;
+mod segments;
 mod selection;
 mod spending;
 mod staging;
@@ -34,6 +37,7 @@ mod threads;
 pub mod tokenizer;
 mod tokens;
 mod vectors;
+mod words;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -45,6 +49,8 @@ pub use batch::{Batch, NewRun, Request, StopCause};
 pub use conversations::StoredThread;
 pub use copy::Copied;
 pub use departures::Forget;
+pub use documents::{Document, Synced};
+pub use entries::EVERY_TENANT;
 pub use entry::{Entry, EntryOrigin, EntryState, Kept};
 pub use erase::Pruned;
 pub use evals::{EvalOutcome, EvalSummary, NewEval};
@@ -62,9 +68,10 @@ pub use plans::PlanUse;
 pub use runs::{Counts, MAX_TRIES, RunSummary, Spent, StoredRun};
 pub use sealing::Sealed;
 pub use search::Postings;
+pub use segments::Nearest;
 pub use selection::{Expiry, Selection, Viewer};
 pub use spending::{Account, Budgets, Overrun};
-pub use vectors::EmbeddingModel;
+pub use vectors::{EmbeddingModel, Probe};
 
 use super::postgres::Postgres;
 use super::sqlite::Sqlite;
@@ -82,6 +89,7 @@ struct Shared {
     /// Each lease and each large import has a clone.
     holdings: Arc<()>,
     was_format_1: OnceLock<bool>,
+    graphs: Arc<segments::Graphs>,
     /// The proof of the sealing key as this process found it, and the last name under which it saw it unchanged.
     sealing: Arc<Mutex<Sealing>>,
 }
@@ -96,21 +104,20 @@ enum Engine {
 impl Store {
     pub async fn open(location: &Location, lease: Duration) -> Result<Self> {
         let engine = match location {
-            Location::Folder(folder) => {
-                Engine::Sqlite(Sqlite::open(folder, entries::reindex).await?)
-            }
+            Location::Folder(folder) => Engine::Sqlite(Sqlite::open(folder, words::reindex).await?),
             Location::Postgres(address) => Engine::Postgres(Postgres::open(address, lease).await?),
         };
         Ok(Self::with(location, engine))
     }
 
     fn with(location: &Location, engine: Engine) -> Self {
-        let (holdings, was_format_1, sealing) = Default::default();
+        let (holdings, was_format_1, graphs, sealing) = Default::default();
         Self(Arc::new(Shared {
             location: location.clone(),
             engine,
             holdings,
             was_format_1,
+            graphs,
             sealing,
         }))
     }

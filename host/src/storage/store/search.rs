@@ -1,10 +1,15 @@
 //! What ranking needs of the store: which entries have a term, and their neighbours.
 
-use super::entries::{kept, token};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::entries::kept;
 use super::entry::Kept;
 use super::selection::Partition;
+use super::tokenizer::{self, Term};
+use super::words::token;
 use super::{Selection, Store};
 use crate::base::error::Result;
+use crate::base::language::Language;
 use crate::storage::sql::{Db, Done, owned};
 
 /// How much of the index one search reads, over all of its terms.
@@ -18,7 +23,16 @@ pub struct Postings {
     /// How many entries are selected, and how many terms they have.
     pub entries: i64,
     pub words: i64,
-    pub terms: Vec<TermPostings>,
+    pub terms: Vec<(Term, TermPostings)>,
+    /// By partition.
+    languages: HashMap<i64, Language>,
+}
+
+impl Postings {
+    /// The one that it is indexed in.
+    pub fn language_of(&self, entry: &Kept) -> Language {
+        self.languages.get(&entry.partition).copied().unwrap_or(Language::ENGLISH)
+    }
 }
 
 #[derive(Default)]
@@ -31,35 +45,58 @@ pub struct TermPostings {
 }
 
 impl Store {
-    /// The terms' postings, and the windows around the entries that `choose` picks from them.
+    /// The postings of the query's terms, and the windows around the entries that `choose` picks from them.
     pub async fn search(
         &self,
-        selection: &Selection,
-        terms: &[String],
+        selections: &[Selection],
+        query: &str,
         choose: impl Fn(&Postings) -> Vec<i64> + Send + 'static,
         reach: usize,
     ) -> Result<(Postings, Vec<Vec<Kept>>)> {
-        let tokens: Vec<String> = terms.iter().map(|term| token(&selection.tenant, term)).collect();
-        let selection = selection.clone();
+        let (selections, query) = (selections.to_vec(), query.to_owned());
         self.read_quickly(move |db| {
-            let postings = postings(db, &selection, &tokens)?;
-            let windows = windows(db, &selection, &choose(&postings), reach)?;
+            let postings = postings(db, &selections, &query)?;
+            let windows = windows(db, &selections, &choose(&postings), reach)?;
             Ok((postings, windows))
         })
         .await
     }
 
     /// Those of these entries that are selected.
-    pub async fn entries_at(&self, selection: &Selection, keys: Vec<i64>) -> Result<Vec<Kept>> {
-        let selection = selection.clone();
-        self.read_quickly(move |db| Ok(windows(db, &selection, &keys, 0)?.concat())).await
+    pub async fn entries_at(&self, selections: &[Selection], keys: Vec<i64>) -> Result<Vec<Kept>> {
+        let selections = selections.to_vec();
+        self.read_quickly(move |db| Ok(windows(db, &selections, &keys, 0)?.concat())).await
     }
 }
 
-fn postings(db: &dyn Db, selection: &Selection, tokens: &[String]) -> Done<Postings> {
-    let partitions = selection.partitions(db, false)?;
+fn postings(db: &dyn Db, selections: &[Selection], query: &str) -> Done<Postings> {
+    let (mut found, mut groups) = (Postings::default(), BTreeMap::<_, Vec<Partition>>::new());
+    for selection in selections {
+        for partition in selection.partitions(db, false)? {
+            (found.entries, found.words) =
+                (found.entries + partition.entries, found.words + partition.words);
+            found.languages.insert(partition.key, partition.language);
+            groups.entry((&selection.tenant, partition.language)).or_default().push(partition);
+        }
+    }
+    let languages = Vec::from_iter(BTreeSet::from_iter(groups.keys().map(|it| it.1)));
+    let terms = tokenizer::of_query(query, &languages).into_iter();
+    found.terms = terms.map(|term| (term, TermPostings::default())).collect();
+    for ((tenant, language), partitions) in groups {
+        let own = found.terms.iter_mut().filter(|(term, _)| term.language == language);
+        let (tokens, totals): (Vec<_>, Vec<_>) =
+            own.map(|(term, total)| (token(tenant, &term.stem), total)).unzip();
+        for (total, more) in totals.into_iter().zip(with_each(db, &partitions, &tokens)?) {
+            total.frequency += more.frequency;
+            total.keys.extend(more.keys);
+        }
+    }
+    Ok(found)
+}
+
+fn with_each(db: &dyn Db, partitions: &[Partition], tokens: &[String]) -> Done<Vec<TermPostings>> {
     let limit = MAX_POSTINGS / tokens.len().max(1);
-    let mut terms = scan(db, &partitions, tokens, limit)?;
+    let mut terms = scan(db, partitions, tokens, limit)?;
 
     // An old entry may be the only one that has all of the common terms.
     let common: Vec<&str> = tokens
@@ -70,20 +107,34 @@ fn postings(db: &dyn Db, selection: &Selection, tokens: &[String]) -> Done<Posti
         .collect();
     if common.len() > 1 {
         let with_all =
-            scan(db, &partitions, &[common.join(" ")], MAX_WITH_ALL_COMMON)?.remove(0).keys;
+            scan(db, partitions, &[common.join(" ")], MAX_WITH_ALL_COMMON)?.remove(0).keys;
         for term in terms.iter_mut().filter(|it| it.is_common) {
             term.keys.extend(&with_all);
             term.keys.sort_unstable();
             term.keys.dedup();
         }
     }
-    let total = |of: fn(&Partition) -> i64| partitions.iter().map(of).sum();
-    Ok(Postings { entries: total(|it| it.entries), words: total(|it| it.words), terms })
+    Ok(terms)
 }
 
 /// Each selected entry among these, with up to `reach` before and after it in its thread. They are
 /// from its own partition, so whoever sees one sees all.
-fn windows(db: &dyn Db, selection: &Selection, keys: &[i64], reach: usize) -> Done<Vec<Vec<Kept>>> {
+fn windows(
+    db: &dyn Db,
+    selections: &[Selection],
+    keys: &[i64],
+    reach: usize,
+) -> Done<Vec<Vec<Kept>>> {
+    let each = selections.iter().map(|it| windows_in(db, it, keys, reach));
+    Ok(each.collect::<Done<Vec<_>>>()?.into_iter().flatten().collect())
+}
+
+fn windows_in(
+    db: &dyn Db,
+    selection: &Selection,
+    keys: &[i64],
+    reach: usize,
+) -> Done<Vec<Vec<Kept>>> {
     if keys.is_empty() {
         return Ok(Vec::new());
     }

@@ -2,10 +2,11 @@
 
 use jiff::Timestamp;
 
-use super::entries::{ENTRY_IS_SEEN, PARTITION_IS_SEEN, kept};
+use super::entries::{ENTRY_IS_SEEN, EVERY_TENANT, PARTITION_IS_SEEN, folder_key, kept};
 use super::entry::Kept;
 use super::{Entry, EntryState, Store};
 use crate::base::error::Result;
+use crate::base::language::Language;
 use crate::base::types::{Scope, Tier};
 use crate::storage::sql::{Db, Done, Value, owned};
 
@@ -16,6 +17,8 @@ pub enum Viewer {
     Operator,
     /// Sees entries that have no owner, or are this task's or user's.
     Run { task: String, user: Option<String> },
+    /// Sees the passages of the folders with these keys, which have a space between them.
+    Folders(String),
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -39,11 +42,13 @@ pub struct Selection {
 /// True of a partition, and of each entry in it. An owner is matched by the scope, so a task that is
 /// named like a user sees nothing of theirs.
 const VISIBLE: &str = "tenant = ?1 AND instr(?2, scope) > 0 AND instr(?3, tier) > 0 AND instr(?4, state) > 0
-    AND (?5 IS NULL OR owner IS NULL OR (scope != 'user' AND owner = ?5) OR (scope != 'task' AND owner = ?6))";
+    AND (?5 IS NULL OR owner IS NULL OR (scope != 'user' AND owner = ?5) OR (scope != 'task' AND owner = ?6)
+        OR (tenant = '' AND instr(?6, owner) > 0))";
 
 #[derive(Clone, Copy)]
 pub(super) struct Partition {
     pub key: i64,
+    pub language: Language,
     scope: Scope,
     state: EntryState,
     pub entries: i64,
@@ -52,6 +57,12 @@ pub(super) struct Partition {
 }
 
 impl Selection {
+    /// The same of these folders' passages, in place of the tenant's entries.
+    pub fn of_folders<'a>(&self, folders: impl Iterator<Item = &'a str>) -> Self {
+        let viewer = Viewer::Folders(folders.map(folder_key).collect::<Vec<_>>().join(" "));
+        Self { tenant: EVERY_TENANT.to_owned(), viewer, ..self.clone() }
+    }
+
     /// The condition on entries. Its parameters are the first seven of [`values`](Self::values).
     pub(super) fn condition(&self) -> String {
         let expiry = match self.expiry {
@@ -67,6 +78,7 @@ impl Selection {
         let (task, user) = match &self.viewer {
             Viewer::Operator => (None, None),
             Viewer::Run { task, user } => (Some(task), user.as_ref()),
+            Viewer::Folders(keys) => (Some(keys), Some(keys)),
         };
         let scopes = self.scopes.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
         let tiers = self.tiers.iter().map(|it| it.as_str()).collect::<Vec<_>>().join(" ");
@@ -79,7 +91,7 @@ impl Selection {
     /// Each with the number of its entries that have expired, if `counts_expired`.
     pub(super) fn partitions(&self, db: &dyn Db, counts_expired: bool) -> Done<Vec<Partition>> {
         let source = match self.viewer {
-            Viewer::Operator => "partitions",
+            Viewer::Operator | Viewer::Folders(_) => "partitions",
             // Three look-ups, however many owners the tenant has.
             Viewer::Run { .. } => {
                 "(SELECT * FROM partitions WHERE tenant = ?1 AND owner IS NULL
@@ -93,7 +105,7 @@ impl Selection {
             "0"
         };
         let sql = format!(
-            "SELECT key, entries, words, scope, state, {expired} FROM {source} WHERE {VISIBLE} AND {PARTITION_IS_SEEN}"
+            "SELECT key, entries, words, scope, state, {expired}, indexed_in FROM {source} WHERE {VISIBLE} AND {PARTITION_IS_SEEN}"
         );
         db.all(&sql, &self.values(Vec::new()), |row| {
             Ok(Partition {
@@ -103,6 +115,7 @@ impl Selection {
                 scope: row.named(3)?,
                 state: row.named(4)?,
                 expired: row.get(5)?,
+                language: row.named(6)?,
             })
         })
     }
@@ -142,6 +155,10 @@ impl Selection {
         let total = if found.len() < limit { found.len() } else { total };
         Ok((found.into_iter().take(limit).map(|it| it.entry).collect(), total))
     }
+}
+
+pub(super) fn partitions_of(db: &dyn Db, selections: &[Selection]) -> Done<Vec<Partition>> {
+    Ok(selections.iter().map(|it| it.partitions(db, false)).collect::<Done<Vec<_>>>()?.concat())
 }
 
 impl Store {

@@ -1,8 +1,9 @@
 //! The turns of a thread.
 
+use super::entries::{self, EVERY_TENANT};
 use super::owner::key;
 use super::runs::MAX_TRIES;
-use super::{NewRun, Owner, RunSummary, Store, StoredRun, runs};
+use super::{Entry, NewRun, Owner, RunSummary, Store, StoredRun, runs};
 use crate::base::error::Result;
 use crate::base::run_error::RunError;
 use crate::base::secret::Payload;
@@ -78,6 +79,21 @@ impl Store {
             db.has(rows, values![owner.thread, owner.user, owner.tenant, of_eval])
         })
         .await
+    }
+
+    /// Those of these entries that some run of the thread has read.
+    pub async fn read_in_thread(
+        &self,
+        tenant: &str,
+        owner: Owner,
+        ids: Vec<String>,
+    ) -> Result<Vec<Entry>> {
+        let values = owned![owner.thread, owner.user, owner.tenant, tenant, EVERY_TENANT, ids];
+        let condition = "tenant IN (?4, ?5) AND id IN (SELECT value FROM json_each(?6)) AND EXISTS (
+            SELECT 1 FROM runs CROSS JOIN entry_reads WHERE run = runs.key AND entry = entries.key
+                AND thread_key = keyed(?1) AND user_key IS keyed(?2) AND tenant_key = keyed(?3) AND eval_case IS NULL)";
+        let found = self.read(move |db| entries::find(db, condition, &values)).await?;
+        Ok(found.into_iter().map(|it| it.entry).collect())
     }
 
     /// The name that a task gets where it must be the user's own, whatever it is called.

@@ -3,65 +3,111 @@
 //! The index finds an entry's words again in order to delete them, so a change here needs a
 //! migration that builds the index anew.
 
-use std::collections::HashSet;
-use std::sync::LazyLock;
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
-use rust_stemmers::{Algorithm, Stemmer};
+use parking_lot::Mutex;
+use snowball_stemmers_rs::Stemmer;
 use unicode_normalization::UnicodeNormalization;
 use unicode_normalization::char::is_combining_mark;
 
+use crate::base::language::Language;
+
 const MAX_QUERY_TERMS: usize = 64;
-const MAX_STEMMED_BYTES: usize = 40;
+const MAX_STEMMED_BYTES: usize = 64;
+/// One stop word may as well be another language's noun, as German `hat` is.
+const STOP_WORDS_THAT_TELL: usize = 2;
 
 /// English words that say nothing of what a question is about.
-const STOP_WORDS: &str = "a about after all also am an and any are as at be been before being both but by can could \
+const ENGLISH_STOP_WORDS: &str = "a about after all also am an and any are as at be been before being both but by can could \
     d did do does doing for from had has have having he her hers him his how i if in into is it its ll m me \
     my no not of on or our re s she should so some t than that the their them then there these they this \
     those to ve was we were what when where which while who whom whose why will with would you your";
 
-/// Every term of the text, in order.
-pub fn of_text(text: &str) -> Vec<String> {
-    terms(text, |_| true)
+/// A word of a query, as the entries of one language have it.
+#[derive(Clone, PartialEq)]
+pub struct Term {
+    pub language: Language,
+    pub stem: String,
 }
 
-/// The first distinct terms, without stop words unless there is nothing else.
-pub fn of_query(query: &str) -> Vec<String> {
-    static STOPS: LazyLock<HashSet<&str>> =
-        LazyLock::new(|| STOP_WORDS.split_whitespace().collect());
-    let telling = terms(query, |word| !STOPS.contains(word));
-    let mut distinct = Vec::new();
-    for term in if telling.is_empty() { of_text(query) } else { telling } {
-        if distinct.len() < MAX_QUERY_TERMS && !distinct.contains(&term) {
-            distinct.push(term);
+/// Every term of the text.
+pub fn of_text(text: &str, language: Language) -> Vec<String> {
+    terms(text, language, |_| true)
+}
+
+/// The first distinct terms in each of these languages. Stop words count only if there is nothing else.
+pub fn of_query(query: &str, languages: &[Language]) -> Vec<Term> {
+    let (folded, lists) = (fold(query), Vec::from_iter(languages.iter().map(|it| stop_words(*it))));
+    // Its own stop words say nothing in any language: `was die` must not find an English obituary.
+    let known = |list: &HashSet<String>| words(&folded).filter(|it| list.contains(*it)).count();
+    let its_own =
+        lists.iter().max_by_key(|it| known(it)).filter(|it| known(it) >= STOP_WORDS_THAT_TELL);
+    let in_each = |keep: &dyn Fn(&HashSet<String>, &str) -> bool| {
+        let of_language = |(&language, list): (&Language, &Arc<_>)| {
+            let mut seen = HashSet::new();
+            let stems = terms(query, language, |word| keep(list, word)).into_iter();
+            let distinct = stems.filter(move |it| seen.insert(it.clone())).take(MAX_QUERY_TERMS);
+            distinct.map(move |stem| Term { language, stem })
+        };
+        languages.iter().zip(&lists).flat_map(of_language).collect::<Vec<_>>()
+    };
+    let telling =
+        in_each(&|list, word| !list.contains(word) && its_own.is_none_or(|it| !it.contains(word)));
+    if telling.is_empty() { in_each(&|_, _| true) } else { telling }
+}
+
+fn stop_words(language: Language) -> Arc<HashSet<String>> {
+    static FOLDED: Mutex<BTreeMap<Language, Arc<HashSet<String>>>> = Mutex::new(BTreeMap::new());
+    let read = || match language {
+        Language::ENGLISH => ENGLISH_STOP_WORDS.split_whitespace().map(fold).collect(),
+        other => {
+            stop_words::lookup(other.code()).into_iter().flatten().map(|it| fold(it)).collect()
         }
-    }
-    distinct
+    };
+    FOLDED.lock().entry(language).or_insert_with(|| Arc::new(read())).clone()
 }
 
-fn terms(text: &str, keep: impl Fn(&str) -> bool) -> Vec<String> {
-    let (stemmer, mut terms) = (Stemmer::create(Algorithm::English), Vec::new());
-    for word in fold(text).split(|c: char| !c.is_alphanumeric() && !is_combining_mark(c)) {
-        let mut rest = word;
-        while let Some(first) = rest.chars().next() {
+/// Where a script has no spaces, each stretch of it is one.
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|c: char| !c.is_alphanumeric() && !is_combining_mark(c)).flat_map(|mut rest| {
+        std::iter::from_fn(move || {
+            let first = rest.chars().next()?;
             let end = rest.find(|c| is_unspaced(c) != is_unspaced(first)).unwrap_or(rest.len());
             let part;
             (part, rest) = rest.split_at(end);
-            if is_unspaced(first) {
-                // With no spaces to go by, any two neighbours may be a word, and so may one ideograph.
-                let letters: Vec<char> = part.chars().collect();
-                terms.extend(letters.windows(2).map(String::from_iter));
-                terms.extend(
-                    letters
-                        .iter()
-                        .filter(|c| letters.len() == 1 || is_ideograph(**c))
-                        .map(char::to_string),
-                );
-            } else if keep(part) {
-                terms.push(if part.len() <= MAX_STEMMED_BYTES {
-                    stemmer.stem(part).into_owned()
-                } else {
-                    part.to_owned()
-                });
+            Some(part)
+        })
+    })
+}
+
+fn terms(text: &str, language: Language, keep: impl Fn(&str) -> bool) -> Vec<String> {
+    let (stemmer, mut terms) = (language.stemming().map(Stemmer::create), Vec::new());
+    let stem = |word: &str| match &stemmer {
+        Some(stemmer) if word.len() <= MAX_STEMMED_BYTES => stemmer.stem(word).into_owned(),
+        _ => word.to_owned(),
+    };
+    for word in words(&fold(text)) {
+        if word.starts_with(is_unspaced) {
+            // With no spaces to go by, any two neighbours may be a word, and so may one ideograph.
+            let letters: Vec<char> = word.chars().collect();
+            terms.extend(letters.windows(2).map(String::from_iter));
+            terms.extend(
+                letters
+                    .iter()
+                    .filter(|c| letters.len() == 1 || is_ideograph(**c))
+                    .map(char::to_string),
+            );
+        } else if keep(word) {
+            terms.push(stem(word));
+        }
+    }
+    // A stemmer knows endings by their accents, which people may not type. So such a word has both stems.
+    if language != Language::ENGLISH && !text.is_ascii() {
+        for word in words(&text.nfkc().collect::<String>().to_lowercase()) {
+            let plain = fold(word);
+            if plain != word && !word.starts_with(is_unspaced) && keep(&plain) {
+                terms.extend(Some(fold(&stem(word))).filter(|it| *it != stem(&plain)));
             }
         }
     }

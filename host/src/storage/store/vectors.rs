@@ -3,9 +3,11 @@
 //! Each model's vectors are kept apart. So an endpoint that serves the wrong model for a while, or two
 //! projects with different ones, cost some embedding and lose nothing.
 
+use super::entries::{EVERY_TENANT, place_vectors};
+use super::selection::partitions_of;
 use super::{Selection, Store};
 use crate::base::error::Result;
-use crate::storage::sql::{Db, Done, Lock, Weight, dot, owned, values, vector_bytes};
+use crate::storage::sql::{Db, Done, Lock, Weight, dot, owned, values, vector_bytes, vector_from};
 
 /// Below this, two vectors of one sentence are from two models.
 const SAME_MODEL: f32 = 0.99;
@@ -13,43 +15,54 @@ const SAME_MODEL: f32 = 0.99;
 /// A model that the store knows, and the length of its vectors.
 #[derive(Clone, Copy)]
 pub struct EmbeddingModel {
-    key: i64,
+    pub(super) key: i64,
     pub dimensions: usize,
 }
 
-impl EmbeddingModel {
-    pub fn are_one(probe: &[f32], other: &[f32]) -> bool {
-        dot(probe, &vector_bytes(other)) > SAME_MODEL
+/// What a model makes of one fixed sentence, after the prefix that each entry gets.
+#[derive(Clone)]
+pub struct Probe {
+    pub vector: Vec<f32>,
+    pub prefix: String,
+}
+
+impl Probe {
+    pub fn is_like(&self, other: &Self) -> bool {
+        dot(&self.vector, &vector_bytes(&other.vector)) > SAME_MODEL
     }
 }
 
-fn model_of(db: &dyn Db, probe: &[f32]) -> Done<(Option<EmbeddingModel>, bool)> {
-    let sql = "SELECT key, probe FROM embedding_models ORDER BY key";
-    let known: Vec<(i64, Vec<u8>)> = db.all(sql, &[], |row| Ok((row.get(0)?, row.get(1)?)))?;
-    let same = known.iter().find(|(_, known)| dot(probe, known) > SAME_MODEL);
+fn model_of(
+    db: &dyn Db,
+    Probe { vector: probe, prefix }: &Probe,
+) -> Done<(Option<EmbeddingModel>, bool)> {
+    let sql = "SELECT key, probe, prefix FROM embedding_models ORDER BY key";
+    let known: Vec<(i64, Vec<u8>, String)> =
+        db.all(sql, &[], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?;
+    let same = known.iter().find(|it| it.2 == *prefix && dot(probe, &it.1) > SAME_MODEL);
     Ok((
-        same.map(|(key, _)| EmbeddingModel { key: *key, dimensions: probe.len() }),
+        same.map(|(key, ..)| EmbeddingModel { key: *key, dimensions: probe.len() }),
         !known.is_empty(),
     ))
 }
 
 impl Store {
     /// The model that gives this vector for the probe, and whether the store knows any at all.
-    pub async fn embedding_model(&self, probe: Vec<f32>) -> Result<(Option<EmbeddingModel>, bool)> {
+    pub async fn embedding_model(&self, probe: Probe) -> Result<(Option<EmbeddingModel>, bool)> {
         self.read_quickly(move |db| model_of(db, &probe)).await
     }
 
-    pub async fn add_embedding_model(&self, probe: Vec<f32>) -> Result<EmbeddingModel> {
+    pub async fn add_embedding_model(&self, probe: Probe) -> Result<EmbeddingModel> {
         self.write(Weight::Large, move |tx| {
             tx.lock(&[Lock::on("embedding models", &[])])?;
             if let (Some(known), _) = model_of(tx, &probe)? {
                 return Ok(known);
             }
             let key = tx.add(
-                "INSERT INTO embedding_models (probe) VALUES (?1)",
-                values![vector_bytes(&probe)],
+                "INSERT INTO embedding_models (probe, prefix) VALUES (?1, ?2)",
+                values![vector_bytes(&probe.vector), probe.prefix],
             )?;
-            Ok(EmbeddingModel { key, dimensions: probe.len() })
+            Ok(EmbeddingModel { key, dimensions: probe.vector.len() })
         })
         .await
     }
@@ -57,16 +70,26 @@ impl Store {
     /// The keys of the selected entries that have no vector, the newest first.
     pub async fn unembedded(
         &self,
-        selection: &Selection,
+        selections: &[Selection],
         model: EmbeddingModel,
         with_refused: bool,
     ) -> Result<Vec<i64>> {
-        let selection = selection.clone();
+        let selections = selections.to_vec();
         self.read(move |db| {
-            let sql = "SELECT key FROM entries WHERE partition = ?1 AND NOT EXISTS
-                (SELECT 1 FROM vectors WHERE entry = key AND model = ?2 AND (NOT ?3 OR length(vector) > 0))";
-            let partitions = selection.partitions(db, false)?;
-            let each: Vec<_> = partitions.iter().map(|it| owned![it.key, model.key, with_refused]).collect();
+            // Counting first spares each search a pass over all entries.
+            let placed = "SELECT count(*) FROM vector_places WHERE partition = ?1 AND model = ?2 AND segment IS NULL
+                UNION ALL SELECT members FROM segments WHERE partition = ?1 AND model = ?2";
+            let partitions = partitions_of(db, &selections)?;
+            let each: Vec<_> = partitions.iter().map(|it| owned![it.key, model.key]).collect();
+            let placed = db.all_for_each(placed, &each, |row| row.get::<i64>(0))?;
+            let lacking = partitions.iter().zip(placed).filter_map(|(it, placed)| {
+                let most = it.entries - if with_refused { 0 } else { placed.iter().sum() };
+                (most > 0).then(|| owned![it.key, model.key, with_refused, most])
+            });
+            let sql = "SELECT key FROM entries INDEXED BY entries_by_age WHERE partition = ?1 AND NOT EXISTS
+                (SELECT 1 FROM vectors WHERE entry = key AND model = ?2 AND (NOT ?3 OR length(vector) > 0))
+                ORDER BY created_us DESC, key DESC LIMIT ?4";
+            let each: Vec<_> = lacking.collect();
             let mut keys = db.all_for_each(sql, &each, |row| row.get::<i64>(0))?.concat();
             keys.sort_unstable_by(|a, b| b.cmp(a));
             Ok(keys)
@@ -82,9 +105,16 @@ impl Store {
         vectors: Vec<(i64, String, Vec<f32>)>,
     ) -> Result<()> {
         self.write(Weight::Large, move |tx| {
+            let refusal = "DELETE FROM vectors WHERE entry = ?1 AND model = ?2 AND length(vector) = 0";
             let sql = "INSERT INTO vectors SELECT key, ?3, ?4 FROM entries WHERE key = ?1 AND text = ?2 /* FOR SHARE */
-                ON CONFLICT (entry, model) DO UPDATE SET vector = ?4";
-            vectors.iter().try_for_each(|(key, text, vector)| tx.run(sql, values![key, text, model.key, vector]))
+                ON CONFLICT DO NOTHING";
+            vectors.iter().try_for_each(|(key, text, vector)| {
+                if !vector.is_empty() {
+                    tx.run(refusal, values![key, model.key])?;
+                }
+                tx.run(sql, values![key, text, model.key, vector])?;
+                place_vectors(tx, *key)
+            })
         })
         .await
     }
@@ -102,23 +132,43 @@ impl Store {
         .map(drop)
     }
 
-    /// The cosine of the query with every entry on the selected partitions that has a vector.
-    pub async fn similarities(
+    /// The vector of each passage that has this id and this text, if there is one.
+    pub async fn vectors_of_passages(
         &self,
-        selection: &Selection,
         model: EmbeddingModel,
-        query: Vec<f32>,
-    ) -> Result<Vec<(i64, f32)>> {
-        let selection = selection.clone();
+        passages: Vec<(String, String)>,
+    ) -> Result<Vec<Option<Vec<f32>>>> {
+        let sql = "SELECT vector FROM entries JOIN vectors ON entry = key WHERE tenant = ?1 AND id = ?2 AND text = ?3 AND model = ?4";
         self.read(move |db| {
-            let sql = "SELECT key, vector FROM entries CROSS JOIN vectors
-                WHERE entry = key AND model = ?2 AND partition = ?1 AND length(vector) > 0";
-            let mut found = Vec::new();
-            for partition in selection.partitions(db, false)? {
-                found.extend(db.dot_products(sql, values![partition.key, model.key], &query)?);
-            }
-            Ok(found)
+            let each: Vec<_> = passages
+                .iter()
+                .map(|(id, text)| owned![EVERY_TENANT, id, text, model.key])
+                .collect();
+            let found =
+                db.all_for_each(sql, &each, |row| Ok(vector_from(&row.get::<Vec<u8>>(0)?)))?;
+            Ok(found.into_iter().map(|mut it| it.pop()).collect())
         })
         .await
     }
+
+    /// The cosine of the query with each of these entries that has a vector.
+    pub async fn cosines(
+        &self,
+        model: EmbeddingModel,
+        entries: Vec<i64>,
+        query: Vec<f32>,
+    ) -> Result<Vec<(i64, f32)>> {
+        self.read(move |db| cosines(db, model, &entries, &query)).await
+    }
+}
+
+pub(super) fn cosines(
+    db: &dyn Db,
+    model: EmbeddingModel,
+    entries: &[i64],
+    query: &[f32],
+) -> Done<Vec<(i64, f32)>> {
+    let sql = "SELECT entry AS key, vector FROM vectors
+        WHERE entry IN (SELECT value FROM json_each(?1)) AND model = ?2 AND length(vector) > 0";
+    db.dot_products(sql, values![entries.to_vec(), model.key], query)
 }

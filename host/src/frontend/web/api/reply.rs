@@ -132,7 +132,8 @@ fn for_its_user(run: &Run) -> Value {
         shown.into_iter().filter_map(|key| Some((key, all.get_mut(key)?.take()))).collect::<Value>()
     };
     let mut shown = json!({
-        "runId": run.run_id, "stopReason": run.stop_reason, "answer": run.answer, "waiting": run.waiting.iter().map(waits).collect::<Value>(),
+        "runId": run.run_id, "stopReason": run.stop_reason, "answer": run.answer, "citations": run.citations,
+        "waiting": run.waiting.iter().map(waits).collect::<Value>(),
         "goal": run.goal, "tenant": run.tenant, "user": run.user, "thread": run.thread, "startedAt": run.started_at,
     });
     if let Some(output) = &run.output {

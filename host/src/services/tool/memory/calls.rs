@@ -33,7 +33,7 @@ pub fn describe(name: &str, tiers: &[&str]) -> (&'static str, Value) {
         SEARCH => {
             let limit = json!({ "type": "integer", "minimum": 1, "maximum": 100 });
             (
-                "Search memory, the best match first.",
+                "Search memory, the best match first. Where you use an entry, cite it by its id, as [^ID].",
                 "query",
                 json!({ "query": text, "limit": limit }),
             )

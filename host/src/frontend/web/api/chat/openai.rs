@@ -21,7 +21,7 @@ use crate::frontend::web::api::request::{
 };
 use crate::frontend::web::api::tokens::Anyone;
 use crate::frontend::web::driver::{Reports, Update};
-use crate::{Run, RunOptions, Said};
+use crate::{Citation, Run, RunOptions, Said};
 
 const MODEL: &str = "bulkhead";
 
@@ -106,7 +106,7 @@ pub async fn complete(
             head: head(&following.run_id, "chat.completion.chunk", &model),
             with_usage: stream_options.is_some_and(|it| it.0.include_usage == Some(true)),
             typing: Typing::default(),
-            has_text: false,
+            sent: String::new(),
             is_typed,
         };
         Ok(respond(following, caller.clone(), chunks))
@@ -149,14 +149,33 @@ fn notice_of(run: &Run) -> Option<String> {
     notice(&run.run_id, run.stop_reason, run.waiting.first().map(|it| it.kind))
 }
 
+/// One for each citation that has a URL, at its first mark. The places count characters.
+fn annotations(run: &Run, text: &str) -> Value {
+    let each = run.citations.iter().filter_map(|Citation { id, title, url, .. }| {
+        let start = text[..text.find(&format!("^{id}"))?].chars().count().saturating_sub(1);
+        let place = json!({ "url": url.as_ref()?, "title": title, "start_index": start, "end_index": start + id.chars().count() + 3 });
+        Some(json!({ "type": "url_citation", "url_citation": place }))
+    });
+    each.collect()
+}
+
+fn outcome(run: &Run) -> Value {
+    let mut outcome = metadata(&run.run_id, run.stop_reason);
+    if !run.citations.is_empty() {
+        outcome["citations"] = json!(run.citations);
+    }
+    outcome
+}
+
 fn completion(run: &Run, model: &str) -> Value {
     let question = || run.waiting.first()?.question.clone();
     let text = run.answer.clone().or_else(question).or_else(|| notice_of(run));
-    let message = json!({ "role": "assistant", "content": text, "refusal": null });
+    let annotations = annotations(run, text.as_deref().unwrap_or_default());
+    let message = json!({ "role": "assistant", "content": text, "refusal": null, "annotations": annotations });
     let mut whole = head(&run.run_id, "chat.completion", model);
     whole["choices"] =
         json!([{ "index": 0, "message": message, "logprobs": null, "finish_reason": "stop" }]);
-    (whole["usage"], whole["bulkhead"]) = (usage(run), metadata(&run.run_id, run.stop_reason));
+    (whole["usage"], whole["bulkhead"]) = (usage(run), outcome(run));
     whole
 }
 
@@ -165,7 +184,8 @@ struct Chunks {
     head: Value,
     with_usage: bool,
     typing: Typing,
-    has_text: bool,
+    /// All of the text so far.
+    sent: String,
     /// Its client parses all of the text, so it gets only the answer that was taken.
     is_typed: bool,
 }
@@ -179,7 +199,8 @@ impl Chunks {
 
     fn text(&mut self, piece: Option<Piece>) -> Vec<Value> {
         let Some(Piece { text, is_new }) = piece else { return Vec::new() };
-        let gap = if std::mem::replace(&mut self.has_text, true) && is_new { "\n\n" } else { "" };
+        let gap = if !self.sent.is_empty() && is_new { "\n\n" } else { "" };
+        self.sent.extend([gap, &text]);
         vec![self.delta(&json!({ "content": format!("{gap}{text}") }), None)]
     }
 
@@ -217,9 +238,14 @@ impl Protocol for Chunks {
             Ok(Update::Stopped(run)) => {
                 let mut chunks =
                     self.text(notice_of(&run).map(|text| Piece { text, is_new: true }));
+                if !run.citations.is_empty() {
+                    chunks.push(
+                        self.delta(&json!({ "annotations": annotations(&run, &self.sent) }), None),
+                    );
+                }
                 let (mut last, mut counted) =
                     (self.delta(&json!({}), Some("stop")), self.head.clone());
-                last["bulkhead"] = metadata(&run.run_id, run.stop_reason);
+                last["bulkhead"] = outcome(&run);
                 (counted["choices"], counted["usage"]) = (json!([]), usage(&run));
                 chunks.extend([last].into_iter().chain(self.with_usage.then_some(counted)));
                 chunks

@@ -3,7 +3,7 @@
 use serde_json::{Map, Value, json};
 
 use super::{metadata, notice, text_of};
-use crate::{Said, StopReason, ToolStatus, Turn, WaitKind};
+use crate::{Citation, Said, StopReason, ToolStatus, Turn, WaitKind};
 
 /// What a call shows whose run was cancelled or refused before it had a result.
 pub const NO_RESULT: &str = "The run ended before this call had a result.";
@@ -45,6 +45,17 @@ fn text(text: &str) -> Value {
     json!({ "type": "text", "text": text })
 }
 
+/// As a part of a message, and as a chunk of its stream.
+pub fn source(Citation { id, title, url, .. }: &Citation) -> Value {
+    let title = title.as_ref().unwrap_or(id);
+    match url {
+        Some(url) => json!({ "type": "source-url", "sourceId": id, "url": url, "title": title }),
+        None => {
+            json!({ "type": "source-document", "sourceId": id, "mediaType": "text/plain", "title": title })
+        }
+    }
+}
+
 pub fn messages(Turn { run_id, stop_reason, waits_for, said, .. }: Turn) -> Vec<Value> {
     // Each has its id, the user's words, and the parts of the reply.
     let mut exchanges: Vec<(String, String, Vec<Value>)> = Vec::new();
@@ -79,6 +90,7 @@ pub fn messages(Turn { run_id, stop_reason, waits_for, said, .. }: Turn) -> Vec<
 fn add(parts: &mut Vec<Value>, run_id: &str, said: Said) {
     let id = match &said {
         Said::Reply(reply) => return parts.push(text(reply)),
+        Said::Cited(citations) => return parts.extend(citations.iter().map(source)),
         Said::Call { call_id, tool, arguments, .. } => {
             return parts.push(json!({
                 "type": format!("tool-{tool}"), "toolCallId": tool_call_id(run_id, call_id),

@@ -8,7 +8,9 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::parts::{NO_RESULT, edit, has_ended, last_words, message_id, output, tool_call_id};
+use super::parts::{
+    NO_RESULT, edit, has_ended, last_words, message_id, output, source, tool_call_id,
+};
 use super::threads::Query;
 use super::typing::{Piece, Typing};
 use super::{Protocol, follow, metadata, respond, start, with_goal};
@@ -125,6 +127,7 @@ impl Chunks {
                 self.open.push(call.clone());
                 self.out.push(call);
             }
+            Said::Cited(citations) => self.out.extend(citations.iter().map(source)),
             other => self.of_call(other),
         }
     }
