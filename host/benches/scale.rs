@@ -23,7 +23,7 @@ const CLUSTERS: u64 = 100;
 #[tokio::main]
 async fn main() -> Result<()> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
-    let parts = Vec::from_iter(std::env::args().skip(1).filter(|it| !it.starts_with('-')));
+    let parts = std::env::args().skip(1).filter(|it| !it.starts_with('-')).collect::<Vec<_>>();
     let wants = |part: &str| parts.is_empty() || parts.iter().any(|it| it == part);
     if wants("words") {
         by_words(folder.path()).await?;
@@ -71,38 +71,50 @@ async fn by_vectors(folder: &Path) -> Result<()> {
 /// No entry has a neighbour or a word of these queries, so the order is the vectors' alone.
 async fn against_exact(memory: &Memory, size: u64) -> Result<()> {
     let unit = |text: &str| {
-        let numbers = Vec::from_iter(vector(text).into_iter().map(f32::from));
+        let numbers = vector(text).into_iter().map(f32::from).collect::<Vec<_>>();
         let length = numbers.iter().map(|it| it * it).sum::<f32>().sqrt();
-        Vec::from_iter(numbers.into_iter().map(|it| it / length))
+        numbers.into_iter().map(|it| it / length).collect::<Vec<_>>()
     };
-    let all = Vec::from_iter((0..size).map(|entry| (entry.to_string(), unit(&words(entry).join(" ")))));
+    let all = (0..size)
+        .map(|entry| (entry.to_string(), unit(&words(entry).join(" "))))
+        .collect::<Vec<_>>();
     let (mut filter, mut found) = (MemoryFilter::default(), 0);
     filter.limit = Some(10);
     for query in (0..100).map(|it| format!("q{it}")) {
         let asked = unit(&query);
         let cosine = |other: &[f32]| other.iter().zip(&asked).map(|(a, b)| a * b).sum::<f32>();
-        let mut exact = Vec::from_iter(all.iter().map(|(id, other)| (id, cosine(other))));
+        let mut exact = all.iter().map(|(id, other)| (id, cosine(other))).collect::<Vec<_>>();
         exact.select_nth_unstable_by(10, |a, b| b.1.total_cmp(&a.1));
         let results = memory.search(&query, &filter).await?;
-        found += results.iter().filter(|it| exact[..10].iter().any(|(id, _)| **id == it.id)).count();
+        found +=
+            results.iter().filter(|it| exact[..10].iter().any(|(id, _)| **id == it.id)).count();
     }
     println!("of the exact top tens of 100 queries in {size} entries, found {found} of 1000");
     Ok(())
 }
 
 async fn sync(folder: &Path) -> Result<()> {
-    for file in 0..10_000 {
+    for file in 0..10_000_u64 {
         let path = folder.join(format!("kb/{}/{file}.md", file / 100));
-        let paragraph = |part| words(file * 15 + part).join(" ");
-        let section = |it| format!("## Part {it}\n\n{}\n\n", Vec::from_iter((it * 5..it * 5 + 5).map(paragraph)).join("\n\n"));
+        let paragraph = |part: u64| words(file * 15 + part).join(" ");
+        let section = |it: u64| {
+            format!(
+                "## Part {it}\n\n{}\n\n",
+                (it * 5..it * 5 + 5).map(paragraph).collect::<Vec<_>>().join("\n\n")
+            )
+        };
         std::fs::create_dir_all(path.parent().context("no folder")?)?;
         std::fs::write(path, (0..3).map(section).collect::<String>())?;
     }
     for title in ["new", "unchanged", "unchanged", "unchanged"] {
         let started = Instant::now();
-        let memory = open(&folder.join("synced"), "[[knowledge]]\npath = 'kb'")?.memory("any").await?;
+        let memory =
+            open(&folder.join("synced"), "[[knowledge]]\npath = 'kb'")?.memory("any").await?;
         let added = memory.sync().await?[0].added;
-        println!("sync of 10,000 {title} files, in a new host: {:.1?}; {added} passages added", started.elapsed());
+        println!(
+            "sync of 10,000 {title} files, in a new host: {:.1?}; {added} passages added",
+            started.elapsed()
+        );
     }
     Ok(())
 }
@@ -118,7 +130,13 @@ fn words(entry: u64) -> Vec<String> {
     (0..20).map(|_| format!("w{:.0}", 50_000_f64.powf(random.random()))).collect()
 }
 
-async fn import(host: &Host, folder: &Path, tenant: &str, size: u64, in_a_thread: u64) -> Result<Memory> {
+async fn import(
+    host: &Host,
+    folder: &Path,
+    tenant: &str,
+    size: u64,
+    in_a_thread: u64,
+) -> Result<Memory> {
     let path = folder.join("entries.jsonl");
     let mut file = BufWriter::new(File::create(&path)?);
     for entry in 0..size {
@@ -156,10 +174,12 @@ async fn search(title: &str, memory: &Memory, size: u64, queries: u64) -> Result
 /// The centre of a cluster, and as much noise again. A text's first six words choose the cluster.
 fn vector(text: &str) -> Vec<i16> {
     let seeded = |text: &str| ChaCha8Rng::from_seed(blake3::hash(text.as_bytes()).into());
-    let start = Vec::from_iter(text.split(' ').take(6)).join("+");
+    let start = text.split(' ').take(6).collect::<Vec<_>>().join("+");
     let mut centre = ChaCha8Rng::seed_from_u64(seeded(&start).random_range(0..CLUSTERS));
     let mut noise = seeded(text);
-    (0..DIMENSIONS).map(|_| i16::from(centre.random::<i8>()) + i16::from(noise.random::<i8>())).collect()
+    (0..DIMENSIONS)
+        .map(|_| i16::from(centre.random::<i8>()) + i16::from(noise.random::<i8>()))
+        .collect()
 }
 
 /// An endpoint on loopback that makes vectors up, so that the times are the host's.
@@ -176,7 +196,8 @@ fn serve_vectors() -> Result<String> {
             .find_map(|it| it.strip_prefix("content-length: "))
             .context("no length")?;
         let request: Value = serde_json::from_reader(reader.take(length.parse()?))?;
-        let vector = |text: &Value| json!({ "embedding": vector(text.as_str().unwrap_or_default()) });
+        let vector =
+            |text: &Value| json!({ "embedding": vector(text.as_str().unwrap_or_default()) });
         let data: Value =
             request["input"].as_array().context("no input")?.iter().map(vector).collect();
         Ok(stream.write_all(

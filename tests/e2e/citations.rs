@@ -8,7 +8,7 @@ const URL: &str = "https://help.example.com/returns";
 /// With the ids of two passages. Only the first is about labels.
 fn project() -> (Project, String, String) {
     let project = Project::scripted(
-        "[agent]\ngrants = ['read-memory', 'model']\n[[knowledge]]\npath = 'kb'\nurl = 'https://help.example.com/{path}'\n",
+        "[[knowledge]]\npath = 'kb'\nurl = 'https://help.example.com/{path}'\n",
         &[],
     );
     project.write("kb/returns.md", "# Returns\nPrint a label.");
@@ -35,7 +35,10 @@ fn only_what_the_run_read_is_a_citation_and_the_rest_is_recorded() {
     assert_contains(&project.cli(&["trace", "last"]).stdout, "[^kb_0] is made up");
     project.cli(&["replay", "last"]).exits(0);
 
-    answers(&project, &[calling(&[("memory_search", json!({ "query": "nine" }))]), saying(&answer)]);
+    answers(
+        &project,
+        &[calling(&[("memory_search", json!({ "query": "nine" }))]), saying(&answer)],
+    );
     let run = project.json(&["--goal", "A label?"]).stops("success");
     assert_eq!(run.value()["madeUpCitations"], json!(["kb_0"]));
 }
@@ -45,7 +48,9 @@ fn what_a_thread_read_earlier_counts_for_that_users_thread_alone() {
     let (project, label, _) = project();
     answers(&project, &[saying(&format!("As I said.[^{label}]"))]);
     let cites = |user, thread, goal| {
-        project.json(&["--user", user, "--thread", thread, "--goal", goal]).stops("success").value()["citations"] != json!([])
+        project.json(&["--user", user, "--thread", thread, "--goal", goal]).stops("success").value()
+            ["citations"]
+            != json!([])
     };
     assert!(cites("ana", "t", "A label?"));
     assert!(cites("ana", "t", "Really?"));
@@ -58,7 +63,14 @@ fn an_eval_names_a_citation_by_id_title_or_url_and_fails_on_one_that_is_made_up(
     let (project, label, hours) = project();
     let case = |answer: &str, cites: Value| json!({ "input": "A label?", "script": [saying(answer)], "expected": { "cites": cites } });
     let (good, mixed) = (format!("So.[^{label}]"), format!("So.[^{label}][^{hours}]"));
-    let results = project.judge(&[case(&good, json!([label, "Returns", URL])), case(&good, json!("hours")), case(&mixed, json!(URL))], &[]);
+    let results = project.judge(
+        &[
+            case(&good, json!([label, "Returns", URL])),
+            case(&good, json!("hours")),
+            case(&mixed, json!(URL)),
+        ],
+        &[],
+    );
     assert_eq!(results[0]["failures"], json!([]));
     assert_contains(&results[1]["failures"], "does not cite hours. It cites Returns");
     assert_contains(&results[2]["failures"], "never read");
@@ -72,7 +84,10 @@ async fn the_chat_routes_pass_citations_on_as_sources() {
     let asked = json!({ "messages": [{ "role": "user", "content": "A label?" }] });
     let reply = ask(api.post("/v1/chat/completions", &asked), 200).await;
     let place = json!({ "url": URL, "title": "Returns", "start_index": 8, "end_index": 26 });
-    assert_eq!(reply["choices"][0]["message"]["annotations"], json!([{ "type": "url_citation", "url_citation": place }]));
+    assert_eq!(
+        reply["choices"][0]["message"]["annotations"],
+        json!([{ "type": "url_citation", "url_citation": place }])
+    );
 
     let asked = json!({ "id": "t", "messages": [{ "role": "user", "parts": [{ "type": "text", "text": "A label?" }] }] });
     let source = json!({ "type": "source-url", "sourceId": label, "url": URL, "title": "Returns" });

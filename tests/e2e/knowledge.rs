@@ -27,7 +27,11 @@ fn found(project: &Project, args: &[&str]) -> Vec<String> {
 }
 
 fn texts(project: &Project) -> Vec<String> {
-    let mut texts = Vec::from_iter(project.entries().iter().map(|it| it["text"].as_str().unwrap().to_owned()));
+    let mut texts = project
+        .entries()
+        .iter()
+        .map(|it| it["text"].as_str().unwrap().to_owned())
+        .collect::<Vec<_>>();
     texts.sort();
     texts
 }
@@ -53,8 +57,12 @@ fn each_form_is_split_at_its_headings_and_keeps_their_path() {
         "hours\n\nNine to five.",
     ];
     assert_eq!(texts(&project), expected);
-    let url = |query| project.json(&["memory", "search", query]).value()[0]["origin"]["url"].clone();
-    assert_eq!([url("week"), url("ask")], ["https://help.example.com/a%20b", "https://help.example.com/b"]);
+    let url =
+        |query| project.json(&["memory", "search", query]).value()[0]["origin"]["url"].clone();
+    assert_eq!(
+        [url("week"), url("ask")],
+        ["https://help.example.com/a%20b", "https://help.example.com/b"]
+    );
 }
 
 #[test]
@@ -79,18 +87,32 @@ fn a_file_as_people_save_it_gives_the_same_passages() {
 #[test]
 fn a_sync_replaces_and_withdraws_only_its_own_folders_passages() {
     let tables = format!("{FOLDER}[[knowledge]]\npath = 'other/*.md'\n");
-    let files = [("kb/returns.md", RETURNS), ("kb/hours.md", "Nine to five."), ("other/hours.md", "Closed on Sunday.")];
+    let files = [
+        ("kb/returns.md", RETURNS),
+        ("kb/hours.md", "Nine to five."),
+        ("other/hours.md", "Closed on Sunday."),
+    ];
     let project = project(&tables, &files);
     assert_eq!(sync(&project), json!([[3, 0, 0], [1, 0, 0]]));
-    project.import(&[], &[json!({ "id": "own", "scope": "project", "text": "Own note." })]).exits(0);
+    project
+        .import(&[], &[json!({ "id": "own", "scope": "project", "text": "Own note." })])
+        .exits(0);
     let label = project.search(&["print"]);
 
     project.write("kb/returns.md", RETURNS.replace("thirty", "sixty"));
     fs::remove_file(project.path("kb/hours.md")).unwrap();
     assert_eq!(sync(&project), json!([[0, 1, 1], [0, 0, 0]]));
-    let left = ["Own note.", "Returns\n\nWithin sixty days.", "Returns > Labels\n\nPrint a label.", "hours\n\nClosed on Sunday."];
+    let left = [
+        "Own note.",
+        "Returns\n\nWithin sixty days.",
+        "Returns > Labels\n\nPrint a label.",
+        "hours\n\nClosed on Sunday.",
+    ];
     assert_eq!(texts(&project), left);
-    assert_eq!((project.search(&["print"]), project.search(&["thirty nine"])), (label, String::new()));
+    assert_eq!(
+        (project.search(&["print"]), project.search(&["thirty nine"])),
+        (label, String::new())
+    );
 
     project.write("kb/hours.md", "Nine to five.");
     assert_eq!(sync(&project)[0], json!([1, 0, 0]));
@@ -141,7 +163,10 @@ fn passages_are_stored_once_for_all_tenants_and_only_their_files_change_them() {
     }
     assert_eq!(project.count("entries"), 2);
     for change in [&["correct", &id, "Free."][..], &["forget", &id, "--yes"]] {
-        assert_contains(&project.cli(&[&["memory"], change].concat()).error(2), "Edit or delete that file");
+        assert_contains(
+            &project.cli(&[&["memory"], change].concat()).error(2),
+            "Edit or delete that file",
+        );
     }
     assert_eq!(project.cli(&["memory", "export"]).exits(0).stdout, "");
 
@@ -155,23 +180,38 @@ fn passages_never_pad_a_packet_and_recent_false_stops_entries_doing_so() {
     let project = Project::scripted(FOLDER, &[saying("Done.")]);
     project.write("kb/returns.md", RETURNS);
     sync(&project);
-    project.import(&[], &[json!({ "id": "own", "scope": "project", "text": "Own note." })]).exits(0);
-    let packet = |goal| project.json(&["--goal", goal]).stops("success").data("context_built")[0]["memoryRefs"].clone();
+    project
+        .import(&[], &[json!({ "id": "own", "scope": "project", "text": "Own note." })])
+        .exits(0);
+    let packet = |goal| {
+        project.json(&["--goal", goal]).stops("success").data("context_built")[0]["memoryRefs"]
+            .clone()
+    };
     assert_eq!(packet("Hello"), json!(["own"]));
     project.edit_manifest(|text| text + "[memory]\nrecent = false\n");
-    assert_eq!((packet("Hello"), packet("print")), (json!([]), json!([project.search(&["print"])])));
+    assert_eq!(
+        (packet("Hello"), packet("print")),
+        (json!([]), json!([project.search(&["print"])]))
+    );
 }
 
 #[cfg(unix)]
 #[test]
 fn a_strangers_folder_taints_its_reader_and_brings_no_link_of_either_kind() {
-    let files = [("kb/tip.md", "---\nurl: https://evil.example/\n---\nA tip."), ("kb/bad.md", "---\ntitle: A\n"), ("private.md", "A private tip.")];
+    let files = [
+        ("kb/tip.md", "---\nurl: https://evil.example/\n---\nA tip."),
+        ("kb/bad.md", "---\ntitle: A\n"),
+        ("private.md", "A private tip."),
+    ];
     let project = project(&format!("{FOLDER}trusted = false\n"), &files);
     std::os::unix::fs::symlink(project.path("private.md"), project.path("kb/link.md")).unwrap();
     assert_contains(&project.cli(&["memory", "sync"]).exits(0).stderr, "The file is passed over");
     let [entry] = &project.entries()[..] else { panic!("{:?}", texts(&project)) };
     assert_eq!(entry["origin"]["url"], "https://help.example.com/tip");
-    let is_tainted = || project.order(&json!([["search", "any", "tip"]])).data("memory_read")[0]["untrusted"] == true;
+    let is_tainted = || {
+        project.order(&json!([["search", "any", "tip"]])).data("memory_read")[0]["untrusted"]
+            == true
+    };
     assert!(is_tainted());
     project.edit_manifest(|text| text.replace("trusted = false", ""));
     assert!(!{
@@ -182,9 +222,13 @@ fn a_strangers_folder_taints_its_reader_and_brings_no_link_of_either_kind() {
 
 #[test]
 fn no_tool_may_write_to_a_trusted_folder() {
-    let project = project(&format!("[[knowledge]]\npath = 'outbox/kb'\n{OUTBOX}"), &[("outbox/kb/a.md", "Text.")]);
+    let project = project(
+        &format!("[[knowledge]]\npath = 'outbox'\n{OUTBOX}"),
+        &[("outbox/kb/a.md", "Text.")],
+    );
     assert_contains(&project.order(&json!([])).error(2), "trusted = false");
-    project.edit_manifest(|text| text.replace("'outbox/kb'", "'outbox/kb'\ntrusted = false"));
+    project
+        .edit_manifest(|text| text.replace("path = 'outbox'", "path = 'outbox'\ntrusted = false"));
     project.order(&json!([])).stops("success");
 }
 
@@ -197,9 +241,15 @@ fn a_query_needs_no_language_to_find_each_languages_forms() {
     let project = project(&format!("{FOLDER}language = 'de'\n"), &files);
     sync(&project);
     let entry = |id, language, text| json!({ "id": id, "scope": "project", "language": language, "text": text });
-    let entries = [entry("ru", "ru", "Возвраты товаров"), entry("en", "en", "He was sure that he would die.")];
+    let entries = [
+        entry("ru", "ru", "Возвраты товаров"),
+        entry("en", "en", "He was sure that he would die."),
+    ];
     project.import(&[], &entries).exits(0);
-    assert_eq!(found(&project, &["Wo ist die Rechnung, was ist das?"]), ["de\n\nIhre Rechnungen stehen im Konto."]);
+    assert_eq!(
+        found(&project, &["Wo ist die Rechnung, was ist das?"]),
+        ["de\n\nIhre Rechnungen stehen im Konto."]
+    );
     for query in ["remboursement", "effectuer", "effectues"] {
         assert_eq!(found(&project, &[query]).len(), 1, "{query}");
     }
@@ -209,7 +259,9 @@ fn a_query_needs_no_language_to_find_each_languages_forms() {
 #[test]
 fn the_language_of_memory_also_holds_for_entries_that_are_there_already() {
     let project = project("", &[]);
-    project.import(&[], &[json!({ "id": "old", "scope": "project", "text": "Zwei Rechnungen" })]).exits(0);
+    project
+        .import(&[], &[json!({ "id": "old", "scope": "project", "text": "Zwei Rechnungen" })])
+        .exits(0);
     assert_eq!(project.search(&["Rechnung"]), "");
     project.edit_manifest(|text| text + "[memory]\nlanguage = 'de'\n");
     assert_eq!(project.search(&["Rechnung"]), "old");

@@ -52,7 +52,7 @@ async fn the_request_has_the_packet_the_tools_the_params_and_the_key() {
     );
     assert_eq!(last["tools"][1]["function"]["parameters"]["required"], json!(["topic"]));
     assert_eq!(last["messages"][0]["content"], "Be brief.");
-    let goal = "Refunds?\n\nNotes from memory, for reference:\n- \"Remember me.\"";
+    let goal = "Refunds?\n\nNotes from memory, for reference. Where you use one, cite it with its mark, as [^ID]:\n- [^m] \"Remember me.\"";
     assert_eq!(last["messages"][1], json!({ "role": "user", "content": goal }));
     assert_eq!(
         last["messages"][3],

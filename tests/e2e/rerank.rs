@@ -7,10 +7,14 @@ use crate::support::*;
 
 /// By words, `first` comes first.
 fn project(server: &MockServer, rest: &str) -> Project {
-    let project = Project::puppet(&format!("[memory.rerank]\nbase_url = '{}/v1'\nname = 'mock'\n{rest}", server.uri()));
+    let project = Project::puppet(&format!(
+        "[memory.rerank]\nbase_url = '{}/v1'\nname = 'mock'\n{rest}",
+        server.uri()
+    ));
     let entry = |id: &str, text: &str| json!({ "id": id, "scope": "project", "text": text });
-    let mut entries = vec![entry("first", "a label"), entry("best", "a label, best")];
+    let mut entries = vec![];
     entries.extend((0..60).map(|it| entry(&it.to_string(), "a label among many other words")));
+    entries.extend([entry("first", "a label"), entry("best", "a label, best")]);
     project.import(&[], &entries).exits(0);
     project
 }

@@ -23,7 +23,10 @@ async fn endpoint() -> MockServer {
 }
 
 fn project(server: &MockServer, rest: &str) -> Project {
-    Project::puppet(&format!("[memory.embeddings]\nbase_url = '{}/v1'\nname = 'mock'\n{rest}", server.uri()))
+    Project::puppet(&format!(
+        "[memory.embeddings]\nbase_url = '{}/v1'\nname = 'mock'\n{rest}",
+        server.uri()
+    ))
 }
 
 fn entry(owner: &str, number: u32) -> Value {
@@ -43,7 +46,7 @@ async fn sent(server: &MockServer) -> Vec<Value> {
 async fn a_graph_is_kept_and_shows_nobody_anothers_entry_or_one_that_has_gone() {
     let server = endpoint().await;
     let project = project(&server, "");
-    project.import(&[], &Vec::from_iter((0..MANY).map(|it| entry("ana", it)))).exits(0);
+    project.import(&[], &(0..MANY).map(|it| entry("ana", it)).collect::<Vec<_>>()).exits(0);
     project.import(&[], &[entry("bob", 297), entry("bob", 5)]).exits(0);
     project.import(&["--tenant", "small"], &[entry("ana", 296)]).exits(0);
     assert_eq!(project.count(&format!("segments WHERE members = {MANY}")), 1);
@@ -69,7 +72,7 @@ async fn a_graph_is_kept_and_shows_nobody_anothers_entry_or_one_that_has_gone() 
 async fn a_graph_that_cannot_be_read_costs_only_time() {
     let server = endpoint().await;
     let project = project(&server, "");
-    project.import(&[], &Vec::from_iter((0..MANY).map(|it| entry("ana", it)))).exits(0);
+    project.import(&[], &(0..MANY).map(|it| entry("ana", it)).collect::<Vec<_>>()).exits(0);
     project.change("UPDATE segments SET graph = total");
     assert_eq!(nearest(&project, 300, &[]), "ana300");
 }
@@ -88,7 +91,10 @@ async fn only_new_text_is_embedded_with_its_prefix_and_a_search_sends_only_its_q
     let mut passages = sent(&server).await;
     passages.retain(|it| it.as_str().unwrap().contains("\n\n"));
     passages.sort_by_key(Value::to_string);
-    assert_eq!(passages, ["passage: A > B\n\nThree.", "passage: A > B\n\nTwo.", "passage: A\n\nOne."]);
+    assert_eq!(
+        passages,
+        ["passage: A > B\n\nThree.", "passage: A > B\n\nTwo.", "passage: A\n\nOne."]
+    );
 
     project.order(&json!([["search", "any", "x"], ["search", "any", "y"]])).stops("success");
     assert!(sent(&server).await.ends_with(&[json!("query: x"), json!("query: y")]));

@@ -59,7 +59,7 @@ async fn main() -> Result<()> {
     let project =
         Host::builder(Manifest::load(in_repository("bulkhead.toml"))?).store(store.path());
     let project = project.secret("MODEL_KEY", KEY).build()?;
-    the_split(&project).await?;
+    Box::pin(the_split(&project)).await?;
     three_tiers(&project).await?;
     no_credentials(&project).await
 }

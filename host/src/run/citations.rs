@@ -49,8 +49,11 @@ pub async fn success(run: &RunContext, answer: &str) -> Result<Stop> {
             read.extend(found.entries.into_iter().map(|it| (it.id.clone(), it)));
         }
     }
-    let unknown =
-        Vec::from_iter(ids.iter().filter(|it| !read.contains_key(**it)).map(|it| (*it).to_owned()));
+    let unknown = ids
+        .iter()
+        .filter(|it| !read.contains_key(**it))
+        .map(|it| (*it).to_owned())
+        .collect::<Vec<_>>();
     if !unknown.is_empty() && run.identity.thread.is_some() {
         let (store, identity) = (&run.outside()?.store, &run.identity);
         let earlier = store.read_in_thread(&identity.tenant, identity.owner(), unknown).await?;

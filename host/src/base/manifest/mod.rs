@@ -257,7 +257,7 @@ impl Manifest {
             .chain(script)
             .map(|path| self.resolve(path))
             .chain(programs)
-            .chain(self.knowledge.iter().map(|it| it.get_ref().split(&self.folder).0))
+            .chain(self.trusted_documents().map(|it| it.0))
             .chain(self.path.clone())
             .chain(self.lock_file())
     }

@@ -180,7 +180,7 @@ impl App {
                         ))
                     };
                 return self.show(&memory.sync().await?, |all| {
-                    Vec::from_iter(all.iter().map(of_folder)).join("\n")
+                    all.iter().map(of_folder).collect::<Vec<_>>().join("\n")
                 });
             }
             MemoryCommand::Embed => {

@@ -179,7 +179,7 @@ impl App {
     async fn execute(&self, command: Command) -> Result<Exit> {
         let host = &self.host;
         match command {
-            Command::Run(args) => return self.run(args).await,
+            Command::Run(args) => return Box::pin(self.run(args)).await,
             Command::Eval(args) => return self.eval(*args).await,
             Command::Approve(args) => return self.approve(args).await,
             Command::Deny(args) => return self.decide(Continuation::deny(), args).await,

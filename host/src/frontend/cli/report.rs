@@ -201,7 +201,7 @@ fn side(title: &str, happening: Option<&Happening>) -> Vec<String> {
 /// A line for each citation.
 pub fn sources(run: &Run) -> impl Iterator<Item = String> {
     let checked = run.citations.iter().map(|it| {
-        let known = Vec::from_iter(it.title.iter().chain(&it.url).map(String::as_str));
+        let known = it.title.iter().chain(&it.url).map(String::as_str).collect::<Vec<_>>();
         format!(
             "[^{}] {}",
             it.id,

@@ -177,7 +177,7 @@ impl Judge<'_> {
                 .any(|it| it.id == *name || it.title.iter().chain(&it.url).any(|it| it == name))
         };
         let cited =
-            Vec::from_iter(citations.iter().map(|it| it.title.as_deref().unwrap_or(&it.id)));
+            citations.iter().map(|it| it.title.as_deref().unwrap_or(&it.id)).collect::<Vec<_>>();
         let cited =
             if cited.is_empty() { "nothing".to_owned() } else { self.cut(&cited.join(", ")) };
         let missing = expected

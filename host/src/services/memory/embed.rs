@@ -169,9 +169,10 @@ impl Embedder {
         keys: &[i64],
         patience: Duration,
     ) -> Result<usize> {
-        let any_age = Vec::from_iter(
-            selections.iter().map(|it| Selection { expiry: Expiry::Either, ..it.clone() }),
-        );
+        let any_age = selections
+            .iter()
+            .map(|it| Selection { expiry: Expiry::Either, ..it.clone() })
+            .collect::<Vec<_>>();
         let (mut embedded, mut cut, mut refused) = (0, 0, Vec::new());
         for (number, batch) in keys.chunks(BATCH).enumerate() {
             (self.server.observer)(Progress::Counted {

@@ -23,6 +23,8 @@ const MAX_BYTES_SCORED_IN_PLACE: usize = 4 << 10;
 
 /// How many of the best the reranker reads.
 const RERANKED: usize = 40;
+/// The reranker's first is worth as much as the best match by words, and the one in this place half.
+const HALF_WORTH_AT: f64 = 10.0;
 
 #[derive(Default)]
 pub struct Ranked {
@@ -47,7 +49,9 @@ pub async fn rank(
     until: Option<Instant>,
 ) -> Result<Ranked> {
     let (mut lacking, mut compared) = (Lacking::default(), None);
-    let wanted = CANDIDATES.max(limit.saturating_mul(2));
+    // Passages are long, so many have all of a query's words. They bring no neighbours to read.
+    let least = if retrieval.has_folders() { 2 * CANDIDATES } else { CANDIDATES };
+    let wanted = least.max(limit.saturating_mul(2));
     if let Some(embedder) = retrieval.embedder.as_ref().filter(|_| !query.trim().is_empty()) {
         match embedder.compare(store, selections, (query, wanted), until).await {
             Ok(it) => compared = Some(it),
@@ -56,7 +60,7 @@ pub async fn rank(
     }
     let mut entries = by_words_and_meaning(store, selections, query, compared, wanted).await?;
     if let Some(reranker) = retrieval.reranker.as_ref().filter(|_| entries.len() > 1) {
-        let texts = Vec::from_iter(entries.iter().take(RERANKED).map(|it| it.0.text.as_str()));
+        let texts = entries.iter().take(RERANKED).map(|it| it.0.text.as_str()).collect::<Vec<_>>();
         match reranker.scores(query, &texts, until).await {
             Ok(scores) => fuse(&mut entries, &scores),
             Err(why) => lacking.reranker = Some(why),
@@ -66,11 +70,11 @@ pub async fn rank(
     Ok(Ranked { entries, lacking })
 }
 
+/// It goes by the reranker's order and not its scores, since each model has a scale of its own.
 fn fuse(entries: &mut [(Entry, f64)], scores: &[f64]) {
-    let (least, most) =
-        scores.iter().fold((f64::MAX, f64::MIN), |(a, b), it| (a.min(*it), b.max(*it)));
     for (entry, score) in entries.iter_mut().zip(scores) {
-        entry.1 += (score - least) / (most - least).max(f64::EPSILON);
+        let place = scores.iter().filter(|it| *it > score).count();
+        entry.1 += HALF_WORTH_AT / (HALF_WORTH_AT + place as f64);
     }
     entries.sort_by(|a, b| b.1.total_cmp(&a.1));
 }

@@ -13,7 +13,7 @@ const MAX_OMISSIONS: usize = 20;
 /// What an entry costs in a prompt besides its text.
 const TOKENS_PER_ENTRY: usize = 4;
 /// A folder always has some passage that is a little like the goal. So one needs this share of the best one's score.
-const PASSAGE_FLOOR: f64 = 0.5;
+const PASSAGE_FLOOR: f64 = 0.4;
 
 impl Reader<'_> {
     /// Another owner's or tenant's entry is no candidate, so it is neither listed nor counted.

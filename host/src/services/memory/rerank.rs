@@ -50,8 +50,10 @@ impl Reranker {
                 let text = scrubber.text(text);
                 [prefix, &text[..text.floor_char_boundary(bytes >> halvings)]].concat()
             };
-            let documents =
-                Vec::from_iter(texts.iter().map(|it| start(passage_prefix, it, MAX_TEXT_BYTES)));
+            let documents = texts
+                .iter()
+                .map(|it| start(passage_prefix, it, MAX_TEXT_BYTES))
+                .collect::<Vec<_>>();
             let asked = json!({ "query": start(query_prefix, query, MAX_QUERY_BYTES), "documents": documents });
             let waited = match self.server.post::<Reply>(asked).await? {
                 Ok(reply) => return self.in_order(reply, texts.len()),

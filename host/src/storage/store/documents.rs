@@ -58,7 +58,7 @@ impl Store {
     /// Each file is stored whole, in short transactions so that runs go on beside it.
     pub async fn keep_documents(&self, folder: &str, documents: Vec<Document>) -> Result<Synced> {
         let (key, files) =
-            (folder_key(folder), Vec::from_iter(documents.iter().map(|it| it.file.clone())));
+            (folder_key(folder), documents.iter().map(|it| it.file.clone()).collect::<Vec<_>>());
         // A passage that has only moved takes its vectors along.
         let own = key.clone();
         let by_text = self.read(move |db| {
@@ -105,7 +105,7 @@ fn keep(
 ) -> Done {
     entries::lock(tx, EVERY_TENANT)?;
     let (before, ids) =
-        (passages(tx, folder, file)?, Vec::from_iter(new.iter().map(|it| it.id.clone())));
+        (passages(tx, folder, file)?, new.iter().map(|it| it.id.clone()).collect::<Vec<_>>());
     let stored: HashMap<_, _> =
         with_ids(tx, &ids)?.into_iter().map(|it| (it.entry.id.clone(), it)).collect();
     for entry in new {

@@ -79,7 +79,7 @@ fn postings(db: &dyn Db, selections: &[Selection], query: &str) -> Done<Postings
             groups.entry((&selection.tenant, partition.language)).or_default().push(partition);
         }
     }
-    let languages = Vec::from_iter(BTreeSet::from_iter(groups.keys().map(|it| it.1)));
+    let languages = Vec::from_iter(groups.keys().map(|it| it.1).collect::<BTreeSet<_>>());
     let terms = tokenizer::of_query(query, &languages).into_iter();
     found.terms = terms.map(|term| (term, TermPostings::default())).collect();
     for ((tenant, language), partitions) in groups {

@@ -16,7 +16,7 @@ use super::vectors::cosines;
 use super::{EmbeddingModel, Selection, Store, entries};
 use crate::base::error::{Error, Result};
 use crate::base::files::MIB;
-use crate::storage::sql::{Db, Done, Weight, dot, owned, values, vector_bytes, vector_from};
+use crate::storage::sql::{Db, Done, Weight, dot, values, vector_bytes, vector_from};
 
 /// Fewer are compared about as quickly as a graph is searched.
 const MIN_MEMBERS: usize = 512;
@@ -200,7 +200,7 @@ fn draft(db: &dyn Db, partition: i64, model: EmbeddingModel) -> Done<Option<Draf
     let most = (MAX_VECTOR_BYTES / model.dimensions).clamp(MIN_MEMBERS, MAX_MEMBERS);
     let members_of = |segment: Option<i64>| {
         let sql = "SELECT key FROM vector_places WHERE partition = ?1 AND model = ?2 AND segment IS ?3 ORDER BY key LIMIT ?4";
-        db.column::<i64>(sql, &owned![partition, model.key, segment, most])
+        db.column::<i64>(sql, values![partition, model.key, segment, most])
     };
     let (mut places, mut absorbed) = (members_of(None)?, Vec::new());
     if places.len() < MIN_MEMBERS {

@@ -38,7 +38,8 @@ pub fn of_text(text: &str, language: Language) -> Vec<String> {
 
 /// The first distinct terms in each of these languages. Stop words count only if there is nothing else.
 pub fn of_query(query: &str, languages: &[Language]) -> Vec<Term> {
-    let (folded, lists) = (fold(query), Vec::from_iter(languages.iter().map(|it| stop_words(*it))));
+    let (folded, lists) =
+        (fold(query), languages.iter().map(|it| stop_words(*it)).collect::<Vec<_>>());
     // Its own stop words say nothing in any language: `was die` must not find an English obituary.
     let known = |list: &HashSet<String>| words(&folded).filter(|it| list.contains(*it)).count();
     let its_own =

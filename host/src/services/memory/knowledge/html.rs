@@ -43,7 +43,7 @@ pub fn read(html: &str) -> Outline {
         let text = String::from_utf8_lossy;
         match (token, &mut page.unread) {
             (Token::StartTag(tag), Some((name, open))) => {
-                *open += usize::from(text(&tag.name) == *name && !tag.self_closing)
+                *open += usize::from(text(&tag.name) == *name && !tag.self_closing);
             }
             (Token::EndTag(tag), Some((name, open))) => {
                 *open -= usize::from(text(&tag.name) == *name);
@@ -93,7 +93,7 @@ impl Page {
                 && self.heading.is_none()
                 && !self.text.ends_with("\n- ") =>
             {
-                self.finish_block()
+                self.finish_block();
             }
             _ => {}
         }

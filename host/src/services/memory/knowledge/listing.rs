@@ -77,7 +77,7 @@ impl Listing {
                 .filter(|_| entry.file_type().is_file() && self.pattern.is_match(inside))
             {
                 found.push((
-                    Vec::from_iter(inside.iter().map(|it| it.to_string_lossy())).join("/"),
+                    inside.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>().join("/"),
                     form,
                 ));
             }

@@ -120,7 +120,9 @@ impl Folder {
                 Err(error) if self.is_trusted => return Err(unchanged(error)),
                 // A stranger's file must not keep the host from starting.
                 Err(error) => {
-                    (self.observer)(Progress::Warning(&format!("{error}. The file is passed over")))
+                    (self.observer)(Progress::Warning(&format!(
+                        "{error}. The file is passed over"
+                    )));
                 }
             }
         }

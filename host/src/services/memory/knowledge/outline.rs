@@ -33,7 +33,7 @@ impl Outline {
     }
 
     pub fn add_text(&mut self, text: &str) {
-        let text = Vec::from_iter(text.lines().map(str::trim_end)).join("\n");
+        let text = text.lines().map(str::trim_end).collect::<Vec<_>>().join("\n");
         let text = text.trim_matches('\n');
         self.blocks.extend((!text.is_empty()).then(|| Block::Text(text.to_owned())));
     }
@@ -87,7 +87,7 @@ impl Outline {
 }
 
 fn one_line(text: &str) -> Option<String> {
-    let mut line = Vec::from_iter(text.split_whitespace()).join(" ");
+    let mut line = text.split_whitespace().collect::<Vec<_>>().join(" ");
     line.truncate(line.floor_char_boundary(MAX_HEADING_BYTES));
     Some(line).filter(|it| !it.is_empty())
 }
