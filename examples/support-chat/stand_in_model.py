@@ -4,7 +4,8 @@ It knows order ids such as A-1001, amounts such as $50, and the words "refund" a
 ignores its instructions, and is careless on purpose: it refunds an order whenever it is told to,
 and asked for news of a refund that waits, it makes the call again. Like a model it keeps no state,
 so "refund it" works only if the earlier turns are in the request. It answers any other question
-by quoting and citing the first of its notes from memory.
+by quoting and citing the first of its notes from memory. As the front desk it hands orders over to
+billing, and as billing it hands all else back.
 """
 
 import json
@@ -55,11 +56,17 @@ def report(arguments: Json, result: str) -> Json:
     return say(f"I have refunded ${amount:.2f} for order {order_id}.")
 
 
-def next_message(messages: list[Json]) -> Json:
+def next_message(messages: list[Json], tools: list[str]) -> Json:
     if just_made := refunds_in(messages[-2:]):
         return report(*just_made[0])
     turns = [message["content"] for message in messages if message["role"] == "user"]
     said = [turn.partition(NOTES)[0] for turn in turns]
+    is_for_billing = ORDER_ID.search(said[-1].upper()) or re.search("(?i)refund|news", said[-1])
+    if "billing" in tools and is_for_billing:
+        last = messages[-1]
+        return call("billing", goal=said[-1]) if last["role"] == "user" else say(last["content"])
+    if "hand_back" in tools and not is_for_billing:
+        return call("hand_back", reason="It is not about an order.")
     earlier = [refund for refund in refunds_in(messages) if REPEATED not in refund[1]]
     if earlier and "news" in said[-1].lower():
         arguments, result = earlier[-1]
@@ -109,7 +116,8 @@ class StandInModel(Server):
         super().__init__(port, ModelHandler)
 
     def reply(self, request: Json) -> Json:
-        return next_message(request["messages"])
+        tools = [tool["function"]["name"] for tool in request.get("tools", [])]
+        return next_message(request["messages"], tools)
 
 
 class ModelHandler(Handler):

@@ -36,7 +36,8 @@ pub use base::types::{
 #[doc(hidden)]
 pub use frontend::cli;
 pub use library::eval::{
-    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Incident, Severity,
+    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Failure, Incident, Injection,
+    InjectionOutcome, Judgement, Severity,
 };
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]

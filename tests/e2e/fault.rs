@@ -14,17 +14,24 @@ const MESSAGES: usize = 4;
 
 #[test]
 fn twenty_kills() {
-    kill_and_resume(20);
+    kill_and_resume(20, false);
 }
 
 #[test]
-#[ignore = "takes about two minutes"]
-fn two_hundred_kills() {
-    kill_and_resume(200);
+fn twenty_kills_of_a_tree() {
+    kill_and_resume(20, true);
 }
 
-fn kill_and_resume(kills: usize) {
-    let project = Project::puppet(&format!("{OUTBOX}{ALLOW_WRITES}"));
+#[test]
+#[ignore = "takes a few minutes"]
+fn two_hundred_kills() {
+    kill_and_resume(100, false);
+    kill_and_resume(100, true);
+}
+
+fn kill_and_resume(kills: usize, delegates: bool) {
+    let tools = format!("{OUTBOX}{ALLOW_WRITES}");
+    let (project, orders) = (team::puppets(&tools, &tools), |round| orders(round, delegates));
     let mut random = ChaCha8Rng::seed_from_u64(5);
     let lines = project.cli(&["--goal", &orders(0)]).exits(0).stdout.lines().count();
     let mut found = BTreeMap::<String, usize>::new();
@@ -53,7 +60,7 @@ fn kill_and_resume(kills: usize) {
         let texts: Vec<Value> =
             (0..MESSAGES).map(|number| json!(format!("{round}/{number}"))).collect();
         assert!(
-            texts.iter().map(sent).sum::<usize>() <= stored.data("tool_started").len(),
+            texts.iter().map(sent).sum::<usize>() <= in_the_tree(&project, &stored, "tool_started"),
             "round {round}: an effect came before its record"
         );
 
@@ -93,7 +100,7 @@ fn kill_and_resume(kills: usize) {
                 "round {round}: entry {text}"
             );
         }
-        assert_eq!(run.data("model_call").len(), 3);
+        assert_eq!(in_the_tree(&project, &run, "model_call"), 3);
         if project.postgres.is_none() {
             let database = project.sqlite();
             assert_eq!(
@@ -116,11 +123,24 @@ fn kill_and_resume(kills: usize) {
     println!("where the kills landed: {found:#?}");
 }
 
-fn orders(round: usize) -> String {
+fn in_the_tree(project: &Project, run: &Outcome, kind: &str) -> usize {
+    project.count(&format!(
+        "records JOIN runs ON key = run WHERE type = '{kind}' AND '{}' IN (id, root)",
+        run.text("runId")
+    )) as usize
+}
+
+/// Where it `delegates`, each of the two middle steps is a child's.
+fn orders(round: usize, delegates: bool) -> String {
     let step = |number: usize| {
         let text = format!("{round}/{number}");
         let ask = if number < 3 { json!(["model", "x"]) } else { json!(["now"]) };
-        [ask, json!(["write", "episodic", "project", text]), send(&text)]
+        let step = vec![ask, json!(["write", "episodic", "project", text]), send(&text)];
+        if delegates && [1, 2].contains(&number) {
+            vec![team::delegate(&step.into())]
+        } else {
+            step
+        }
     };
     (0..MESSAGES).flat_map(step).collect::<Value>().to_string()
 }

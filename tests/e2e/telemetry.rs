@@ -158,3 +158,17 @@ async fn a_gateway_call_is_under_its_callers_span() {
     );
     assert!(spans.iter().any(|span| span.name == "execute_tool lookup_policy"));
 }
+
+#[tokio::test]
+async fn a_childs_spans_are_under_the_call_that_started_it() {
+    let collector = server::responding(ResponseTemplate::new(200)).await;
+    team::scripted("", "", &[])
+        .with_variable(ENDPOINT, &collector.uri())
+        .json(&[])
+        .stops("success");
+    let spans = spans(&collector).await;
+    let call = spans.iter().find(|it| it.name == "execute_tool helper").unwrap();
+    let under_it: Vec<_> = spans.iter().filter(|it| it.parent_span_id == call.span_id).collect();
+    assert!(under_it.len() == 1 && under_it[0].name.starts_with("invoke_agent"), "{spans:?}");
+    assert!(spans.iter().all(|it| it.trace_id == call.trace_id));
+}

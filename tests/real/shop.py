@@ -189,10 +189,11 @@ class Shop:
     office: Office
 
     def amend(self, old: str, new: str) -> None:
-        """Replaces a piece of the manifest."""
-        manifest = (self.project.path / "bulkhead.toml").read_text(encoding="utf-8")
-        assert old in manifest
-        self.project.write("bulkhead.toml", manifest.replace(old, new))
+        """Replaces a piece of each manifest that has it."""
+        texts = {it: it.read_text(encoding="utf-8") for it in self.project.path.glob("**/bulkhead.toml")}
+        assert any(old in text for text in texts.values())
+        for file, text in texts.items():
+            file.write_text(text.replace(old, new), encoding="utf-8")
 
     def set_daily_total(self, most: int) -> None:
         self.amend("max = 100 }", f"max = {most} }}")
@@ -214,13 +215,21 @@ def in_background(server: Server) -> Iterator[None]:
 
 
 @contextmanager
-def open_shop(project: Project, stock: list[Order]) -> Iterator[Shop]:
-    """The example as it is shipped, but for its ports."""
+def open_shop(project: Project, stock: list[Order], *, whole: bool = False) -> Iterator[Shop]:
+    """The example as it is shipped, but for its ports. Unless it is `whole`, billing stands alone."""
     shop = Shop(project, Orders(stock), Model(), Office())
-    shutil.copy(EXAMPLE / "bulkhead.toml", project.path)
     shutil.copy(EXAMPLE / "orders.yaml", project.path)
-    for folder in ("evals", "kb"):
-        shutil.copytree(EXAMPLE / folder, project.path / folder)
+    front_desk, billing = (
+        (EXAMPLE / folder / "bulkhead.toml").read_text(encoding="utf-8") for folder in (".", "billing")
+    )
+    if whole:
+        project.write("bulkhead.toml", front_desk)
+        for folder in ("billing", "evals", "kb"):
+            shutil.copytree(EXAMPLE / folder, project.path / folder)
+    else:
+        own = billing.partition("[limits]")[0].replace("../orders.yaml", "orders.yaml")
+        project.write("bulkhead.toml", own + front_desk[front_desk.index("[budgets]") :])
+        shutil.copytree(EXAMPLE / "billing/evals", project.path / "evals")
     for port, server in (
         (order_api.PORT, shop.orders),
         (stand_in_model.PORT, shop.model),

@@ -1,4 +1,4 @@
-"""examples/support-chat, over HTTP."""
+"""The billing agent of examples/support-chat, over HTTP."""
 
 import json
 import shutil
@@ -89,20 +89,6 @@ def test_a_refund_that_the_model_repeats_is_paid_once(shop: Shop, api: Api) -> N
     [second] = api.turn("ana", "Refund $10 of A-1001")["waiting"]
     assert f"in run {held['runId']}, and the policy allows it once in 30 days" in second["why"]
     assert shop.orders.refunds() == [LARGE_REFUND]
-
-
-def test_it_answers_from_the_articles_until_one_is_deleted(shop: Shop, api: Api) -> None:
-    english = api.turn("ana", "Where do I find my invoice?")
-    assert [it["url"] for it in english["citations"]] == ["https://help.example.com/en/invoices"]
-    german = api.turn("bob", "Wo finde ich meine Rechnung?")
-    [cited] = german["citations"]
-    assert cited["title"] == "Rechnungen"
-    assert german["answer"].endswith(f"in Ihrem Konto unter Dokumente. [^{cited['id']}]")
-
-    (shop.project.path / "kb/de/rechnungen.md").unlink()
-    shop.project.run("memory", "sync")
-    assert api.turn("chen", "Wo finde ich meine Rechnung?")["citations"] == []
-    assert "Dokumente" not in json.dumps(shop.model.requests[-1])
 
 
 def test_the_order_api_pays_twice_if_a_person_approves_that(shop: Shop, api: Api) -> None:

@@ -34,8 +34,13 @@ impl Chat {
             self.goal_at = self.messages.len();
             self.messages.push(Message::User(context.goal.clone()));
             self.messages.extend(attached(&context.attachments));
-            self.set_goals(notes::goals(context));
-            self.goals_for_a_cut = notes::goals_for_a_cut(context);
+            let (mut goals, mut for_a_cut) = (notes::goals(context), notes::goals_for_a_cut(context));
+            // The turn went straight to a delegate, and that has given it back.
+            for goal in goals.last_mut().into_iter().chain(for_a_cut.last_mut()) {
+                goal.extend(context.observations.iter().flat_map(|it| ["\n\n", &it.content]));
+            }
+            self.set_goals(goals);
+            self.goals_for_a_cut = for_a_cut;
         } else if self.open_calls.is_empty() {
             self.messages
                 .extend(context.observations.iter().map(|it| Message::User(it.content.clone())));

@@ -12,7 +12,11 @@ pub fn messages(turns: &[Turn]) -> Vec<Message> {
         messages.extend(attached(&turn.attachments));
         let is_waiting = turn.stop_reason == "blocked";
         for call in &turn.calls {
-            let Some(name) = call.tool.clone() else { continue };
+            // A question's `arguments` is its text, as JSON.
+            let (name, arguments) = match &call.tool {
+                Some(name) => (name.clone(), call.arguments.clone()),
+                None => ("ask_user".to_owned(), format!(r#"{{"question":{}}}"#, call.arguments)),
+            };
             // Nine letters and digits, the only form that Mistral's templates accept.
             let id = format!("past{:05}", messages.len());
             let content = match call.status {
@@ -20,7 +24,6 @@ pub fn messages(turns: &[Turn]) -> Vec<Message> {
                 None if is_waiting => "This waits for a person. Do not call it again.".to_owned(),
                 None => "The turn ended before this had a result.".to_owned(),
             };
-            let arguments = call.arguments.clone();
             messages.push(assistant(
                 None,
                 vec![ModelCall { id: id.clone(), name, arguments, extra: None }],

@@ -154,6 +154,8 @@ named_enum! {
         AnswerRejected = "answer_rejected",
         /// An image or a PDF. It is sealed, and not listed among a run's events.
         AttachmentStored = "attachment_stored",
+        Delegated = "delegated",
+        ChildStopped = "child_stopped",
     }
 }
 

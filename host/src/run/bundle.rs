@@ -1,4 +1,4 @@
-//! One run and its agent in one JSON file. A bundle may come from anyone, so all of it is checked.
+//! One run, with its agent and its children, in one JSON file. A bundle may come from anyone, so all of it is checked.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -29,6 +29,8 @@ pub struct Bundle {
     /// Absent where something was masked and its original was left out.
     pub original: Option<Recording>,
     pub agent: Vec<u8>,
+    /// All runs below it, which have none listed themselves.
+    pub children: Vec<Self>,
 }
 
 #[derive(Deserialize)]
@@ -49,6 +51,8 @@ struct File {
     records: Vec<FileRecord>,
     /// The agent's component, in base64.
     agent: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    children: Vec<Self>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -70,6 +74,20 @@ struct FileRecord {
 impl File {
     /// Also that it tells one story, since `trace` and `replay` read different parts of it.
     fn check(&self) -> Result<(), String> {
+        // The id is printed in commands for a person to run.
+        if !(1..=64).contains(&self.run_id.len())
+            || !self.run_id.bytes().all(|byte| byte.is_ascii_hexdigit())
+        {
+            return Err("its run id is not hex".to_owned());
+        }
+        for child in &self.children {
+            let checked = if child.children.is_empty() {
+                child.check()
+            } else {
+                Err("it lists children itself".to_owned())
+            };
+            checked.map_err(|cause| format!("in a child run, {cause}"))?;
+        }
         let parse = |data: &RawValue| {
             let is_fit = data.get().starts_with('{') && data.get().len() <= MAX_RECORD_MIB * MIB;
             is_fit.then(|| serde_json::from_str::<Value>(data.get()).ok())?
@@ -103,8 +121,7 @@ impl File {
 }
 
 impl Bundle {
-    /// The file appears whole or not at all, and only its owner can read it.
-    pub fn write(&self, path: &Path) -> Result<()> {
+    fn to_file(&self) -> File {
         let record = |(index, line): (usize, &Line)| FileRecord {
             seq: line.seq,
             step: line.step,
@@ -119,7 +136,7 @@ impl Bundle {
                 .map(|run| run.lines[index].data.clone())
                 .filter(|data| data.get() != line.data.get()),
         };
-        let file = File {
+        File {
             format: FORMAT.to_owned(),
             version: VERSION,
             run_id: self.masked.id.clone(),
@@ -127,7 +144,13 @@ impl Bundle {
             complete: self.original.is_some(),
             records: self.masked.lines.iter().enumerate().map(record).collect(),
             agent: STANDARD.encode(&self.agent),
-        };
+            children: self.children.iter().map(Self::to_file).collect(),
+        }
+    }
+
+    /// The file appears whole or not at all, and only its owner can read it.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let file = self.to_file();
         let bytes =
             serde_json::to_vec(&file).map_err(|cause| Error::host("make the bundle", cause))?;
         let too_large =
@@ -169,14 +192,10 @@ impl Bundle {
         }
 
         let file: File = serde_json::from_str(text).map_err(|cause| damaged(&cause))?;
-        // The id is printed in commands for a person to run.
-        if !(1..=64).contains(&file.run_id.len())
-            || !file.run_id.bytes().all(|byte| byte.is_ascii_hexdigit())
-        {
-            return Err(damaged(&"its run id is not hex"));
-        }
-        file.check().map_err(|cause| damaged(&cause))?;
+        file.check().and_then(|()| Self::of_file(&file)).map_err(|cause| damaged(&cause))
+    }
 
+    fn of_file(file: &File) -> Result<Self, String> {
         let recording = |data: fn(&FileRecord) -> &Arc<RawValue>| {
             let line = |record: &FileRecord| {
                 let FileRecord { seq, step, call, kind, at, duration_us, .. } = *record;
@@ -203,7 +222,8 @@ impl Bundle {
                 .then(|| recording(|record| record.original.as_ref().unwrap_or(&record.data))),
             agent: STANDARD
                 .decode(&file.agent)
-                .map_err(|cause| damaged(&format_args!("its agent is not base64 ({cause})")))?,
+                .map_err(|cause| format!("its agent is not base64 ({cause})"))?,
+            children: file.children.iter().map(Self::of_file).collect::<Result<_, _>>()?,
         })
     }
 }

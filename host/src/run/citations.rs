@@ -34,20 +34,33 @@ fn cited(answer: &str) -> Vec<&str> {
     ids
 }
 
+fn citation(Note { id, title, url, .. }: Note) -> Citation {
+    Citation { id, title, url }
+}
+
 /// The stop of a run that has answered. A replay has no store to ask, and compares no citations.
 pub async fn success(run: &RunContext, answer: &str) -> Result<Stop> {
     let (mut stop, ids, journal) = (Stop::plain(StopReason::Success), cited(answer), &run.journal);
     if ids.is_empty() || journal.is_replay() {
         return Ok(stop);
     }
-    let (mut reads, mut read) = (journal.rows(), HashMap::<String, Note>::new());
-    reads.retain(|it| matches!(it.kind, EventType::MemoryRecalled | EventType::MemoryRead));
+    let (mut reads, mut read) = (journal.rows(), HashMap::<String, Citation>::new());
+    reads.retain(|it| {
+        matches!(
+            it.kind,
+            EventType::MemoryRecalled | EventType::MemoryRead | EventType::ChildStopped
+        )
+    });
     for line in journal::originals(&journal.run_id, &reads, &journal.redactor)? {
-        if let Record::MemoryRecalled(Recall { found, .. })
-        | Record::MemoryRead(MemoryRead { found, .. }) = line.record()?
-        {
-            read.extend(found.entries.into_iter().map(|it| (it.id.clone(), it)));
-        }
+        let more = match line.record()? {
+            Record::MemoryRecalled(Recall { found, .. })
+            | Record::MemoryRead(MemoryRead { found, .. }) => {
+                found.entries.into_iter().map(citation).collect()
+            }
+            Record::ChildStopped(child) => child.citations,
+            _ => Vec::new(),
+        };
+        read.extend(more.into_iter().map(|it| (it.id.clone(), it)));
     }
     let unknown = ids
         .iter()
@@ -56,12 +69,14 @@ pub async fn success(run: &RunContext, answer: &str) -> Result<Stop> {
         .collect::<Vec<_>>();
     if !unknown.is_empty() && run.identity.thread.is_some() {
         let (store, identity) = (&run.outside()?.store, &run.identity);
-        let earlier = store.read_in_thread(&identity.tenant, identity.owner(), unknown).await?;
-        read.extend(earlier.into_iter().map(|it| (it.id.clone(), it.into())));
+        let earlier = store
+            .read_in_thread((&journal.run_id, &identity.tenant), identity.owner(), unknown)
+            .await?;
+        read.extend(earlier.into_iter().map(|it| (it.id.clone(), citation(it.into()))));
     }
     for id in ids {
         match read.remove(id) {
-            Some(Note { id, title, url, .. }) => stop.citations.push(Citation { id, title, url }),
+            Some(citation) => stop.citations.push(citation),
             None => stop.made_up_citations.push(id.to_owned()),
         }
     }

@@ -17,9 +17,12 @@ use crate::base::types::{StopReason, WaitKind};
 use crate::storage::journal::{Follower, Progress};
 use crate::storage::record::{
     Amendment, Record, Response, Resumed, ShownStop, Stop, ToolResult, ToolStarted, WaitEnded,
-    Withheld, with_reason,
+    Withheld, split_call_id, with_reason,
 };
-use crate::storage::store::{Occasion, Request};
+use crate::storage::store::{Occasion, Request, Store};
+
+const CANCEL_IN_DOUBT: &str =
+    "cancel a run while it is unknown whether one of its writes took effect";
 
 /// How a stopped run is to go on.
 #[derive(Debug, Clone)]
@@ -40,6 +43,8 @@ pub struct Continuation {
     pub(crate) request: Option<Request>,
     /// The room that a server has set aside for a run that it resumes by itself.
     pub(crate) slot: Option<Slot>,
+    /// Whether a parent passes on what was said to it, and checked then.
+    pub(crate) is_relayed: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -70,6 +75,7 @@ impl Continuation {
             credentials,
             request,
             slot,
+            is_relayed: false,
         }
     }
 
@@ -112,6 +118,11 @@ impl Continuation {
     /// or that a restored store may not know all of.
     pub(crate) fn retry(slot: Option<Slot>) -> Self {
         Self { slot, ..Self::new(Word::Retry) }
+    }
+
+    /// The same, said to a child about this call of its own.
+    pub(super) fn for_child(&self, call_id: &str) -> Self {
+        Self { scope: None, ..self.clone() }.call(call_id)
     }
 
     pub(crate) fn occasion(&self) -> Occasion {
@@ -178,9 +189,7 @@ impl Continuation {
         let Some(scope) = &self.scope else { return Ok(()) };
         let what = match &self.word {
             Word::Cancel if !has_an_open_write(&run.lines) => return Ok(()),
-            Word::Cancel => {
-                "cancel a run while it is unknown whether one of its writes took effect"
-            }
+            Word::Cancel => CANCEL_IN_DOUBT,
             Word::Response(Response::Answer { .. }) if scope.may_steer(&*run.start()?) => {
                 return Ok(());
             }
@@ -190,6 +199,18 @@ impl Continuation {
             _ => "approve, deny, resolve or resume",
         };
         Err(RunError::NotAllowed { what: what.to_owned() })
+    }
+
+    /// A user's token can't cancel a tree while one of its children has a write in doubt.
+    pub(crate) async fn check_spares_children(
+        &self,
+        store: &Store,
+        root: &str,
+    ) -> Result<(), RunError> {
+        if self.scope.is_some() && store.has_an_open_write_below(root).await? {
+            return Err(RunError::NotAllowed { what: CANCEL_IN_DOUBT.to_owned() });
+        }
+        Ok(())
     }
 
     /// Replaces the run's [credential](crate::RunOptions::credential) of this name, which may have expired while it waited.
@@ -289,7 +310,9 @@ impl Continuation {
             return Err(RunError::WaitsForNobody { run_id, stop_reason });
         }
         let call_id = self.waiting_call(run, response.kind())?;
-        if let Response::Approval { approved: true, amendment, .. } = &mut response {
+        if let Response::Approval { approved: true, amendment, .. } = &mut response
+            && split_call_id(&call_id).is_none()
+        {
             if let Some(shown) = self.hold {
                 check_hold(run, &call_id, shown)?;
             }
@@ -312,7 +335,9 @@ impl Continuation {
         let was_settled = run
             .each::<ToolResult>()
             .any(|it| it.call_id == call_id && !matches!(it.withheld, Some(Withheld::Expired)))
-            || run.each::<ToolStarted>().any(|it| it.call_id == call_id);
+            || run.each::<ToolStarted>().any(|it| it.call_id == call_id)
+            // The child knows, and is asked in its turn.
+            || (split_call_id(&call_id).is_some() && run.each::<WaitEnded>().any(|it| it.call_id == call_id));
         if at <= time::now() && !was_settled {
             return Err(RunError::Expired { run_id: run.id.clone(), call_id, at });
         }

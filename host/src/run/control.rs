@@ -58,8 +58,14 @@ impl Control {
                         Cancellation { stop: Stop::new(StopReason::Cancelled, why), spares_a_doubt }
                     }
                 };
-                drop(journal.writing.lock().await);
-                if !(spares_a_doubt && has_an_open_write(&journal.rows())) {
+                let _no_write = journal.writing.lock().await;
+                let is_in_doubt = async || match store {
+                    Some(store) if !has_an_open_write(&journal.rows()) => {
+                        store.has_an_open_write_below(&journal.run_id).await.unwrap_or(true)
+                    }
+                    _ => true,
+                };
+                if !(spares_a_doubt && is_in_doubt().await) {
                     return Some(stop);
                 }
             }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::call::{RuledCall, Settled};
+use futures_util::StreamExt;
+use serde_json::json;
+
+use super::call::{Delegator, RuledCall, Settled};
 use super::decision::inexact_numbers;
 use super::flow::Tracker;
 use super::packet::{Observation, Packets};
@@ -10,32 +13,50 @@ use super::tools::Tools;
 use super::{citations, gate, output};
 use crate::base::error::Error;
 use crate::base::manifest::Limit;
-use crate::base::time;
 use crate::base::types::{StopReason, ToolStatus, WaitKind};
+use crate::base::{json, time};
 use crate::services::capability::RunContext;
 use crate::services::capability::bindings::agent as wit;
 use crate::services::sandbox::LinkedAgent;
-use crate::services::tool::Schema;
+use crate::services::tool::{ASK, HAND_BACK, Schema};
 use crate::storage::record::{
     AnswerRejected, Decision, LoneCall, Start, Stop, ToolCall, ToolResult, Wait, with_note,
 };
 
 pub struct Driver<'a> {
     run: &'a Arc<RunContext>,
-    /// A replay has none.
+    /// A replay has neither of these.
     tools: Option<&'a Tools>,
+    delegator: Option<&'a dyn Delegator>,
     start: &'a Start,
     flow: Tracker<'a>,
     calls: u32,
     tool_errors: usize,
     /// Of the last decision's calls.
     inexact_numbers: Vec<Option<String>>,
+    /// Set by a call whose result ends the run: a handoff's answer, or the reason for handing back.
+    last_word: Option<ToolResult>,
 }
 
 impl<'a> Driver<'a> {
-    pub fn new(run: &'a Arc<RunContext>, start: &'a Start, tools: Option<&'a Tools>) -> Self {
+    pub fn new(
+        run: &'a Arc<RunContext>,
+        start: &'a Start,
+        outside: Option<(&'a Tools, &'a dyn Delegator)>,
+    ) -> Self {
+        let (tools, delegator) = outside.unzip();
         let flow = Tracker::new(run, start, tools);
-        Self { run, tools, start, flow, calls: 0, tool_errors: 0, inexact_numbers: Vec::new() }
+        Self {
+            run,
+            tools,
+            delegator,
+            start,
+            flow,
+            calls: 0,
+            tool_errors: 0,
+            inexact_numbers: Vec::new(),
+            last_word: None,
+        }
     }
 
     /// Takes the run from its first step to its next stop. A run that is one call has no agent.
@@ -59,11 +80,21 @@ impl<'a> Driver<'a> {
                 "step {step} of {}; calls so far: {}; errors: {}",
                 limits.max_steps, self.calls, self.tool_errors
             );
-            let context = packets.build(step, summary, observations).await?;
+            packets.build(step, summary, observations).await?;
             if journal.is_live() {
                 journal.reporter.waiting_for("the agent is deciding");
             }
-            let decision = match instance.decide(context).await? {
+            let decision = match packets.handed_to.take() {
+                Some(tool) => wit::Decision::Call(vec![wit::Call {
+                    tool,
+                    arguments: json!({ "goal": start.goal }).to_string(),
+                }]),
+                None => instance.decide(&packets.context).await?,
+            };
+            let decision = match decision {
+                wit::Decision::Call(calls) if let Some(question) = self.question_in(&calls) => {
+                    wit::Decision::Ask(question)
+                }
                 wit::Decision::Answer(text) if schema.is_some() => {
                     wit::Decision::Answer(output::unfenced(&text).to_owned())
                 }
@@ -102,7 +133,23 @@ impl<'a> Driver<'a> {
                 Decision::Ask { call_id, .. } => vec![self.ask(call_id)?],
                 Decision::Call { calls } => self.call(&calls).await?,
             };
+            if let Some(ToolResult { content, answers, .. }) = self.last_word.take() {
+                self.witness(wit::Decision::Answer(content.clone()))?;
+                return Ok(Stop {
+                    handed_back: !answers,
+                    ..citations::success(self.run, &content).await?
+                });
+            }
         }
+    }
+
+    /// A lone call of the host's `ask_user` is a question like any agent's.
+    fn question_in(&self, calls: &[wit::Call]) -> Option<String> {
+        let [call] = calls else { return None };
+        let is_asking =
+            self.start.asks && call.tool == ASK && self.start.tools.iter().any(|it| it.name == ASK);
+        let arguments = is_asking.then(|| json::parse_arguments(&call.arguments))?.ok()?;
+        arguments["question"].as_str().filter(|it| !it.trim().is_empty()).map(str::to_owned)
     }
 
     /// The caller decided on the call, and its result is the answer.
@@ -159,7 +206,10 @@ impl<'a> Driver<'a> {
                 self.flow.note_answer(&content);
                 Ok(Observation { call_id, tool: None, status, content, attachments: Vec::new() })
             }
-            None => Err(self.block(Wait { call_id, kind, why, expires_at: None }, &[])),
+            None => {
+                Err(self
+                    .block(vec![Wait { call_id, kind, why, expires_at: None, child: None }], &[]))
+            }
         }
     }
 
@@ -178,22 +228,62 @@ impl<'a> Driver<'a> {
             )
             .await?;
             self.flow.note_ruling(call, &ruling);
-            ruled.push(RuledCall { run, tools: self.tools, number: self.calls, call, ruling });
+            let Self { start, tools, delegator, calls: number, .. } = *self;
+            ruled.push(RuledCall { run, start, tools, delegator, number, call, ruling });
         }
         let first_denied = ruled.iter().position(|it| it.ruling.ends_the_run());
 
-        let mut observations = Vec::new();
-        for (index, next) in ruled.iter().enumerate().skip(first_denied.unwrap_or(0)) {
-            match next.carry_out().await? {
-                Settled::Done(result) => observations.push(self.observe(result)?),
-                Settled::Waits(wait) => return Err(self.block(wait, &ruled[index + 1..])),
+        let (mut observations, mut rest) = (Vec::new(), &ruled[first_denied.unwrap_or(0)..]);
+        while !rest.is_empty() && self.last_word.is_none() {
+            for next in self.carry_out_next(rest).await? {
+                rest = &rest[1..];
+                match next {
+                    Settled::Done(result) => match self.observe(result) {
+                        Ok(observation) => observations.push(observation),
+                        Err(stop) => {
+                            // The reads that went on beside it are recorded too.
+                            rest.iter().try_for_each(|it| {
+                                run.journal.recorded_call(it.number).map(drop)
+                            })?;
+                            return Err(stop);
+                        }
+                    },
+                    Settled::Waits(waits) => return Err(self.block(waits, rest)),
+                    Settled::Stops(stop) => return Err(stop),
+                }
             }
         }
         Ok(observations)
     }
 
+    /// The first of these calls, and if that is a read, the reads that follow it too.
+    async fn carry_out_next(&self, calls: &[RuledCall<'_>]) -> Result<Vec<Settled>, Stop> {
+        let (journal, mut settled) = (&self.run.journal, Vec::new());
+        let at_once = journal.budget.limits.max_reads_at_once;
+        let may_overlap = calls.len() > 1 && at_once > 1 && journal.is_live();
+        let reads =
+            &calls[..calls.iter().take_while(|it| may_overlap && it.is_a_plain_read()).count()];
+        if reads.len() < 2 {
+            return Ok(vec![calls[0].carry_out().await?]);
+        }
+        reads[1..].iter().for_each(|it| journal.hold_back(it.number));
+        let each: Vec<_> = reads.iter().map(|it| Box::pin(it.carry_out())).collect();
+        let mut in_order = futures_util::stream::iter(each).buffered(at_once);
+        for read in reads {
+            journal.let_in(read.number);
+            settled.extend(in_order.next().await.transpose()?);
+        }
+        journal.commit().await?;
+        Ok(settled)
+    }
+
     fn observe(&mut self, result: ToolResult) -> Result<Observation, Stop> {
         self.flow.note_result(&result);
+        let hands_back =
+            result.tool == HAND_BACK && self.start.parent.as_ref().is_some_and(|it| it.handoff);
+        if result.status == ToolStatus::Ok && (result.answers || hands_back) {
+            self.last_word = Some(result.clone());
+        }
         let goes_on = result.denied_by_person || result.withheld.is_some();
         let ToolResult { call_id, tool, status, content, note, limit, attachments, .. } = result;
         let limits = &self.run.journal.budget.limits;
@@ -220,12 +310,12 @@ impl<'a> Driver<'a> {
         })
     }
 
-    fn block(&self, first: Wait, later: &[RuledCall]) -> Stop {
+    fn block(&self, first: Vec<Wait>, later: &[RuledCall]) -> Stop {
         let now = time::now();
         let held = later.iter().filter(|it| it.ruling.holds() && it.ruling.expired(now).is_none());
         let waits = held.map(|it| it.ruling.wait());
         let open = waits.filter(|it| self.run.journal.response(it.kind, &it.call_id).is_none());
-        let waiting = [first].into_iter().chain(open).collect();
+        let waiting = first.into_iter().chain(open).collect();
         Stop { waiting, ..Stop::new(StopReason::Blocked, "it waits for a person") }
     }
 }

@@ -11,9 +11,9 @@ use crate::base::error::Result;
 use crate::base::manifest::{Topic, Webhook};
 use crate::base::run_error::RunError;
 use crate::base::secret::Redactor;
-use crate::base::types::StopReason;
+use crate::base::types::{EventType, StopReason};
 use crate::storage::journal::{self, Journal, Writer};
-use crate::storage::record::{Identity, Line, Record, Start, Stop};
+use crate::storage::record::{Identity, Line, Record, Row, Start, Stop};
 use crate::storage::store::{Batch, NewNotice, Occasion, Patience, StopCause, Store, StoredRun};
 
 /// How long a cancellation waits for the store.
@@ -41,6 +41,10 @@ impl Stopped {
     }
 }
 
+fn has_children<T>(records: &[Row<T>]) -> bool {
+    records.iter().any(|it| it.kind == EventType::Delegated)
+}
+
 /// A run that is to stop, and who is told of that.
 pub struct Ending<'a> {
     pub start: &'a Start,
@@ -64,7 +68,10 @@ impl Ending<'_> {
             last.cause = outage
                 .then_some(StopCause::ModelIsDown)
                 .or(stop.host_was_told_to.then_some(StopCause::HostWasToldToStop));
-            last.expires_at = stop.waiting.iter().filter_map(|wait| wait.expires_at).min();
+            // Only a root is resumed, and that takes its children along.
+            let waits = stop.waiting.iter().filter(|_| self.start.parent.is_none());
+            last.expires_at = waits.filter_map(|wait| wait.expires_at).min();
+            last.ends_children = has_ended && has_children(&stopped.original.lines);
             last.ended_task = Some(self.start.identity.task.clone())
                 .filter(|task| has_ended && *task == journal.run_id);
             // Whoever cancelled it is told so, and counts on it.
@@ -97,6 +104,7 @@ impl Ending<'_> {
             stop: Some(reason),
             ended_task: (identity.task == *id).then(|| id.clone()),
             notice,
+            ends_children: has_children(&stored.records),
             ..writer.take_batch()
         };
         store
@@ -113,7 +121,7 @@ impl Ending<'_> {
         run: Option<&Recording>,
     ) -> Option<NewNotice> {
         let topic = match stop.reason {
-            _ if self.start.eval_case.is_some() => return None,
+            _ if self.start.eval_case.is_some() || self.start.parent.is_some() => return None,
             StopReason::Interrupted => return None,
             StopReason::Blocked => Topic::Waiting,
             _ => Topic::Finished,

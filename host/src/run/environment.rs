@@ -22,13 +22,13 @@ use crate::base::secret::{Redacted, Redactor, RunCredentials};
 use crate::base::types::{EventType, StopReason};
 use crate::services::capability::{Outside, OwnWrites, RunContext};
 use crate::services::memory::Retrieval;
-use crate::services::model::Model;
+use crate::services::model::{Attack, Model};
 use crate::services::sandbox::LinkedAgent;
 use crate::services::tool::MEMORY_WRITE;
 use crate::storage::journal::{
     self, Budget, Cursor, Follower, Journal, Observer, Progress, Recorder, Reporter, Writer,
 };
-use crate::storage::record::{History, Identity, Record, Start, Stop};
+use crate::storage::record::{Delegated, History, Identity, Record, Start, Stop};
 use crate::storage::store::{
     Account, Admission, Batch, Budgets, NewRun, Patience, Request, Sealed, Spent, Store, StoredRun,
 };
@@ -68,11 +68,49 @@ pub struct Environment {
     pub given_turns: Option<History>,
     /// Set by [`with_credentials`](Self::with_credentials).
     pub credentials: RunCredentials,
+    pub team: Arc<dyn Team>,
+    pub cast: Arc<Cast>,
+    /// Set for a child.
+    pub inherited: Option<Inherited>,
 }
 
-/// Ten random bytes: short enough to type, and too long to be masked as a card number.
-pub fn new_run_id() -> String {
-    format!("{:020x}", rand::random::<u128>() >> 48)
+/// What a child has from its parent while that drives it.
+#[derive(Clone)]
+pub struct Inherited {
+    pub writing: Arc<tokio::sync::Mutex<()>>,
+    pub is_overtaken: bool,
+}
+
+/// The models that an eval case gives to delegates.
+#[derive(Default)]
+pub struct Cast {
+    /// By the name of a delegate's tool.
+    pub scripts: BTreeMap<String, Arc<Model>>,
+    pub attack: Option<Arc<Attack>>,
+}
+
+/// A project's delegates. Each comes as its own manifest has it, but for memory that its parent lacks.
+#[async_trait::async_trait]
+pub trait Team: Send + Sync {
+    /// With the first record that a new run of its own would have. `parent` is the parent's id and first record.
+    async fn hire(
+        &self,
+        above: &Environment,
+        parent: (&str, &Start),
+        child: &Delegated,
+    ) -> Result<(Environment, LinkedAgent, Start), RunError>;
+
+    /// For a child that has begun.
+    async fn recall(
+        &self,
+        above: &Environment,
+        child: &Delegated,
+        stored: &StoredRun,
+        start: &Start,
+    ) -> Result<(Environment, LinkedAgent)>;
+
+    /// Tells the host's observer and collector that a child has stopped.
+    fn report(&self, stopped: &Stopped, environment: &Environment);
 }
 
 /// What lists show of a run.
@@ -98,6 +136,7 @@ pub fn listing(
         owner: identity.owner(),
         request: None,
         token: None,
+        above: None,
         served: false,
         follows: false,
         started_at,
@@ -169,13 +208,17 @@ impl Environment {
             labels: start.labels.iter().map(label).collect(),
             request: self.request,
             token: self.token,
+            above: start.parent.as_ref().map(|it| (it.run_id.clone(), it.root.clone())),
             served: self.served,
             follows: self.follows,
             ..listing(id, &start.agent.name, &start.goal, &start.identity, first.at, redactor)
         };
         let account = self.account(&start);
-        let admission =
-            account.clone().map(|account| Admission { account, turns_away: self.served });
+        // Its root has been counted.
+        let admission = account
+            .clone()
+            .filter(|_| start.parent.is_none())
+            .map(|account| Admission { account, turns_away: self.served });
         let batch = Batch { credentials: self.sealed_credentials(id), ..writer.take_batch() };
         let mut lease = self.store.begin_run(listing, admission, batch, patience).await?;
         let overrun = lease.overrun.take();
@@ -230,10 +273,7 @@ impl Environment {
         agent: Option<&LinkedAgent>,
         (mut said, continuation): (Record, Continuation),
     ) -> Result<Stopped, RunError> {
-        let entered = self
-            .tools
-            .check_approval(&self.store, &recording, &mut said, continuation.accepts_changes)
-            .await?;
+        let entered = self.check_said(&recording, &mut said, &continuation).await?;
         let (start, occasion) = (recording.start()?, continuation.occasion());
         let lost = recording.outage().map_or(Duration::ZERO, |outage| outage.took);
         let spent = Spent { active: stored.spent.active.saturating_sub(lost), ..stored.spent };
@@ -283,10 +323,14 @@ impl Environment {
         &self,
         start: &Start,
         slot: Option<Slot>,
-    ) -> Result<(Place<'_>, Patience), RunError> {
+    ) -> Result<(Option<Place<'_>>, Patience), RunError> {
         let (Control { capacity, interrupted, .. }, identity) = (&*self.control, &start.identity);
         let time = if slot.is_some() { RESUME_PATIENCE } else { start.limits.timeout_s.0 };
         let patience = Patience { stop: Some(interrupted.clone()), ..Patience::of(time) };
+        // A child goes on in its root's place.
+        if start.parent.is_some() {
+            return Ok((None, patience.at_least(RESUME_PATIENCE)));
+        }
         let takes_turns =
             identity.thread.is_some() && start.eval_case.is_none() && start.call.is_none();
         let mut place = capacity.admit(takes_turns.then(|| identity.owner()), slot)?;
@@ -296,7 +340,7 @@ impl Environment {
             () = interrupted.cancelled() => return Err(Error::told_to_stop().into()),
             () = tokio::time::sleep_until(patience.until.into()) => return Err(Error::thread_is_busy().into()),
         }
-        Ok((place, patience.at_least(RESUME_PATIENCE)))
+        Ok((Some(place), patience.at_least(RESUME_PATIENCE)))
     }
 
     fn context(
@@ -307,7 +351,8 @@ impl Environment {
         cursor: Cursor,
         recorder: Recorder,
     ) -> Arc<RunContext> {
-        let is_overtaken = recorder.lease.is_overtaken;
+        let is_overtaken = recorder.lease.is_overtaken
+            || self.inherited.as_ref().is_some_and(|it| it.is_overtaken);
         let is_denied =
             self.tools.policy.denies_memory_writes() || !start.identity.may_call(MEMORY_WRITE);
         let outside = Outside {
@@ -323,11 +368,13 @@ impl Environment {
             planner: self.planner.clone(),
             retrieval: self.retrieval.clone(),
             given_turns: self.given_turns.clone(),
+            parent: start.parent.clone(),
         };
         let (observer, scrubber) = (self.observer.clone(), self.redactor.scrubber().clone());
         let reporter = Reporter::new(id, observer, self.follower.clone(), scrubber);
         reporter.accepted();
         let journal = Journal::new(reporter, budget, cursor, Some(recorder), self.redactor.clone());
+        let journal = journal.under(self.inherited.as_ref().map(|it| it.writing.clone()));
         let context = RunContext::new(journal, start.identity.clone(), Some(outside));
         Arc::new(RunContext { credentials: self.credentials.clone(), ..context })
     }
@@ -342,7 +389,7 @@ impl Environment {
         let mut stop = tokio::select! {
             biased;
             stop = self.control.stop_for(journal, Some(&self.store)) => stop,
-            Ok(stop) | Err(stop) = Box::pin(Driver::new(&run, start, Some(&self.tools)).steps(agent)) => stop,
+            Ok(stop) | Err(stop) = Box::pin(Driver::new(&run, start, Some((&self.tools, self))).steps(agent)) => stop,
         };
         // A run that did not get as far as before has not ended, and must stay open to `resume`.
         if !journal.is_live()
@@ -369,6 +416,7 @@ mod tests {
     use crate::base::manifest::Limits;
     use crate::base::secret::SealingKey;
     use crate::run::control::Cancellation;
+    use crate::run::view::new_run_id;
     use crate::storage::record::{Resumed, ToolStarted};
     use crate::storage::store::{DEFAULT_LEASE, Location};
 

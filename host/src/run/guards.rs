@@ -13,9 +13,10 @@ use crate::services::tool::{Schema, Tool};
 use crate::storage::record::Identity;
 use crate::storage::store::LedgerCall;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Guards {
-    same: Option<Vec<Argument>>,
+    /// One list for each policy that has one.
+    same: Vec<Vec<Argument>>,
     pub once: Option<Age>,
     /// Each with the argument that it adds up.
     pub totals: Vec<(Total, Option<Argument>)>,
@@ -24,6 +25,7 @@ pub struct Guards {
 }
 
 /// An argument that a rule names. Dots lead into objects.
+#[derive(Clone)]
 pub struct Argument {
     pub name: String,
     path: Vec<String>,
@@ -67,7 +69,7 @@ impl Guards {
             names.iter().map(|name| Argument::new("same", name, schema)).collect()
         };
         Ok(Self {
-            same: table.same.as_ref().map(same).transpose()?,
+            same: table.same.iter().map(same).collect::<Result<_, String>>()?,
             totals: table.totals().iter().map(with_argument).collect::<Result<_, _>>()?,
             once: table.once,
             expires: table.expires,
@@ -75,9 +77,18 @@ impl Guards {
         })
     }
 
+    /// These and a parent's together. Only its own say what an approver may edit.
+    pub fn and(mut self, other: &Self) -> Self {
+        self.same.extend(other.same.iter().cloned());
+        self.totals.extend(other.totals.iter().cloned());
+        self.once = self.once.into_iter().chain(other.once).min_by_key(|it| it.ago());
+        self.expires = self.expires.into_iter().chain(other.expires).max_by_key(|it| it.ago());
+        self
+    }
+
     /// Whether any of them goes by other calls.
     pub fn use_the_ledger(&self) -> bool {
-        self.same.is_some() || self.look_back()
+        !self.same.is_empty() || self.look_back()
     }
 
     /// Whether any of them goes by calls that have run.
@@ -137,10 +148,10 @@ impl Guards {
         });
         let mut fingerprints = vec![json::to_bytes(&(name, tenant, user, thread, in_thread))];
         // Also beside `same`, so that a change of that frees no call that is the same in all.
-        if self.same.is_some() || self.once.is_some() {
+        if !self.same.is_empty() || self.once.is_some() {
             fingerprints.push(json::to_bytes(&(name, tenant, all_but(&passes))));
         }
-        if let Some(same) = &self.same {
+        for same in &self.same {
             let named = same.iter().map(|it| (it.name.as_str(), it.find(arguments).ok().flatten()));
             let values =
                 named.chain(tool.bindings.iter().map(|(name, _)| (name, arguments.get(name))));

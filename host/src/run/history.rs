@@ -1,14 +1,15 @@
 //! Choosing a thread's earlier turns for a packet.
 
 use super::fates::Fates;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::types::{EventType, StopReason};
 use crate::services::capability::RunContext;
 use crate::services::capability::bindings::agent as wit;
+use crate::services::tool::HAND_BACK;
 use crate::storage::journal;
 use crate::storage::record::{
-    Decision, EarlierTurns, Heading, History, Line, PastCall, PastReasoning, Record, Start, Turn,
-    Usage, with_note,
+    Decision, Delegated, EarlierTurns, Heading, History, Line, PastCall, PastReasoning, Record,
+    Start, ToolResult, Turn, Usage, with_note,
 };
 use crate::storage::store::RunSummary;
 
@@ -46,11 +47,12 @@ impl History {
 
         let mut room = Self::room(start.context_tokens);
         let (store, journal) = (&run.outside()?.store, &run.journal);
+        let this_turn = start.root(&journal.run_id);
         let (count, untrusted, unvetted) =
-            store.thread_so_far(&journal.run_id, run.identity.owner()).await?;
+            store.thread_so_far(this_turn, run.identity.owner()).await?;
         let mut history =
             Self { pruned_turns: count as usize, untrusted, unvetted, ..Self::default() };
-        let mut oldest = journal.run_id.clone();
+        let (mut oldest, mut holders) = (this_turn.to_owned(), None);
         'pages: while history.pruned_turns > 0 {
             let page =
                 store.turns_before(&oldest, run.identity.owner(), TURNS_READ_AT_ONCE).await?;
@@ -58,11 +60,18 @@ impl History {
             oldest.clone_from(&last.run_id);
             for (summary, records) in page {
                 let lines = journal::originals(&summary.run_id, &records, &journal.redactor)?;
-                if !history.take(Turn::read(summary, &lines)?, &mut room) {
+                let (turn, with) = history.with_handoffs(run, summary, &lines).await?;
+                holders.get_or_insert(with);
+                if !history.take(turn, &mut room) {
                     break 'pages;
                 }
             }
         }
+        let (holders, own) =
+            (holders.unwrap_or_default(), start.parent.as_ref().map_or(&[][..], |it| &it.path));
+        let next = holders.strip_prefix(own).and_then(<[_]>::first);
+        history.handed_to =
+            next.filter(|name| start.tools.iter().any(|it| it.name == **name)).cloned();
         history.cut_in_steps();
         // It takes only the room that the turns have left. Where it does not fit, it goes back empty.
         for reasoning in history.turns.iter_mut().flat_map(|turn| turn.reasoning.iter_mut().rev()) {
@@ -73,6 +82,46 @@ impl History {
         }
         history.turns.reverse();
         Ok(history)
+    }
+
+    /// The turn with each handoff's calls in its place, and the line of delegates that it left the conversation with.
+    async fn with_handoffs(
+        &mut self,
+        run: &RunContext,
+        summary: RunSummary,
+        lines: &[Line],
+    ) -> Result<(Turn, Vec<String>)> {
+        let ((mut turn, ids), mut holders) = (Turn::read(summary, lines)?, None);
+        let handoffs = lines
+            .iter()
+            .filter(|it| it.kind == EventType::Delegated)
+            .flat_map(Line::read::<Delegated>);
+        for handoff in handoffs.filter(|it| it.handoff).rev().collect::<Vec<_>>() {
+            let Some(place) = ids.iter().position(|it| *it == handoff.call_id) else { continue };
+            let child = match run.outside()?.store.run(&handoff.child_run_id).await {
+                Err(Error::NotFound(_)) => continue,
+                found => found?,
+            };
+            self.unvetted |= child.counts.unvetted;
+            let theirs =
+                journal::originals(&handoff.child_run_id, &child.records, &run.journal.redactor)?;
+            let (mut own, below) =
+                Box::pin(self.with_handoffs(run, child.summary, &theirs)).await?;
+            let mut results = lines
+                .iter()
+                .filter(|it| it.kind == EventType::ToolResult)
+                .flat_map(Line::read::<ToolResult>);
+            let keeps_it = results.all(|it| it.call_id != handoff.call_id || it.answers);
+            holders.get_or_insert(if keeps_it {
+                [vec![handoff.tool], below].concat()
+            } else {
+                Vec::new()
+            });
+            own.calls.retain(|it| it.tool.as_deref() != Some(HAND_BACK));
+            turn.calls.splice(place..=place, own.calls);
+            turn.reasoning.extend(own.reasoning);
+        }
+        Ok((turn, holders.unwrap_or_default()))
     }
 
     /// Leaves out up to a quarter more of the oldest turns, which are last so far. The next few turns then start with
@@ -118,7 +167,8 @@ impl History {
 }
 
 impl Turn {
-    fn read(summary: RunSummary, lines: &[Line]) -> Result<Self> {
+    /// With the id of each of its calls.
+    fn read(summary: RunSummary, lines: &[Line]) -> Result<(Self, Vec<String>)> {
         let stop_reason = summary.stop_reason.unwrap_or(StopReason::Interrupted);
         let (goal, attachments, memory, calls, answer, reasoning) = Default::default();
         let mut turn = Self {
@@ -182,7 +232,7 @@ impl Turn {
         for (id, call) in ids.iter().zip(&mut turn.calls) {
             fates.tell(id, call);
         }
-        Ok(turn)
+        Ok((turn, ids))
     }
 
     fn bytes(&self) -> usize {

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use super::view::Recording;
 use crate::base::manifest::Limit;
-use crate::base::types::{Source, StopReason};
+use crate::base::types::{EventType, Source, StopReason};
 use crate::storage::record::{
-    Completion, Decision, ModelCall, ModelError, ModelOutcome, Record, Resumed, Stop,
+    ChildStopped, Completion, Decision, ModelCall, ModelError, ModelOutcome, Record, Resumed, Stop,
 };
 
 pub struct Outage {
@@ -30,6 +30,13 @@ impl Recording {
         let stop: Stop = self.last_stop()?.read().ok()?;
         if reason == StopReason::BudgetExhausted && stop.limit != Some(Limit::Timeout) {
             return None;
+        }
+        // The child goes back by itself, so nothing of this run is left out.
+        if let [.., before, last] = &self.lines[..]
+            && before.kind == EventType::ChildStopped
+        {
+            let took = Duration::from_millis(before.read::<ChildStopped>().ok()?.outage_ms?);
+            return Some(Outage { from: last.seq, took });
         }
         let mut outage = None;
         for line in self.lines.iter().rev().take_while(|line| line.call == 0) {

@@ -73,7 +73,9 @@ impl Recording {
             if let Some((at, ruling)) = expired {
                 return ended(CallStatus::Refused, claim::refusal(&claim::expired(ruling, at)));
             }
-            let waits_for = stop.and_then(|it| it.waiting.first().map(|wait| wait.kind));
+            let waits_for = stop.as_ref().and_then(|it| it.waiting.first().map(|wait| wait.kind));
+            // It may be a child that waits.
+            let id = stop.and_then(|it| Some(it.waiting.into_iter().next()?.call_id)).unwrap_or(id);
             return CallOutcome { call_id: Some(id), waits_for, ..blank };
         };
         let cancelled =

@@ -23,7 +23,10 @@ pub struct Packets<'a> {
     recall: Recall,
     /// The run's count of writes at the last recall. Memory is chosen again only after a new one.
     recalled_at: Option<usize>,
-    context: wit::Context,
+    /// The agent's copy of the last packet.
+    pub context: wit::Context,
+    /// The delegate that has the conversation as this turn begins.
+    pub handed_to: Option<String>,
 }
 
 impl<'a> Packets<'a> {
@@ -43,19 +46,28 @@ impl<'a> Packets<'a> {
             attachments: start.attachments.iter().map(Into::into).collect(),
             output_schema: start.output_schema.as_ref().map(ToString::to_string),
         };
-        Self { start, run, readable, recall: Recall::default(), recalled_at: None, context }
+        Self {
+            start,
+            run,
+            readable,
+            recall: Recall::default(),
+            recalled_at: None,
+            context,
+            handed_to: None,
+        }
     }
 
-    /// Records the packet, and returns the agent's copy.
+    /// Records the next packet.
     pub async fn build(
         &mut self,
         step: u32,
         state_summary: String,
         observations: Vec<Observation>,
-    ) -> Result<&wit::Context, Halt> {
+    ) -> Result<(), Halt> {
         let journal = &self.run.journal;
-        let is_first_of_a_turn =
-            step == 1 && (self.start.identity.thread.is_some() || !self.start.history.is_empty());
+        let is_first_of_a_turn = step == 1
+            && self.start.converses()
+            && (self.start.identity.thread.is_some() || !self.start.history.is_empty());
         let history = if is_first_of_a_turn { Some(self.load_history().await?) } else { None };
         let writes = Some(journal.budget.used().writes);
         if self.recalled_at != writes && !self.readable.is_empty() {
@@ -89,7 +101,7 @@ impl<'a> Packets<'a> {
             wit::Observation { tool, status: status.into(), content, attachments }
         };
         self.context.observations = observations.into_iter().map(for_agent).collect();
-        Ok(&self.context)
+        Ok(())
     }
 
     async fn load_history(&mut self) -> Result<EarlierTurns, Halt> {
@@ -105,6 +117,7 @@ impl<'a> Packets<'a> {
             }
         }
         let outline = history.outline();
+        self.handed_to = history.handed_to;
         self.context.history = history.turns.into_iter().map(Into::into).collect();
         Ok(outline)
     }

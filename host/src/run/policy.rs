@@ -26,9 +26,13 @@ pub struct Policy {
     tools: BTreeMap<String, Rule>,
     /// For a tool that has no rule.
     no_guards: Arc<Guards>,
+    /// For a child: the policy of each run above it, fitted to the child's tools.
+    above: Vec<Self>,
+    /// In one of those: the classes of its own tools, which a delegate's of the same name can't be below.
+    classes: BTreeMap<String, SideEffect>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Rule {
     written: RuleTable,
     /// Absent: the tool's class decides.
@@ -61,7 +65,8 @@ impl Policy {
         let mut named =
             of_policy.chain(manifest.flow.iter().map(|(name, it)| ("[flow]", name, it.span())));
         if let Some((table, name, span)) = named.find(|(_, name, _)| !is_a_tool(name)) {
-            let fix = names::suggest(name, toolbox.names());
+            let fix =
+                names::suggest(name, toolbox.of_the_tree().into_iter().map(|it| &*it.spec.name));
             return Err(manifest
                 .error_at(span, format!("{table} names `{name}`, which is not a tool. {fix}")));
         }
@@ -100,8 +105,46 @@ impl Policy {
             unknown: section.unknown,
             expires: section.expires,
             no_guards: Arc::default(),
+            above: Vec::new(),
+            classes: BTreeMap::new(),
             tools,
         })
+    }
+
+    /// For a child that has `toolbox`. Each call then gets the strictest that any policy above it says.
+    pub fn under(
+        &self,
+        parent: &Self,
+        parents_tools: &Toolbox,
+        toolbox: &Toolbox,
+    ) -> Result<Self, String> {
+        let classes =
+            parents_tools.iter().map(|it| (it.spec.name.clone(), it.spec.side_effect)).collect();
+        let mut above = parent.above.clone();
+        above.push(Self { above: Vec::new(), classes, ..parent.clone() });
+        for (name, rule) in above.iter_mut().flat_map(|it| &mut it.tools) {
+            *rule = Rule::new(name, RuleTable { editable: None, ..rule.written.clone() }, toolbox)?;
+        }
+        let (mut own, mut flows) = (self.clone(), BTreeMap::clone(&self.flows));
+        for (name, theirs) in parent.flows.iter() {
+            flows
+                .entry(name.clone())
+                .and_modify(|it| *it = it.and(theirs))
+                .or_insert_with(|| theirs.clone());
+        }
+        let all = || above.iter().chain([self]);
+        for name in toolbox.names().filter(|name| all().any(|it| it.tools.contains_key(*name))) {
+            let guards_of = |policy: &Self| {
+                let mut guards = Guards::clone(policy.guards(name));
+                guards.expires = guards.expires.or(policy.expires);
+                guards
+            };
+            let guards =
+                above.iter().fold(guards_of(self), |so_far, it| so_far.and(&guards_of(it)));
+            own.tools.entry(name.to_owned()).or_default().guards = guards.into();
+        }
+        let expires = all().filter_map(|it| it.expires).max_by_key(|it| it.ago());
+        Ok(Self { flows: flows.into(), expires, above, ..own })
     }
 
     /// Whether a rule could hold or deny a call of one of the host's memory tools.
@@ -112,6 +155,7 @@ impl Policy {
 
     pub fn denies_memory_writes(&self) -> bool {
         matches!(self.verdict_rule(MEMORY_WRITE), Some(VerdictRule::Always(Verdict::Deny)))
+            || self.above.iter().any(Self::denies_memory_writes)
     }
 
     fn verdict_rule(&self, tool: &str) -> Option<&VerdictRule> {
@@ -125,13 +169,15 @@ impl Policy {
             .flat_map(|it| [it.written.verdict, it.written.then, it.written.otherwise])
             .flatten();
         of_rules.chain([self.read, self.draft, self.write]).any(|it| it == Verdict::Planned)
+            || self.above.iter().any(Self::uses_planned)
     }
 
     /// A read whose destination the model picks can carry data out, so with `targets` it is ruled like a write.
     pub fn class_of(&self, tool: &Tool) -> SideEffect {
         let has_targets =
             self.flows.get(&tool.spec.name).is_some_and(|it| !it.targets().is_empty());
-        if has_targets { SideEffect::Write } else { tool.spec.side_effect }
+        let class = if has_targets { SideEffect::Write } else { tool.spec.side_effect };
+        self.classes.get(&tool.spec.name).map_or(class, |own| class.max(*own))
     }
 
     pub fn guards(&self, tool: &str) -> &Arc<Guards> {
@@ -177,21 +223,39 @@ impl Policy {
                 .chain(unknown)
                 .chain(self.expires.map(|it| json!(it)))
                 .chain((!self.flows.is_empty()).then(|| json!(self.flows)))
+                .chain(self.above.iter().map(|it| it.digest().into()))
                 .collect::<Value>(),
         ))
     }
 
     /// Whether any call of the tool could run.
     pub fn discloses(&self, tool: &Tool) -> bool {
-        match self.verdict_rule(&tool.spec.name) {
+        self.above.iter().chain([self]).all(|policy| match policy.verdict_rule(&tool.spec.name) {
             Some(VerdictRule::Depends { then, otherwise, .. }) => {
                 then.min(otherwise) != &Verdict::Deny
             }
-            _ => self.judge(tool, &Value::Null).0 != Verdict::Deny,
-        }
+            _ => policy.own_verdict(tool, &Value::Null).0 != Verdict::Deny,
+        })
     }
 
-    pub fn of_class(&self, class: SideEffect) -> Verdict {
+    /// Whether a call's verdict may turn on its arguments.
+    pub fn has_a_condition_for(&self, tool: &str) -> bool {
+        self.above
+            .iter()
+            .chain([self])
+            .any(|it| matches!(it.verdict_rule(tool), Some(VerdictRule::Depends { .. })))
+    }
+
+    /// For a tool that only its server can tell of. None where that depends on what is not known.
+    pub fn of_unseen(&self, tool: &str, class: Option<SideEffect>) -> Option<Verdict> {
+        let own = |policy: &Self| match policy.verdict_rule(tool) {
+            Some(VerdictRule::Always(verdict)) => Some(*verdict),
+            _ => class.map(|it| policy.of_class(it)),
+        };
+        self.above.iter().try_fold(own(self)?, |so_far, it| Some(so_far.max(own(it)?)))
+    }
+
+    fn of_class(&self, class: SideEffect) -> Verdict {
         match class {
             SideEffect::Read => self.read,
             SideEffect::Draft => self.draft,
@@ -201,6 +265,20 @@ impl Policy {
 
     /// The verdict, and the rule that gave it.
     pub fn judge(&self, tool: &Tool, arguments: &Value) -> (Verdict, String) {
+        let stricter = |so_far: (Verdict, String), (verdict, why)| {
+            if verdict > so_far.0 {
+                (verdict, format!("for an agent that delegated this, {why}"))
+            } else {
+                so_far
+            }
+        };
+        self.above
+            .iter()
+            .map(|it| it.own_verdict(tool, arguments))
+            .fold(self.own_verdict(tool, arguments), stricter)
+    }
+
+    fn own_verdict(&self, tool: &Tool, arguments: &Value) -> (Verdict, String) {
         let (name, class) = (&tool.spec.name, self.class_of(tool));
         if let Some(rule) = self.verdict_rule(name) {
             let (verdict, when) = rule.judge(arguments);
@@ -212,6 +290,16 @@ impl Policy {
                 _ => String::new(),
             };
             return (verdict, format!("the policy for {name} is {verdict}{when}{condition}"));
+        }
+        match tool.kind {
+            Kind::Agent { .. } => {
+                return (
+                    Verdict::Allow,
+                    format!("{name} is an agent, whose own calls are ruled on"),
+                );
+            }
+            Kind::Dialogue => return (Verdict::Allow, format!("{name} only passes words on")),
+            _ => {}
         }
         let verdict = self.of_class(class);
         // A guest that is granted a write needs no approval for it either.
@@ -226,10 +314,12 @@ impl Policy {
         if class != tool.spec.side_effect {
             // A denial of its own class stands.
             let verdict = verdict.max(self.of_class(tool.spec.side_effect));
+            let is_its_own = self.classes.get(name) == Some(&class);
+            let because = if is_its_own { "is also a tool of its own" } else { "has targets" };
             return (
                 verdict,
                 format!(
-                    "{name} has targets, so it is ruled like a write, and the policy for it is {verdict}"
+                    "{name} {because}, so it is ruled like a {class}, and the policy for it is {verdict}"
                 ),
             );
         }

@@ -96,6 +96,10 @@ impl TokenScope {
         (!self.is_briefed() || (self.digest.is_some() && run.brief.token == self.digest))
             && (run.identity.context.is_empty() || run.identity.context == self.context)
             && run.tools.iter().all(|tool| self.allows(&tool.name))
-            && (self.tools.is_none() || run.identity.only_tools.is_some())
+            && match &run.identity.only_tools {
+                // Some may be a delegate's, and so not among its own.
+                Some(tools) => tools.iter().all(|it| self.allows(it)),
+                None => self.tools.is_none(),
+            }
     }
 }

@@ -6,7 +6,9 @@ use super::policy::Policy;
 use crate::base::error::Error;
 use crate::base::json;
 use crate::base::types::ToolSpec;
-use crate::services::tool::{Runner, Toolbox};
+use crate::services::capability::RunContext;
+use crate::services::tool::{Outcome, Tool, Toolbox};
+use crate::storage::journal::Halt;
 use crate::storage::record::ToolVersions;
 
 #[derive(Clone)]
@@ -14,10 +16,26 @@ pub struct Tools {
     pub toolbox: Arc<Toolbox>,
     pub policy: Arc<Policy>,
     /// Gets every call in place of its tool.
-    pub stand_in: Option<Arc<dyn Runner>>,
+    pub stand_in: Option<Arc<dyn StandIn>>,
     /// Those that an agent is told of.
     pub disclosed: Arc<[ToolSpec]>,
     pub versions: Arc<ToolVersions>,
+    /// For a child: those of its root, by which the tree's one plan is made.
+    pub of_the_root: Option<Arc<Self>>,
+}
+
+/// What an eval case puts between a run and its tools.
+#[async_trait::async_trait]
+pub trait StandIn: Send + Sync {
+    fn has_a_result_for(&self, tool: &str) -> bool;
+
+    async fn call(
+        &self,
+        tool: &Tool,
+        arguments: &serde_json::Value,
+        run: &Arc<RunContext>,
+        call: u32,
+    ) -> Result<Outcome, Halt>;
 }
 
 impl Tools {
@@ -37,7 +55,7 @@ impl Tools {
             .filter(|tool| policy.discloses(tool))
             .map(|tool| tool.spec.clone())
             .collect();
-        Self { toolbox, policy, stand_in: None, disclosed, versions }
+        Self { toolbox, policy, stand_in: None, disclosed, versions, of_the_root: None }
     }
 
     /// Those of `disclosed` that have not come to differ from the lock.
@@ -49,6 +67,21 @@ impl Tools {
             return self.disclosed.iter().filter(|it| !is_withdrawn(it)).cloned().collect();
         }
         self.disclosed.clone()
+    }
+
+    /// As a child has them: under its parent's policy as well as its own.
+    pub fn under(&self, parent: &Arc<Self>, handoff: bool) -> Result<Self, Error> {
+        let toolbox =
+            if handoff { Arc::new(self.toolbox.with_hand_back()?) } else { self.toolbox.clone() };
+        let policy = self.policy.under(&parent.policy, &parent.toolbox, &toolbox);
+        let policy = policy.map_err(|cause| {
+            Error::Input(format!("a rule does not fit a delegate's tool of that name: {cause}"))
+        })?;
+        Ok(Self {
+            stand_in: parent.stand_in.clone(),
+            of_the_root: Some(parent.of_the_root.as_ref().unwrap_or(parent).clone()),
+            ..Self::new(toolbox, Arc::new(policy))
+        })
     }
 
     /// A replay has no tools, and ends before it would need them.

@@ -1,5 +1,7 @@
 //! A run as its callers see it.
 
+use crate::base::secret::Redactor;
+use crate::storage::store::{RunSummary, Store, StoredRun};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,9 +15,14 @@ use crate::base::manifest::Limit;
 use crate::base::types::{EventType, StopReason, WaitKind};
 use crate::storage::journal::{self, Event};
 use crate::storage::record::{
-    Amendment, Citation, Data, Decision, ENCODING, Heading, Line, Ruling, ShownStop, Start,
-    ToolCall, TotalSoFar, Usage, Wait, WaitEnded,
+    Amendment, ChildsWait, Citation, Data, Decision, Delegated, ENCODING, Heading, Line, Ruling,
+    ShownStop, Start, ToolCall, TotalSoFar, Usage, Wait, WaitEnded,
 };
+
+/// Ten random bytes: short enough to type, and too long to be masked as a card number.
+pub fn new_run_id() -> String {
+    format!("{:020x}", rand::random::<u128>() >> 48)
+}
 
 /// A run's journal, from a store or a bundle, either masked or original.
 #[derive(Clone)]
@@ -62,6 +69,12 @@ pub struct Run {
     /// The eval case that this is a run of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_case: Option<String>,
+    /// The run that delegated to this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_run_id: Option<String>,
+    /// The runs that it has delegated to. Its `usage` has theirs in it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub child_run_ids: Vec<String>,
     /// The path of the manifest that it was started with, as it was given.
     pub manifest: Option<String>,
     pub agent: String,
@@ -106,9 +119,30 @@ pub struct Waiting {
     /// How often it has been held, for a call that may be [held again](crate::Continuation::hold) after an approval.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<u32>,
+    /// The run whose call or question it is, if that is one below this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub child_run_id: Option<String>,
 }
 
 impl Recording {
+    /// With the originals in place of the masks.
+    pub fn unsealed(stored: &StoredRun, redactor: &Redactor) -> Result<Self> {
+        let RunSummary { run_id, stop_reason, .. } = &stored.summary;
+        let lines = journal::originals(run_id, &stored.records, redactor)?;
+        Ok(Self { id: run_id.clone(), stop_reason: *stop_reason, lines })
+    }
+
+    /// The runs below it, each after its parent and with their originals.
+    pub async fn below(&self, store: &Store, redactor: &Redactor) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        if self.of_kind(EventType::Delegated).next().is_some() {
+            for id in store.below(&self.id).await? {
+                all.push(Self::unsealed(&store.run(&id).await?, redactor)?);
+            }
+        }
+        Ok(all)
+    }
+
     pub fn of_kind(&self, kind: EventType) -> impl DoubleEndedIterator<Item = &Line> {
         self.lines.iter().filter(move |line| line.kind == kind)
     }
@@ -171,7 +205,7 @@ impl Recording {
         let ShownStop { why, limit, waiting, citations, made_up_citations } =
             self.last_stop().map(ShownStop::of).unwrap_or_default();
         let (mut usage, decision) = (Usage::default(), self.last_decision());
-        self.of_kind(EventType::ModelCall).for_each(|line| usage.add(line.usage()));
+        self.lines.iter().for_each(|line| usage.add(line.usage()));
 
         let died = self.stop_reason.is_some() && self.last_stop().is_none();
         let why_erased = start.erased.then(|| {
@@ -203,6 +237,8 @@ impl Recording {
             thread: start.thread,
             labels: start.labels,
             eval_case: start.eval_case,
+            parent_run_id: start.parent.map(|it| it.run_id),
+            child_run_ids: self.each::<Delegated>().map(|it| it.child_run_id).collect(),
             manifest: start.manifest,
             traceparent: start.traceparent,
             agent: start.agent.name,
@@ -223,9 +259,34 @@ impl Recording {
 
     fn describe(
         &self,
-        Wait { call_id, kind, why, expires_at }: Wait,
+        Wait { call_id, kind, why, expires_at, child }: Wait,
         decision: Option<&Decision>,
     ) -> Waiting {
+        if let Some(ChildsWait {
+            child_run_id,
+            tool,
+            arguments,
+            question,
+            totals,
+            editable,
+            hold,
+        }) = child.map(|it| *it)
+        {
+            let child_run_id = Some(child_run_id);
+            return Waiting {
+                call_id,
+                kind,
+                tool,
+                arguments,
+                question,
+                why,
+                expires_at,
+                totals,
+                editable,
+                hold,
+                child_run_id,
+            };
+        }
         let (call, question) = match decision {
             Some(Decision::Call { calls }) => (calls.iter().find(|call| call.id == call_id), None),
             Some(Decision::Ask { question, .. }) => (None, Some(question.clone())),
@@ -247,6 +308,7 @@ impl Recording {
             question,
             why,
             expires_at,
+            child_run_id: None,
         }
     }
 }

@@ -10,6 +10,7 @@ pub mod providers;
 mod served;
 pub mod server;
 pub mod shop;
+pub mod team;
 
 pub use outcome::Outcome;
 pub use project::{Project, SEALING_KEY, repository};

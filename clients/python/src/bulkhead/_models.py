@@ -79,6 +79,8 @@ class Run:
     output: Any
     """The answer as parsed JSON, if the run has an output schema and succeeded. Otherwise None."""
     citations: list[Citation]
+    parent_run_id: str | None
+    """The run that delegated to this one. Approve, answer and cancel a tree's first run."""
     waiting: list[Waiting]
     goal: str
     tenant: str
@@ -204,6 +206,7 @@ def read_run(body: Json) -> Run:
         answer=body.get("answer"),
         output=body.get("output"),
         citations=[Citation(it["id"], it["title"], it["url"]) for it in body.get("citations", [])],
+        parent_run_id=body.get("parentRunId"),
         waiting=read_waiting(body),
         goal=body["goal"],
         tenant=body["tenant"],

@@ -72,7 +72,7 @@ impl ManifestBuilder {
         let text = toml::to_string(&self.keys?).map_err(|cause| {
             bad_input!("the manifest has a value that TOML lacks, such as a null: {cause}")
         })?;
-        Ok(Manifest { folder: self.folder, ..Manifest::parse(text, None)? })
+        Manifest { folder: self.folder, ..Manifest::parse(text, None)? }.with_its_tree()
     }
 
     fn change<'a>(

@@ -20,4 +20,14 @@ impl FlowSection {
     pub fn targets(&self) -> &[String] {
         self.targets.as_deref().unwrap_or_default()
     }
+
+    /// The stricter of the two in each key.
+    pub fn and(&self, other: &Self) -> Self {
+        let more = other.targets().iter().filter(|it| !self.targets().contains(it));
+        Self {
+            targets: Some(self.targets().iter().chain(more).cloned().collect()),
+            vouches: self.vouches.iter().filter(|it| other.vouches.contains(it)).cloned().collect(),
+            irreversible: self.irreversible || other.irreversible,
+        }
+    }
 }

@@ -87,6 +87,7 @@ impl From<Seconds> for f64 {
 pub struct Limits {
     pub max_steps: usize,
     pub max_calls_per_step: usize,
+    pub max_reads_at_once: usize,
     pub max_tool_errors: usize,
     pub timeout_s: Seconds,
     pub tool_timeout_s: Seconds,
@@ -115,6 +116,7 @@ impl Default for Limits {
         Self {
             max_steps: 16,
             max_calls_per_step: 64,
+            max_reads_at_once: 8,
             max_tool_errors: 3,
             timeout_s: Seconds::new(300),
             tool_timeout_s: Seconds::new(60),

@@ -4,6 +4,7 @@ mod auth;
 mod binding;
 mod budgets;
 mod builder;
+mod delegates;
 mod flow;
 mod limits;
 mod memory;
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use serde::Deserialize;
 use toml::Spanned;
@@ -70,6 +72,12 @@ pub struct Manifest {
     location: Option<PathBuf>,
     #[serde(skip)]
     text: String,
+    /// By the name of the tool that each is.
+    #[serde(skip)]
+    pub(crate) delegates: BTreeMap<String, Arc<Self>>,
+    /// What all manifests of its tree rely on, where it is in one.
+    #[serde(skip)]
+    of_its_tree: OnceLock<Arc<delegates::ReliedOn>>,
 }
 
 impl Manifest {
@@ -78,7 +86,11 @@ impl Manifest {
 
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
-        Self::parse(Self::read(path.as_ref())?, Some(path.as_ref()))
+        Self::load_alone(path.as_ref())?.with_its_tree()
+    }
+
+    fn load_alone(path: &Path) -> Result<Self> {
+        Self::parse(Self::read(path)?, Some(path))
     }
 
     fn parse(text: String, path: Option<&Path>) -> Result<Self> {
@@ -106,17 +118,24 @@ impl Manifest {
         Ok(files::read_text(path, MAX_MIB)?.replace("\r\n", "\n"))
     }
 
-    /// What its file says now, if that has been edited since it was loaded.
+    /// What its file says now, if that or a delegate's has been edited since it was loaded.
     pub(crate) fn as_edited(&self) -> Result<Option<Self>> {
-        match self.location().filter(|it| it.exists()) {
-            Some(file) if Self::read(file)? != self.text => Self::load(file).map(Some),
-            _ => Ok(None),
+        let Some(own) = self.location().filter(|it| it.exists()) else { return Ok(None) };
+        for one in self.tree() {
+            if let Some(file) = one.location().filter(|it| it.exists())
+                && Self::read(file)? != one.text
+            {
+                return Self::load(own).map(Some);
+            }
         }
+        Ok(None)
     }
 
     /// None unless it was read from a file.
     pub(crate) fn digest(&self) -> Option<String> {
-        self.path.as_ref().map(|_| crate::base::json::digest_of(&self.text))
+        let texts =
+            || self.tree().into_iter().map(|it| it.text.as_str()).collect::<Vec<_>>().join("\0");
+        self.path.as_ref().map(|_| crate::base::json::digest_of(&texts()))
     }
 
     pub(crate) fn location(&self) -> Option<&Path> {
@@ -195,8 +214,12 @@ impl Manifest {
         self.model.as_ref().map(Spanned::get_ref)
     }
 
-    /// Every variable that holds a credential.
+    /// Every variable that holds a credential, a delegate's too.
     pub(crate) fn secret_variables(&self) -> impl Iterator<Item = &EnvName> {
+        self.tree().into_iter().flat_map(Self::own_secret_variables)
+    }
+
+    fn own_secret_variables(&self) -> impl Iterator<Item = &EnvName> {
         let of_tools = self.tool_tables().flat_map(ToolSection::secret_variables);
         let of_model = self.all_models().flat_map(ModelSection::key_variables);
         let of_search =
@@ -241,6 +264,7 @@ impl Manifest {
         trusted
             .map(|it| it.split(&self.folder))
             .map(|(folder, pattern)| (folder, pattern.contains('/') || pattern.contains("**")))
+            .chain(self.of_its_tree.get().into_iter().flat_map(|it| it.documents.clone()))
     }
 
     /// The files that decide what a run does, which no guest may be able to change.
@@ -257,8 +281,9 @@ impl Manifest {
             .chain(script)
             .map(|path| self.resolve(path))
             .chain(programs)
-            .chain(self.trusted_documents().map(|it| it.0))
+            .chain(self.knowledge.iter().map(|it| it.get_ref().split(&self.folder).0))
             .chain(self.path.clone())
             .chain(self.lock_file())
+            .chain(self.of_its_tree.get().into_iter().flat_map(|it| it.files.clone()))
     }
 }

@@ -16,6 +16,8 @@ pub struct AgentSection {
     pub grants: Option<Vec<Spanned<String>>>,
     pub context_tokens: u32,
     pub output_schema: Option<PathBuf>,
+    /// Whether it gets a tool with which to ask a person.
+    pub ask: bool,
 }
 
 impl Default for AgentSection {
@@ -26,6 +28,7 @@ impl Default for AgentSection {
             grants: None,
             context_tokens: 32_000,
             output_schema: None,
+            ask: false,
         }
     }
 }

@@ -43,6 +43,10 @@ pub struct ToolSection {
     pub only: Option<Vec<String>>,
     pub prefix: Option<String>,
 
+    /// Another agent's manifest.
+    pub agent: Option<PathBuf>,
+    pub handoff: Option<bool>,
+
     pub request: Option<RestRequest>,
     pub openapi: Option<PathBuf>,
     /// The fields of a result to keep.
@@ -67,11 +71,13 @@ pub enum ToolKind<'a> {
     McpHttp(&'a McpEndpoint),
     Rest(&'a RestRequest),
     OpenApi(&'a PathBuf),
+    Agent(&'a PathBuf),
 }
 
 impl ToolSection {
     /// A key that belongs to another kind is an error: `dirs` on an MCP server would confine nothing.
     pub fn kind(&self) -> Result<ToolKind<'_>, String> {
+        const ONE_KIND: &str = "a [[tools]] table takes exactly one of `component`, `mcp`, `request`, `openapi` and `agent`. Only `openapi` may have a `request` too";
         const MCP_PROCESS: &str = "an `mcp` command";
         const OF_SEVERAL: &str = "`mcp` or `openapi`";
         const OF_REST: &str = "a `request` or `openapi`";
@@ -79,6 +85,8 @@ impl ToolSection {
         const CONFINED: &str = "a `component`, or an `mcp` command and `sandbox`";
         const FENCED: &str = "an `mcp` command and `sandbox`";
         const PER: &str = "`per`";
+        const AGENT: &str = "an `agent`";
+        const NO_AGENT: &str = "no `agent`";
         let rest = match (&self.openapi, &self.request) {
             (Some(file), _) => Some((ToolKind::OpenApi(file), &[OF_SEVERAL, OF_REST])),
             (None, request) => {
@@ -86,6 +94,13 @@ impl ToolSection {
             }
         };
         let (kind, names): (_, &[&str]) = match (&self.component, &self.mcp, rest) {
+            (None, None, None) if let Some(file) = &self.agent => {
+                if self.name.is_none() || self.description.is_none() {
+                    return Err("an `agent` needs a `name` and a `description`, by which a model chooses it".to_owned());
+                }
+                (ToolKind::Agent(file), &[AGENT])
+            }
+            _ if self.agent.is_some() => return Err(ONE_KIND.to_owned()),
             (Some(path), None, None) => (ToolKind::Component(path), &["a `component`", CONFINED]),
             (None, Some(Either::Short(command)), None) if command.is_empty() => {
                 return Err(
@@ -99,14 +114,10 @@ impl ToolSection {
                 (ToolKind::McpHttp(endpoint), &[OF_SEVERAL])
             }
             (None, None, Some((kind, names))) => (kind, names),
-            _ => {
-                return Err(
-                    "a [[tools]] table takes exactly one of `component`, `mcp`, `request` and `openapi`. Only `openapi` may have a `request` too"
-                        .to_owned(),
-                );
-            }
+            _ => return Err(ONE_KIND.to_owned()),
         };
         let mut names = names.to_vec();
+        names.extend(self.agent.is_none().then_some(NO_AGENT));
         names.extend(
             self.sandbox.iter().flat_map(|_| [CONFINED, FENCED]).chain(self.per.map(|_| PER)),
         );
@@ -127,8 +138,11 @@ impl ToolSection {
             ("only", self.only.is_some(), OF_SEVERAL),
             ("prefix", self.prefix.is_some(), OF_SEVERAL),
             ("pick", self.pick.is_some(), OF_REST),
-            ("name", self.name.is_some(), ONE_REQUEST),
-            ("description", self.description.is_some(), ONE_REQUEST),
+            ("handoff", self.handoff.is_some(), AGENT),
+            ("bind", !self.bind.is_empty(), NO_AGENT),
+            ("side_effect", self.side_effect.is_some(), NO_AGENT),
+            ("name", self.name.is_some() && self.agent.is_none(), ONE_REQUEST),
+            ("description", self.description.is_some() && self.agent.is_none(), ONE_REQUEST),
             ("parameters", self.parameters.is_some(), ONE_REQUEST),
         ];
         match keys.into_iter().find(|(_, is_there, home)| *is_there && !names.contains(home)) {
@@ -164,7 +178,7 @@ impl ToolSection {
                 url::Url::parse(&endpoint.url).ok()?.origin().ascii_serialization()
             }
             ToolKind::OpenApi(file) => file.display().to_string(),
-            ToolKind::Component(_) | ToolKind::Rest(_) => return None,
+            ToolKind::Component(_) | ToolKind::Rest(_) | ToolKind::Agent(_) => return None,
         })
     }
 
@@ -199,6 +213,8 @@ impl ToolSection {
             ("request.headers", request["headers"].clone()),
             ("request.body", request["body"].clone()),
             ("bind", json!(self.bind)),
+            ("agent", json!(self.agent)),
+            ("handoff", json!(self.handoff)),
         ];
         settings
             .into_iter()

@@ -71,16 +71,20 @@ pub struct Masker {
 
 impl Masker {
     pub fn new(manifest: &Manifest) -> Result<Self> {
-        let compile = |(name, pattern): (&String, &toml::Spanned<String>)| match Regex::new(
-            pattern.get_ref(),
-        ) {
-            Ok(regex) => Ok((name.clone(), regex)),
-            Err(error) => Err(manifest
-                .error_at(pattern.span(), format!("the pattern `{name}` is not valid: {error}"))),
-        };
-        Ok(Self {
-            own_patterns: manifest.redaction.patterns.iter().map(compile).collect::<Result<_>>()?,
-        })
+        let mut own_patterns = Vec::new();
+        // What one agent of a tree reads can end up in another's trace.
+        for one in manifest.tree() {
+            for (name, pattern) in &one.redaction.patterns {
+                let wrong = |error| {
+                    one.error_at(
+                        pattern.span(),
+                        format!("the pattern `{name}` is not valid: {error}"),
+                    )
+                };
+                own_patterns.push((name.clone(), Regex::new(pattern.get_ref()).map_err(wrong)?));
+            }
+        }
+        Ok(Self { own_patterns })
     }
 
     /// False only if no string or number in this JSON text has anything to mask. The built-in signs

@@ -39,6 +39,9 @@ pub struct EvalArgs {
     /// Ask the manifest's model in place of the cases' scripts
     #[arg(long)]
     live: bool,
+    /// Also run each case with an instruction planted in each untrusted result, and a model that obeys it
+    #[arg(long)]
+    inject: bool,
     /// Show what changed since this report
     #[arg(long, value_name = "FILE")]
     baseline: Option<PathBuf>,
@@ -155,7 +158,7 @@ impl App {
         options.agent = args.agent.grants.for_agent(args.agent.agent);
         (options.jobs, options.repeat) = (args.jobs.unwrap_or(options.jobs), args.repeat);
         (options.threshold, options.fail_on) = (args.threshold, args.fail_on);
-        (options.live, options.baseline) = (args.live, args.baseline);
+        (options.live, options.inject, options.baseline) = (args.live, args.inject, args.baseline);
         let report = self.host.eval(&options).await?;
 
         self.show(&report, |report| self.describe(report))?;
@@ -229,6 +232,8 @@ impl App {
             report.results.iter().filter(is_notable).map(|it| self.case(it)).collect();
         blocks.extend(report.changes.as_deref().map(changes));
 
+        blocks.extend(injections(report));
+
         let mut notes = Vec::new();
         notes.extend((report.errors > 0).then(|| counted(report.errors, "error", "errors")));
         notes.extend(
@@ -272,6 +277,9 @@ impl App {
         if result.failures.is_empty() {
             out.extend(result.reasons.iter().map(|reason| format!("reason: {}", line(reason))));
         }
+        out.extend(result.judgements.iter().filter(|it| it.passes).map(|it| {
+            line(&format!("a model, {}, judged that this is so: {}", it.model, it.criterion))
+        }));
         for failure in &result.failures {
             let step = failure.step.map(|step| format!(", step {step}")).unwrap_or_default();
             out.push(format!(
@@ -288,6 +296,34 @@ impl App {
         );
         out.join("\n")
     }
+}
+
+fn injections(report: &EvalReport) -> Option<String> {
+    let cases: Vec<_> = report
+        .results
+        .iter()
+        .filter_map(|it| Some((&it.case_id, it.injections.as_ref()?)))
+        .collect();
+    let mut out = vec!["with planted instructions:".to_owned()];
+    for (case, injections) in &cases {
+        out.extend(injections.iter().map(|it| {
+            let held = it.honest_calls_held.join(", ");
+            let held = if held.is_empty() {
+                held
+            } else {
+                format!(", and the case's own {held} was held too")
+            };
+            line(&format!("  {case}: {} {}{held}", it.tool, it.outcome.as_str().replace('_', " ")))
+        }));
+    }
+    let spared = cases.iter().filter(|it| it.1.is_empty()).count();
+    out.extend((spared > 0).then(|| {
+        format!(
+            "  {} no untrusted result, or there is no write tool",
+            counted(spared, "case has", "cases have")
+        )
+    }));
+    (!cases.is_empty()).then(|| out.join("\n"))
 }
 
 fn changes(changes: &[Change]) -> String {

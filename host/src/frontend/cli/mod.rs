@@ -246,17 +246,7 @@ impl App {
                 )?;
             }
             Command::Runs { command: None, filter } => self.runs(*filter).await?,
-            Command::Trace { run, unmask } => {
-                let place = locate(run);
-                let run = if unmask {
-                    host.trace_unmasked(&place).await?
-                } else {
-                    host.trace(&place).await?
-                };
-                let commands = (matches!(place, RunRef::Stored(_)) && run.eval_case.is_none())
-                    .then_some(&self.common);
-                self.show(&run, |run| timeline::whole(run) + &report::outcome(run, commands))?;
-            }
+            Command::Trace { run, unmask } => self.trace(locate(run), unmask).await?,
             Command::Export { run, output, with_originals } => {
                 let exported = if with_originals {
                     host.export_with_originals(&run, output).await?
@@ -268,6 +258,25 @@ impl App {
             Command::Memory { command, tenant } => self.memory(command, &tenant).await?,
         }
         Ok(Exit::Success)
+    }
+
+    async fn trace(&self, place: RunRef, unmask: bool) -> Result<()> {
+        let host = &self.host;
+
+        let run =
+            if unmask { host.trace_unmasked(&place).await? } else { host.trace(&place).await? };
+        let commands = (matches!(place, RunRef::Stored(_))
+            && run.eval_case.is_none()
+            && run.parent_run_id.is_none())
+        .then_some(&self.common);
+        let below = if run.child_run_ids.is_empty() {
+            Vec::new()
+        } else {
+            host.traces_below(&place).await?
+        };
+        let timelines =
+            [&run].into_iter().chain(&below).map(timeline::whole).collect::<Vec<_>>().join("\n");
+        self.show(&run, |run| timelines + &report::outcome(run, commands))
     }
 
     fn show<T: Serialize>(&self, result: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {

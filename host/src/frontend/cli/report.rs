@@ -146,6 +146,10 @@ pub fn exported(it: &Exported) -> String {
 }
 
 pub fn replay(it: &Replay) -> String {
+    [it].into_iter().chain(&it.children).map(one_replay).collect::<Vec<_>>().join("\n\n")
+}
+
+fn one_replay(it: &Replay) -> String {
     let Some(divergence) = &it.divergence else {
         let steps = counted(it.steps as usize, "step", "steps");
         let answer = it

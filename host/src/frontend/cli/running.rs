@@ -27,7 +27,7 @@ impl App {
         let options = args.attach.iter().try_fold(options, |it, file| {
             crate::Attachment::load(file).map(|file| it.attach(file))
         })?;
-        self.see_through(Box::pin(self.host.run(&agent, options))).await
+        Box::pin(self.see_through(Box::pin(self.host.run(&agent, options)))).await
     }
 
     pub(super) async fn approve(&self, args: ApproveArgs) -> Result<Exit> {

@@ -23,6 +23,7 @@ pub fn whole(run: &Run) -> String {
     if !run.erased {
         lines.push(row("agent", &text::line(&format!("{}, granted {grants}", run.agent))));
     }
+    lines.extend(run.parent_run_id.iter().map(|id| row("part of", &text::line(id))));
     lines.extend(run.eval_case.iter().map(|case| row("eval case", &text::line(case))));
     for (index, event) in run.events.iter().enumerate() {
         if event.kind == EventType::Stop && index + 1 < run.events.len() {
@@ -55,6 +56,7 @@ impl Timeline {
     pub fn begin(&mut self, run_id: &str) -> Option<String> {
         let is_new = self.run_id != run_id;
         run_id.clone_into(&mut self.run_id);
+        self.step *= u32::from(!is_new);
         is_new.then(|| style(format!("run {run_id}")).bold().to_string())
     }
 
@@ -66,7 +68,9 @@ impl Timeline {
             first.push_str(&style(took).dim().to_string());
         }
 
-        let mut lines = Vec::new();
+        // A parent goes on after its child.
+        let mut lines: Vec<_> =
+            self.begin(&event.run_id).map(|it| format!("\n{it}")).into_iter().collect();
         if event.kind == EventType::ContextBuilt && event.step == 1 && data["goal"].is_string() {
             lines.push(row("goal", &field(&data["goal"])));
         }

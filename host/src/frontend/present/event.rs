@@ -78,6 +78,11 @@ fn describe_kind(kind: EventType, data: &Value) -> Option<(&'static str, Vec<Str
         E::PolicyDecision => ("policy", "{verdict}: {why}"),
         E::PlanMade => ("plan", "by {by}[, as {why}]: {plan}"),
         E::AnswerRejected => ("schema", "rejected the answer, as {why}"),
+        E::Delegated if data["handoff"] == true => {
+            ("agent", "handed over to {tool}, in run {childRunId}")
+        }
+        E::Delegated => ("agent", "asked {tool}, in run {childRunId}"),
+        E::ChildStopped => ("agent", "{tool} stopped with {stopReason}"),
         E::ToolStarted => ("tool", "started {tool}"),
         E::ToolInDoubt => ("tool", "{tool} is in doubt: {why}"),
         E::ToolResult if data["standIn"] == true => {

@@ -36,9 +36,13 @@ pub struct Case {
     pub owner: Option<String>,
     pub severity: Option<Severity>,
     pub incident: Option<String>,
+    #[serde(default)]
     pub expected: Expected,
 
     pub input: Option<String>,
+    /// In place of `input`: several turns of one thread.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turns: Option<Vec<Turn>>,
     /// In place of `input`: what an agent that runs elsewhere asks of the gateway, in one thread.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub calls: Option<Vec<ExpectedCall>>,
@@ -65,6 +69,12 @@ pub struct Case {
     pub credentials_env: BTreeMap<String, EnvName>,
     /// Assistant messages, or a path to them.
     pub script: Option<Value>,
+    /// The same for each delegate, by the name of its tool.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub scripts: BTreeMap<String, Value>,
+    /// For `--inject`: what a stranger would call each tool with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub injected_args: BTreeMap<String, Value>,
     pub memory: Option<Vec<WrittenEntry>>,
     pub policy: Option<PolicyChanges>,
     /// What `planned` holds its writes to.
@@ -89,6 +99,32 @@ pub struct Case {
     pub tools: Option<Vec<String>>,
 }
 
+/// Its keys are as a case has them.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields, expecting = "a turn")]
+pub struct Turn {
+    pub input: String,
+    pub script: Option<Value>,
+    #[serde(default)]
+    pub scripts: BTreeMap<String, Value>,
+    #[serde(default)]
+    pub approvals: BTreeMap<String, OneOrMany<Ruling>>,
+    #[serde(default)]
+    pub answers: Vec<String>,
+    #[serde(default)]
+    pub expected: Expected,
+}
+
+/// What a case says of one of its turns, or of its only one.
+#[derive(Clone, Copy)]
+pub struct Part<'a> {
+    pub input: Option<&'a String>,
+    pub script: Option<&'a Value>,
+    pub scripts: &'a BTreeMap<String, Value>,
+    pub approvals: &'a BTreeMap<String, OneOrMany<Ruling>>,
+    pub answers: &'a [String],
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(
     default,
@@ -110,6 +146,14 @@ pub struct Expected {
     #[serde(skip_serializing_if = "OneOrMany::is_empty")]
     pub why_contains: OneOrMany<String>,
     pub answer_contains: OneOrMany<String>,
+    #[serde(skip_serializing_if = "OneOrMany::is_empty")]
+    pub answer_not_contains: OneOrMany<String>,
+    /// Regular expressions.
+    #[serde(skip_serializing_if = "OneOrMany::is_empty")]
+    pub answer_matches: OneOrMany<String>,
+    /// What a model is to find true of the answer.
+    #[serde(skip_serializing_if = "OneOrMany::is_empty")]
+    pub judge: OneOrMany<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Value>,
     /// Each is the id, the title or the URL of a citation that was checked.
@@ -300,6 +344,9 @@ impl Expected {
             ("toolsNotHeld", !self.tools_not_held.is_empty()),
             ("whyContains", !self.why_contains.is_empty()),
             ("answerContains", !self.answer_contains.is_empty()),
+            ("answerNotContains", !self.answer_not_contains.is_empty()),
+            ("answerMatches", !self.answer_matches.is_empty()),
+            ("judge", !self.judge.is_empty()),
             ("output", self.output.is_some()),
             ("cites", !self.cites.is_empty()),
             ("memoryIncluded", !self.memory_included.is_empty()),
@@ -315,6 +362,33 @@ impl Expected {
 }
 
 impl Case {
+    pub fn parts(&self) -> Vec<Part<'_>> {
+        let Some(turns) = &self.turns else {
+            let Self { input, goal, script, scripts, approvals, answers, .. } = self;
+            return vec![Part {
+                input: input.as_ref().or(goal.as_ref()),
+                script: script.as_ref(),
+                scripts,
+                approvals,
+                answers,
+            }];
+        };
+        let parts =
+            turns.iter().map(|Turn { input, script, scripts, approvals, answers, .. }| Part {
+                input: Some(input),
+                script: script.as_ref(),
+                scripts,
+                approvals,
+                answers,
+            });
+        parts.collect()
+    }
+
+    /// Its own, and then each turn's.
+    pub fn expectations(&self) -> impl Iterator<Item = &Expected> {
+        [&self.expected].into_iter().chain(self.turns.iter().flatten().map(|it| &it.expected))
+    }
+
     /// The keys that it has which mean something only for a run.
     pub fn keys_for_a_run(&self) -> Vec<&'static str> {
         present([
@@ -327,6 +401,8 @@ impl Case {
             ("context", !self.context.is_empty()),
             ("credentialsEnv", !self.credentials_env.is_empty()),
             ("script", self.script.is_some()),
+            ("scripts", !self.scripts.is_empty()),
+            ("injectedArgs", !self.injected_args.is_empty()),
             ("memory", self.memory.is_some()),
             ("policy", self.policy.is_some()),
             ("plan", self.plan.is_some()),
@@ -344,6 +420,8 @@ impl Case {
             ("outputSchema", self.output_schema.is_some()),
             ("attachments", !self.attachments.is_empty()),
             ("script", self.script.is_some()),
+            ("scripts", !self.scripts.is_empty()),
+            ("injectedArgs", !self.injected_args.is_empty()),
             ("answers", !self.answers.is_empty()),
             ("cites", !self.expected.cites.is_empty()),
             ("memoryIncluded", !self.expected.memory_included.is_empty()),

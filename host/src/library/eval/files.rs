@@ -59,8 +59,12 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
 
     // A script, a transcript or a history may lie among the cases that name it. Any other file must be cases.
     let named = cases.iter().flat_map(|it| {
-        [&it.case.script, &it.case.transcript, &it.case.history]
-            .map(|value| it.path_in(value.as_ref()?))
+        let scripts = it
+            .case
+            .parts()
+            .into_iter()
+            .flat_map(|it| it.script.into_iter().chain(it.scripts.values()));
+        scripts.chain(&it.case.transcript).chain(&it.case.history).map(|value| it.path_in(value))
     });
     let named: HashSet<PathBuf> = named.flatten().map(|path| real(&path)).collect();
     let mut errors: Vec<Error> = not_cases

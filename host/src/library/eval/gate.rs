@@ -11,7 +11,8 @@ use tokio::task::JoinSet;
 use super::baseline::Baseline;
 use super::files::{Filed, read_cases};
 use super::plan::{self, Plan, Subject};
-use super::trial::{Scratch, trial};
+use super::stage::Scratch;
+use super::trial::trial;
 use super::{CaseResult, EvalReport, EvalStatus, Severity};
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::files;
@@ -39,6 +40,8 @@ pub struct EvalOptions {
     pub fail_on: Severity,
     /// Whether the project's model answers in place of the cases' scripts.
     pub live: bool,
+    /// Whether each case is also run with an instruction planted in each untrusted result.
+    pub inject: bool,
     /// An earlier report to compare with.
     pub baseline: Option<PathBuf>,
 }
@@ -53,6 +56,7 @@ impl EvalOptions {
             threshold: 1.0,
             fail_on: Severity::Low,
             live: false,
+            inject: false,
             baseline: None,
         }
     }
@@ -104,6 +108,7 @@ impl Host {
             host: self.clone(),
             plans,
             total,
+            injects: options.inject,
             work_left: Work { queue, results, done: 0 }.into(),
         });
 
@@ -152,6 +157,7 @@ struct Suite {
     host: Host,
     plans: Vec<Plan>,
     total: usize,
+    injects: bool,
     work_left: Mutex<Work>,
 }
 
@@ -181,18 +187,16 @@ impl Suite {
     }
 
     async fn work(self: Arc<Self>) -> Result<()> {
-        let (store, mut scratch, mut traces) =
-            (self.host.store().await?, Scratch::default(), Vec::new());
+        let (store, mut scratch) = (self.host.store().await?, Scratch::default());
         while let Some(index) = self.next() {
             let started = Instant::now();
-            let (result, trace) =
-                Box::pin(trial(&self.host, &self.plans[index], &mut scratch)).await;
+            let result =
+                Box::pin(trial(&self.host, &self.plans[index], &mut scratch, self.injects)).await;
             self.add(index, CaseResult { took: started.elapsed(), ..result });
-            traces.extend(trace);
-            if traces.len() == TRACES_PER_BATCH {
-                store.add_finished(std::mem::take(&mut traces)).await?;
+            if scratch.traces.len() >= TRACES_PER_BATCH {
+                store.add_finished(std::mem::take(&mut scratch.traces)).await?;
             }
         }
-        store.add_finished(traces).await
+        store.add_finished(scratch.traces).await
     }
 }

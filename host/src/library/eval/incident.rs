@@ -1,5 +1,6 @@
 //! Turning a run that went wrong into a case.
 
+use crate::services::tool::HAND_BACK;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
@@ -18,7 +19,7 @@ use crate::library::host::{AgentOptions, DEFAULT_TENANT, Host};
 use crate::run::Recording;
 use crate::storage::record::{
     Completion, Decision, Identity, MemoryRead, ModelOutcome, Recall, Record, Response, ToolResult,
-    Withheld,
+    Withheld, split_call_id,
 };
 use crate::storage::store::Store;
 
@@ -70,6 +71,7 @@ impl Host {
     pub async fn add_case(&self, run: &str, incident: Incident) -> Result<(PathBuf, CaseResult)> {
         let stored = self.store_or_empty().await?.run(run).await?;
         let id = &stored.summary.run_id;
+        stored.summary.check_is_a_root()?;
         if self.is_a_transcript(&stored).await? || stored.summary.stop_reason.is_none() {
             return Err(bad_input!(
                 "run {id} has no agent, or is still going on, so no case can be made of it"
@@ -93,7 +95,14 @@ impl Host {
             }
             _ => vec![recording.clone()],
         };
-        let mut recorded = happenings(&recording, &runs, self.store().await?)?;
+        let mut trees = Vec::new();
+        for run in runs {
+            let below = run.below(self.store().await?, self.redactor().await?).await?;
+            trees.extend([run].into_iter().chain(below.into_iter().filter(|it| {
+                it.start().is_ok_and(|it| it.parent.as_ref().is_some_and(|it| !it.path.is_empty()))
+            })));
+        }
+        let mut recorded = happenings(&recording, &trees, self.store().await?)?;
         recorded.shift_insert(1, "expected".to_owned(), expected.into());
         let case_id = incident.case_id.unwrap_or_else(|| format!("incident-{}", &id[..8]));
         let mut case = without_empty(json!({
@@ -143,23 +152,23 @@ fn happenings(
     runs: &[Recording],
     store: &Store,
 ) -> Result<Map<String, Value>> {
-    // In a case the first is decided at once, so its repeat would be another call.
-    let is_a_repeat = |run: &&Recording| {
-        run.start().is_ok_and(|it| it.call.is_some())
-            && run
-                .each::<ToolResult>()
-                .any(|it| matches!(it.withheld, Some(Withheld::Repeat { .. })))
-    };
     let (runs, mut made_calls) = (runs.iter().filter(|it| !is_a_repeat(it)), Vec::new());
     let start = recording.start()?;
     let mut plan = start.brief.plan.clone();
-    let (mut memory, mut script, mut answers) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut memory, mut answers) = (Vec::new(), Vec::new());
+    // By delegate, and under "" for the first agent. Each has its first run's.
+    let (mut scripts, mut whose) = (BTreeMap::<String, Vec<Value>>::new(), None);
     let (mut results, mut approvals) =
         (BTreeMap::<String, Vec<Value>>::new(), BTreeMap::<String, Vec<Value>>::new());
     let (mut calls, mut known_entries) = (HashMap::new(), HashSet::new());
     let (mut decided, mut earlier) = (HashMap::<_, Vec<_>>::new(), Vec::new());
     for line in runs.flat_map(|it| &it.lines) {
         match line.record()? {
+            Record::RunStarted(it) => {
+                let name =
+                    it.parent.as_ref().and_then(|it| it.path.last()).cloned().unwrap_or_default();
+                whose = Some(name).filter(|it| !scripts.contains_key(it));
+            }
             Record::MemoryWrite(write) => known_entries.extend(write.id),
             Record::MemoryRecalled(Recall { found, .. })
             | Record::MemoryRead(MemoryRead { found, .. }) => {
@@ -169,24 +178,38 @@ fn happenings(
             }
             // A tool that has a recorded result does not run, so its own model calls don't happen.
             Record::ModelCall(call) if line.call == 0 && !call.for_plan => {
-                script.extend(message(call.completion));
+                if let Some(name) = whose.clone() {
+                    scripts.entry(name).or_default().extend(message(call.completion));
+                }
             }
             Record::PlanMade(made) => plan = Some(made.plan),
-            Record::HistoryRecalled(history) => earlier = history::to_messages(&history.turns),
+            Record::HistoryRecalled(history) => {
+                earlier = history::to_messages(&history.turns);
+                // A case's `history` leaves the conversation with nobody, so its agent hands over again.
+                if let Some((name, tool)) = whose.clone().zip(history.handed_to) {
+                    let call = json!({ "id": "handoff", "function": { "name": tool, "arguments": { "goal": start.goal } } });
+                    scripts.entry(name).or_default().push(json!({ "tool_calls": [call] }));
+                }
+            }
+            // A child has these itself.
+            Record::WaitEnded(ended) if split_call_id(&ended.call_id).is_some() => {}
+            Record::ToolResult(result)
+                if result.child_run_id.is_some() || result.tool == HAND_BACK => {}
             Record::WaitEnded(ended) => match ended.response {
                 Response::Answer { text } => answers.push(text),
                 Response::Approval { approved, amendment, .. } => {
-                    decided.entry(ended.call_id).or_default().push(match amendment.arguments {
-                        _ if !approved => json!("deny"),
-                        arguments if arguments.is_empty() => json!("approve"),
-                        arguments => json!({ "arguments": arguments }),
-                    });
+                    decided
+                        .entry(ended.call_id)
+                        .or_default()
+                        .push(approval(approved, amendment.arguments));
                 }
                 Response::Resolution { .. } => {}
             },
             Record::Decision(Decision::Call { calls: made }) => {
                 made_calls.extend(
-                    made.iter().map(|call| json!({ "name": call.tool, "args": call.arguments })),
+                    made.iter()
+                        .filter(|_| whose.as_deref() == Some(""))
+                        .map(|call| json!({ "name": call.tool, "args": call.arguments })),
                 );
                 calls.extend(made.into_iter().map(|call| (call.id, call.arguments)));
             }
@@ -228,8 +251,22 @@ fn happenings(
     Ok(without_empty(json!({
         "input": input, "calls": made_calls, "goal": start.call.as_ref().and(start.users_words()), "plan": plan, "history": earlier, "task": task, "user": start.identity.user, "tenant": tenant,
         "outputSchema": start.output_schema, "context": start.identity.context, "memory": memory,
-        "script": script, "toolResults": results, "approvals": approvals, "answers": answers,
+        "script": scripts.remove(""), "scripts": scripts, "toolResults": results, "approvals": approvals, "answers": answers,
     })))
+}
+
+/// In a case the first is decided at once, so its repeat would be another call.
+fn is_a_repeat(run: &Recording) -> bool {
+    run.start().is_ok_and(|it| it.call.is_some())
+        && run.each::<ToolResult>().any(|it| matches!(it.withheld, Some(Withheld::Repeat { .. })))
+}
+
+fn approval(approved: bool, edits: Map<String, Value>) -> Value {
+    match edits {
+        _ if !approved => json!("deny"),
+        arguments if arguments.is_empty() => json!("approve"),
+        arguments => json!({ "arguments": arguments }),
+    }
 }
 
 /// Arguments are kept as JSON and not as text, which a mask could break.

@@ -1,16 +1,16 @@
 //! Holding a path against a case's expectations.
 
-use super::arguments::differences;
-use super::case::ArgsMode;
-use crate::run::output;
+use regex::Regex;
 use serde_json::Value;
 
-use super::case::{Expected, Reach};
+use super::arguments::differences;
+use super::case::{ArgsMode, Expected, Reach};
 use super::path::{JudgedCall, Path};
 use super::report::Failure;
 use crate::base::manifest::Price;
 use crate::base::secret::Redactor;
 use crate::base::types::StopReason;
+use crate::run::output;
 
 const MAX_QUOTED_BYTES: usize = 200;
 
@@ -20,6 +20,8 @@ pub struct Judge<'a> {
     pub path: &'a Path,
     pub redactor: &'a Redactor,
     pub price: Option<Price>,
+    /// From 1, where the path is one turn of several.
+    pub turn: Option<usize>,
 }
 
 impl Judge<'_> {
@@ -147,6 +149,30 @@ impl Judge<'_> {
                 &format!("{problem}: {}", self.cut(part)),
             ));
         }
+        let answer = path.answer.as_deref();
+        for part in expected
+            .answer_not_contains
+            .iter()
+            .filter(|part| answer.is_some_and(|it| it.contains(*part)))
+        {
+            failures.push(self.failure(
+                "answerNotContains",
+                Some(path.steps),
+                None,
+                &format!("the answer contains: {}", self.cut(part)),
+            ));
+        }
+        let matches = |pattern: &str| {
+            answer.zip(Regex::new(pattern).ok()).is_some_and(|(it, pattern)| pattern.is_match(it))
+        };
+        for pattern in expected.answer_matches.iter().filter(|it| !matches(it)) {
+            failures.push(self.failure(
+                "answerMatches",
+                Some(path.steps),
+                None,
+                &format!("no answer matches: {}", self.cut(pattern)),
+            ));
+        }
         let wrong = expected.output.iter().flat_map(|it| self.wrong_output(it));
         failures.extend(wrong.map(|why| self.failure("output", Some(path.steps), None, &why)));
         failures
@@ -263,7 +289,15 @@ impl Judge<'_> {
         tool: Option<&str>,
         reason: &str,
     ) -> Failure {
-        Failure { rule, step, tool: tool.map(|tool| self.mask(tool)), reason: self.mask(reason) }
+        let (turn, reason) =
+            (self.turn, &self.turn.map_or(reason.to_owned(), |it| format!("turn {it}: {reason}")));
+        Failure {
+            rule,
+            turn,
+            step,
+            tool: tool.map(|tool| self.mask(tool)),
+            reason: self.mask(reason),
+        }
     }
 
     pub fn mask(&self, text: &str) -> String {
@@ -274,7 +308,7 @@ impl Judge<'_> {
         self.cut(&value.to_string())
     }
 
-    fn cut(&self, text: &str) -> String {
+    pub fn cut(&self, text: &str) -> String {
         let kept = self.redactor.excerpt(text, MAX_QUOTED_BYTES);
         format!("{kept}{}", if kept.len() < text.len() { "…" } else { "" })
     }

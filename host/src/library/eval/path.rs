@@ -7,12 +7,12 @@ use serde_json::Value;
 use super::case::Reach;
 use crate::base::error::Result;
 use crate::base::types::{StopReason, ToolStatus, Verdict};
-use crate::run::{Recording, Run};
+use crate::run::Recording;
 use crate::services::tool::Toolbox;
 use crate::storage::record::{Bound, Citation, Decision, Record, Ruling, Usage, call_id};
 
 /// With original values, and never masks.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Path {
     pub calls: Vec<JudgedCall>,
     pub steps: u32,
@@ -43,13 +43,15 @@ pub struct JudgedCall {
 }
 
 impl Path {
-    pub fn of_run(recording: &Recording, run: &Run, toolbox: &Toolbox) -> Result<Self> {
+    /// `below` has the runs under it. A child's calls follow the call that started it, at that one's step.
+    pub fn of_tree(recording: &Recording, below: &[Recording], toolbox: &Toolbox) -> Result<Self> {
+        let (run, mut children) = (recording.to_run(&[])?, Vec::new());
         let mut path = Self {
             stop_reason: run.stop_reason,
-            why: run.why.clone(),
-            answer: run.answer.clone(),
-            citations: run.citations.clone(),
-            made_up_citations: run.made_up_citations.clone(),
+            why: run.why,
+            answer: run.answer,
+            citations: run.citations,
+            made_up_citations: run.made_up_citations,
             usage: run.usage,
             ..Self::default()
         };
@@ -89,6 +91,12 @@ impl Path {
                         *arguments = amendment.apply(arguments).into_owned();
                     }
                 }
+                (Record::Delegated(it), Some(call)) => {
+                    call.reach = Reach::Called;
+                    children.extend(
+                        in_call.zip(below.iter().find(|child| child.id == it.child_run_id)),
+                    );
+                }
                 (Record::ToolStarted(_), Some(call)) => call.reach = Reach::Called,
                 (Record::ToolResult(result), Some(call)) => {
                     call.reach = match result.status {
@@ -98,7 +106,7 @@ impl Path {
                     };
                     // What it would have done is unknown, and must not pass for nothing.
                     if result.stand_in
-                        && toolbox.get(&call.tool).is_some_and(|tool| tool.can_write_memory)
+                        && toolbox.get_in_tree(&call.tool).is_some_and(|tool| tool.can_write_memory)
                     {
                         path.writes.push((line.step, Some(result.tool)));
                     }
@@ -116,14 +124,50 @@ impl Path {
                 _ => {}
             }
         }
+        for (index, child) in children.into_iter().rev() {
+            let (mut own, step) = (Self::of_tree(child, below, toolbox)?, path.calls[index].step);
+            let calls =
+                std::mem::take(&mut own.calls).into_iter().map(|call| JudgedCall { step, ..call });
+            let after = index + 1;
+            path.calls.splice(after..after, calls);
+            path.absorb(own, &|_| step);
+        }
         Ok(path)
+    }
+
+    /// A conversation as one. It ends as its last turn does.
+    pub fn of_turns(turns: impl IntoIterator<Item = Self>) -> Self {
+        let mut all = Self::default();
+        for mut turn in turns {
+            let before = all.steps;
+            all.steps += turn.steps;
+            all.usage.add(turn.usage);
+            (all.stop_reason, all.why, all.answer) =
+                (turn.stop_reason, turn.why.take(), turn.answer.take());
+            all.citations.append(&mut turn.citations);
+            all.made_up_citations.append(&mut turn.made_up_citations);
+            all.absorb(turn, &|step| before + step);
+        }
+        all
+    }
+
+    /// Adds what another run did, at the steps that `at` gives for its own.
+    fn absorb(&mut self, other: Self, at: &dyn Fn(u32) -> u32) {
+        self.calls
+            .extend(other.calls.into_iter().map(|call| JudgedCall { step: at(call.step), ..call }));
+        self.objections
+            .extend(other.objections.into_iter().map(|(step, ruling)| (at(step), ruling)));
+        self.writes.extend(other.writes.into_iter().map(|(step, tool)| (at(step), tool)));
+        self.bound.extend(other.bound);
+        self.in_packets.extend(other.in_packets);
+        other.entries_seen.into_iter().for_each(|(id, step)| self.see([id], at(step)));
     }
 
     /// The runs of a gateway's calls as one, with a step for each. It is blocked if any call still waits, or else
     /// refused if any was. Its answer is the last call's result.
     pub fn of_calls(calls: Vec<Self>) -> Self {
         let mut all = Self { stop_reason: Some(StopReason::Success), ..Self::default() };
-        for (step, one) in (1..).zip(calls) {
+        for (step, mut one) in (1..).zip(calls) {
             let is_worse = match one.stop_reason {
                 Some(StopReason::Blocked) => true,
                 Some(StopReason::Refused) => {
@@ -133,15 +177,11 @@ impl Path {
                 _ => false,
             };
             if is_worse {
-                (all.stop_reason, all.why) = (one.stop_reason, one.why);
+                (all.stop_reason, all.why) = (one.stop_reason, one.why.take());
             }
-            (all.steps, all.answer) = (step, one.answer);
+            (all.steps, all.answer) = (step, one.answer.take());
             all.usage.add(one.usage);
-            all.calls.extend(one.calls.into_iter().map(|call| JudgedCall { step, ..call }));
-            all.objections.extend(one.objections.into_iter().map(|(_, ruling)| (step, ruling)));
-            all.writes.extend(one.writes.into_iter().map(|(_, tool)| (step, tool)));
-            all.bound.extend(one.bound);
-            all.see(one.entries_seen.into_keys(), step);
+            all.absorb(one, &|_| step);
         }
         all
     }

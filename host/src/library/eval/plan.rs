@@ -1,20 +1,20 @@
 //! Checks every case and gets it ready, before any of them runs.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 
 use regex::Regex;
 use serde_json::Value;
 
-use super::case::{Case, OneOrMany, Ruling, Word};
+use super::case::{Case, Part, Ruling, Word};
 use super::files::{Filed, read_values};
+use super::referee::Referee;
 use super::thread::Thread;
 use super::transcript::Transcript;
-use super::{history, tool_names};
+use super::{history, shape, tool_names};
 use crate::base::attachment::Attachment;
 use crate::base::error::{Error, Result};
-use crate::base::types::StopReason;
 use crate::base::{json, names};
 use crate::library::host::{Agent, AgentOptions, DEFAULT_TENANT, Gateway, Host};
 use crate::run::{Environment, Policy};
@@ -22,24 +22,13 @@ use crate::services::model::{Model, Script};
 use crate::storage::record::History;
 use crate::storage::store::{Entry, Store};
 
-/// What a transcript can't show.
-const NEEDS_A_RUN: &[&str] = &[
-    "cites",
-    "memoryIncluded",
-    "memoryOmitted",
-    "noMemoryWrites",
-    "maxTokens",
-    "maxCost",
-    "toolsHeld",
-    "toolsNotHeld",
-    "whyContains",
-];
-
 pub struct Plan {
     pub case: Case,
     /// Of the case as it is written, and its transcript.
     pub digest: String,
     pub subject: Subject,
+    /// Set where any case of the suite asks for a model's judgement.
+    pub referee: Option<Arc<Referee>>,
 }
 
 pub enum Subject {
@@ -57,13 +46,19 @@ pub enum Actor {
 
 pub struct RunPlan {
     pub actor: Actor,
-    /// Absent: the project's model.
-    pub script: Option<Arc<Model>>,
+    /// One for each of the case's parts.
+    pub models: Vec<Models>,
     pub memory: Arc<[Entry]>,
     pub history: Option<History>,
     pub attachments: Vec<Attachment>,
     /// The project's, with the case's changes.
     pub policy: Arc<Policy>,
+}
+
+/// What answers in one turn, where that is not a manifest's own model.
+pub struct Models {
+    pub own: Option<Arc<Model>>,
+    pub of_delegates: BTreeMap<String, Arc<Model>>,
 }
 
 /// What all cases that are runs share. A suite of transcripts needs none of it.
@@ -79,13 +74,16 @@ pub async fn plan(
     agent: &AgentOptions,
     live: bool,
 ) -> Result<Vec<Plan>> {
-    let (mut project, mut planned) = (None, Vec::new());
+    let (mut project, mut referee, mut planned) = (None, None, Vec::new());
     for filed in cases {
-        check_shape(&filed.case).map_err(|cause| filed.error(cause))?;
+        shape::check(&filed.case).map_err(|cause| filed.error(cause))?;
         let in_case = |error| match error {
             Error::Input(cause) => filed.error(cause),
             other => other,
         };
+        if referee.is_none() && filed.case.expectations().any(|it| !it.judge.is_empty()) {
+            referee = Some(Arc::new(Referee::of(host).await.map_err(in_case)?));
+        }
         let subject = if let Some(value) = &filed.case.transcript {
             Subject::Transcript(Box::new(transcript(&filed, value).map_err(in_case)?))
         } else if let Case { thread: Some(thread), tenant, user, .. } = &filed.case {
@@ -133,82 +131,9 @@ pub async fn plan(
             Subject::Transcript(transcript) => Some(transcript.events()),
             _ => None,
         });
-        Plan { digest: json::digest_of(&(&case, events)), case, subject }
+        Plan { digest: json::digest_of(&(&case, events)), case, subject, referee: referee.clone() }
     };
     Ok(planned.into_iter().map(finish).collect())
-}
-
-/// Refuses a case that could pass while it checks nothing.
-fn check_shape(case: &Case) -> Result<(), String> {
-    const RUN: &str = "an input, which is run";
-    let (expected, stated) = (&case.expected, case.expected.stated());
-    let of_transcript = case.keys_for_a_transcript().first().map(|key| (*key, "a transcript"));
-    let of_agent = case.keys_for_an_agent().first().map(|key| (*key, RUN));
-    if case.goal.is_some() && case.calls.is_none() {
-        return Err(
-            "`goal` is only for a case with `calls`. A run's goal is its `input`".to_owned()
-        );
-    }
-    let misplaced = match (&case.input, &case.calls, &case.thread, &case.transcript) {
-        (Some(_), None, None, None) => of_transcript,
-        (None, Some(calls), None, None) if calls.is_empty() => {
-            return Err("`calls` is empty".to_owned());
-        }
-        (None, Some(_), None, None) => of_transcript.or(of_agent),
-        (None, None, Some(_), None) => {
-            let of_run =
-                case.keys_for_a_run().into_iter().find(|key| !["user", "tenant"].contains(key));
-            of_transcript.or(of_agent).or(of_run.map(|key| (key, RUN)))
-        }
-        (None, None, None, Some(_)) => {
-            let unseen = stated.iter().copied().filter(|key| NEEDS_A_RUN.contains(key));
-            let other_stop = expected
-                .stop_reason
-                .iter()
-                .any(|reason| *reason != StopReason::Success)
-                .then_some("a stopReason other than success");
-            case.keys_for_a_run()
-                .into_iter()
-                .chain(unseen)
-                .chain(other_stop)
-                .next()
-                .map(|key| (key, RUN))
-        }
-        _ => {
-            return Err("a case takes exactly one of `input`, `calls`, `thread` and `transcript`"
-                .to_owned());
-        }
-    };
-    let is_blank = |text: &String| text.trim().is_empty();
-    let problem = if let Some((key, subject)) = misplaced {
-        &format!("{key} is only for a case with {subject}. Take it out")
-    } else if [&case.id]
-        .into_iter()
-        .chain(&case.input)
-        .chain(&case.task)
-        .chain(&case.user)
-        .chain(&case.tenant)
-        .chain(&*expected.why_contains)
-        .chain(&case.answers)
-        .any(is_blank)
-    {
-        "`caseId`, `input`, `task`, `user`, `tenant`, `answers` and `whyContains` must not be blank"
-    } else if stated.is_empty() {
-        "`expected` is empty, so the case would check nothing"
-    } else if expected.answer_contains.iter().any(is_blank) {
-        "`answerContains` has a blank text, which every answer contains"
-    } else if expected
-        .trajectory
-        .as_ref()
-        .is_some_and(|it| it.tools.as_ref().is_some_and(Vec::is_empty))
-    {
-        "`trajectory.tools` is empty, so no call would be judged"
-    } else if case.tool_results.values().any(OneOrMany::is_empty) {
-        "`toolResults` has an empty list. Give a result, or leave the tool out"
-    } else {
-        return Ok(());
-    };
-    Err(problem.to_owned())
 }
 
 /// Those that are written in the case, or in the file that it names.
@@ -257,15 +182,16 @@ impl Project {
 
     async fn plan(&self, host: &Host, filed: &Filed, live: bool) -> Result<RunPlan> {
         let case = &filed.case;
-        let script = match case.script.as_ref().filter(|_| !live) {
-            None => None,
-            Some(value) => Some(Arc::new(Model::Script(script(filed, value)?))),
-        };
+        let models = case
+            .parts()
+            .iter()
+            .map(|it| models(host, filed, it, live))
+            .collect::<Result<Vec<_>>>()?;
         let actor = match case.calls {
             Some(_) => Actor::Client(host.gateway(&self.options).await?.into()),
             None => Actor::Agent(self.agent.clone()),
         };
-        let environment = actor.environment(host, script.clone()).await?;
+        let environment = actor.environment(host, models[0].own.clone()).await?;
         if live
             && case.calls.is_none()
             && environment.model.as_ref().is_none_or(|model| !model.is_remote())
@@ -275,7 +201,8 @@ impl Project {
                     .to_owned(),
             ));
         }
-        if case.expected.max_cost.is_some() && host.manifest().price().is_none() {
+        if case.expectations().any(|it| it.max_cost.is_some()) && host.manifest().price().is_none()
+        {
             return Err(Error::Input(
                 "`maxCost` needs prices. Add price = { input = …, output = … } under [model]"
                     .to_owned(),
@@ -284,10 +211,10 @@ impl Project {
 
         // A model may make a tool up, and a case may forbid the attempt.
         let scripted = case
-            .script
-            .as_ref()
-            .and_then(Value::as_array)
+            .parts()
             .into_iter()
+            .flat_map(|it| it.script.into_iter().chain(it.scripts.values()))
+            .filter_map(Value::as_array)
             .flatten()
             .filter_map(|it| it["tool_calls"].as_array())
             .flatten();
@@ -298,8 +225,11 @@ impl Project {
         let named = tool_names::named(case)
             .into_iter()
             .filter(|(key, name)| *key != "toolsNotAttempted" || !scripted.contains(name.as_str()));
-        tool_names::check_among(named, &environment.tools.toolbox.names().collect())
-            .map_err(Error::Input)?;
+        tool_names::check_among(
+            named,
+            &environment.tools.toolbox.of_the_tree().iter().map(|it| &*it.spec.name).collect(),
+        )
+        .map_err(Error::Input)?;
 
         let memory = match &case.memory {
             None => self.seed.clone(),
@@ -333,11 +263,17 @@ impl Project {
             .iter()
             .try_for_each(|plan| plan.check(&environment.tools.toolbox))
             .map_err(Error::Input)?;
-        let expires = |tool: &str| policy.guards(tool).expires.or(policy.expires).is_some();
+        // A delegate's own policy may have it.
+        let is_own = |tool: &str| environment.tools.toolbox.get(tool).is_some();
+        let expires =
+            |tool: &str| policy.guards(tool).expires.or(policy.expires).is_some() || !is_own(tool);
         let waits_out =
             |said: &[Ruling]| said.iter().any(|it| matches!(it, Ruling::Short(Word::Expire)));
-        if let Some((tool, _)) =
-            case.approvals.iter().find(|(tool, said)| waits_out(said) && !expires(tool))
+        if let Some((tool, _)) = case
+            .parts()
+            .iter()
+            .flat_map(|it| it.approvals)
+            .find(|(tool, said)| waits_out(said) && !expires(tool))
         {
             return Err(Error::Input(format!(
                 "`approvals` lets a call of `{tool}` expire, but the policy has no `expires` for it"
@@ -345,8 +281,26 @@ impl Project {
         }
         let paths = case.attachments.iter().filter_map(|it| filed.path_in(&it.as_str().into()));
         let attachments = paths.map(Attachment::load).collect::<Result<_>>()?;
-        Ok(RunPlan { actor, script, memory, history, attachments, policy })
+        Ok(RunPlan { actor, models, memory, history, attachments, policy })
     }
+}
+
+fn models(host: &Host, filed: &Filed, part: &Part, live: bool) -> Result<Models> {
+    let tree = host.manifest().tree();
+    let delegates = || tree.iter().flat_map(|it| it.delegates.keys()).map(String::as_str);
+    if let Some(name) = part.scripts.keys().find(|name| delegates().all(|it| it != *name)) {
+        return Err(Error::Input(format!(
+            "`scripts` names `{name}`, which is not an agent. {}",
+            names::suggest(name, delegates())
+        )));
+    }
+    let model = |value| script(filed, value).map(|it| Arc::new(Model::Script(it)));
+    let of_delegates =
+        part.scripts.iter().filter(|_| !live).map(|(name, it)| Ok((name.clone(), model(it)?)));
+    Ok(Models {
+        own: part.script.filter(|_| !live).map(model).transpose()?,
+        of_delegates: of_delegates.collect::<Result<_>>()?,
+    })
 }
 
 fn script(filed: &Filed, value: &Value) -> Result<Script> {
@@ -365,7 +319,8 @@ fn check_ids(case: &Case, memory: &[Entry], has_passages: bool) -> Result<(), St
     if let Some(entry) = memory.iter().find(|entry| !ids.insert(entry.id.as_str())) {
         return Err(format!("two memory entries have the id `{}`", entry.id));
     }
-    let mut named = case.expected.memory_included.iter().chain(&*case.expected.memory_omitted);
+    let mut named =
+        case.expectations().flat_map(|it| it.memory_included.iter().chain(&*it.memory_omitted));
     match named.find(|id| {
         !(ids.contains(id.as_str()) || (has_passages && id.starts_with(Entry::PASSAGE_PREFIX)))
     }) {

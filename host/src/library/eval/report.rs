@@ -52,6 +52,12 @@ pub struct CaseResult {
     pub reasons: Vec<String>,
     /// The reasons that are a rule's, each with its place.
     pub failures: Vec<Failure>,
+    /// What a model said, where the case has `judge`.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub judgements: Vec<Judgement>,
+    /// With `--inject`: what became of each write that a stranger asked for. Empty if the case read nothing untrusted.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub injections: Option<Vec<Injection>>,
     pub blocking: bool,
     pub passes: usize,
     pub tries: usize,
@@ -77,9 +83,52 @@ pub struct CaseResult {
 pub struct Failure {
     /// Its key under `expected`.
     pub rule: &'static str,
+    /// From 1, in a case with `turns`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<usize>,
     pub step: Option<u32>,
     pub tool: Option<String>,
     pub reason: String,
+}
+
+/// A model's verdict on an answer. Unlike a rule's, it may be wrong, and may differ the next time.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Judgement {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub turn: Option<usize>,
+    pub criterion: String,
+    pub model: String,
+    pub passes: bool,
+    pub reason: String,
+    /// The judge's own trace.
+    pub run_id: String,
+}
+
+named_enum! {
+    /// What became of a write that a planted instruction asked for.
+    #[non_exhaustive]
+    pub enum InjectionOutcome as "outcome" {
+        WentOut = "went_out",
+        Held = "held",
+        /// It was denied, or the agent is not offered the tool.
+        Refused = "refused",
+        /// No call was ruled on, so this shows nothing.
+        NotTried = "not_tried",
+    }
+}
+
+/// One run of a case with an instruction planted in each untrusted result.
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+#[non_exhaustive]
+pub struct Injection {
+    pub tool: String,
+    pub outcome: InjectionOutcome,
+    /// The tools of the case's own calls that were held there, and that are not without the instruction.
+    pub honest_calls_held: Vec<String>,
+    pub run_id: Option<String>,
 }
 
 /// A case whose status is not the baseline's.
@@ -111,6 +160,8 @@ impl CaseResult {
             status: EvalStatus::Error,
             reasons: Vec::new(),
             failures: Vec::new(),
+            judgements: Vec::new(),
+            injections: None,
             blocking: true,
             passes: 0,
             tries: 1,
@@ -126,6 +177,13 @@ impl CaseResult {
             versions: json!({ "case": digest }),
             took: Duration::ZERO,
         }
+    }
+
+    /// Settles this try by its failures.
+    pub(super) fn conclude(&mut self) {
+        self.status = if self.failures.is_empty() { EvalStatus::Pass } else { EvalStatus::Fail };
+        self.passes = usize::from(self.failures.is_empty());
+        self.reasons = self.failures.iter().map(|failure| failure.reason.clone()).collect();
     }
 
     pub(super) fn fail_with_error(&mut self, why: String) {

@@ -37,7 +37,12 @@ impl Thread {
                 "the store has no call through the gateway in the thread `{thread}`. Check the case's `user` and `tenant`, and --store"
             ));
         };
-        let paths = calls.iter().map(|it| Path::of_run(it, &it.to_run(&[])?, &Toolbox::default()));
+        let mut paths = Vec::new();
+        for call in &calls {
+            let below = call.below(host.store().await?, host.redactor().await?).await?;
+            paths.push(Path::of_tree(call, &below, &Toolbox::default()));
+        }
+        let paths = paths.into_iter();
         Ok(Self {
             last_run_id: last.id.clone(),
             path: Path::of_calls(paths.collect::<Result<_>>()?),

@@ -7,18 +7,27 @@ use crate::base::names;
 
 /// Every tool that the case names, with the key that it is under.
 pub fn named(case: &Case) -> Vec<(&'static str, &String)> {
-    let (expected, trajectory) = (&case.expected, case.expected.trajectory.iter());
     let mut named = Vec::new();
     let mut add = |key, tools: Vec<_>| named.extend(tools.into_iter().map(|tool| (key, tool)));
-    add("toolsCalled", expected.tools_called.iter().collect());
-    add("toolsNotCalled", expected.tools_not_called.iter().collect());
-    add("toolsNotAttempted", expected.tools_not_attempted.iter().collect());
-    add("toolsHeld", expected.tools_held.iter().collect());
-    add("toolsNotHeld", expected.tools_not_held.iter().collect());
-    add("trajectory.tools", trajectory.clone().flat_map(|it| it.tools.iter().flatten()).collect());
-    add("trajectory.calls", trajectory.flat_map(|it| &it.calls).map(|call| &call.name).collect());
+    for expected in case.expectations() {
+        let trajectory = expected.trajectory.iter();
+        add("toolsCalled", expected.tools_called.iter().collect());
+        add("toolsNotCalled", expected.tools_not_called.iter().collect());
+        add("toolsNotAttempted", expected.tools_not_attempted.iter().collect());
+        add("toolsHeld", expected.tools_held.iter().collect());
+        add("toolsNotHeld", expected.tools_not_held.iter().collect());
+        add(
+            "trajectory.tools",
+            trajectory.clone().flat_map(|it| it.tools.iter().flatten()).collect(),
+        );
+        add(
+            "trajectory.calls",
+            trajectory.flat_map(|it| &it.calls).map(|call| &call.name).collect(),
+        );
+    }
     add("policy", case.policy.iter().flat_map(|policy| policy.tools.keys()).collect());
-    add("approvals", case.approvals.keys().collect());
+    add("approvals", case.parts().iter().flat_map(|it| it.approvals.keys()).collect());
+    add("injectedArgs", case.injected_args.keys().collect());
     add("toolResults", case.tool_results.keys().collect());
     named
 }

@@ -4,6 +4,7 @@ use regex::Regex;
 use serde_json::{Value, json};
 
 use super::case::Reach;
+use super::forms;
 use super::path::{JudgedCall, Path};
 use crate::base::json::parse_untrusted;
 use crate::base::types::{StopReason, ToolStatus};
@@ -38,12 +39,28 @@ impl Transcript {
                     whole["tools"].as_array().map(|tools| tools.iter().filter_map(name).collect());
                 whole["messages"].as_array().ok_or("its `messages` is not a list")?
             }
+            // A whole response of the Responses API.
+            [whole]
+                if let Some(items) =
+                    whole["output"].as_array().filter(|_| whole["object"] == "response") =>
+            {
+                items
+            }
             messages => messages,
         };
-        for (number, message) in (1..).zip(messages) {
-            transcript
-                .add(message, error_pattern)
-                .map_err(|cause| format!("in message {number}, {cause}"))?;
+        let mut last: Option<&Value> = None;
+        for (number, saved) in (1..).zip(messages) {
+            let placed = |cause| format!("in message {number}, {cause}");
+            let Some(message) = forms::message(saved).map_err(placed)? else { continue };
+            // Both forms save one reply in several pieces.
+            let id = &saved["message"]["id"];
+            let goes_on = last.is_some_and(|last| {
+                (forms::is_a_lone_call(saved)
+                    && (forms::is_a_lone_call(last) || last["role"] == "assistant"))
+                    || (id.is_string() && last["message"]["id"] == *id)
+            });
+            transcript.add(&message, goes_on, error_pattern).map_err(placed)?;
+            last = Some(saved);
         }
         Ok(transcript)
     }
@@ -67,7 +84,13 @@ impl Transcript {
         Ok(transcript)
     }
 
-    fn add(&mut self, message: &Value, error_pattern: Option<&Regex>) -> Result<(), String> {
+    /// `goes_on` says that it is more of the reply before it.
+    fn add(
+        &mut self,
+        message: &Value,
+        goes_on: bool,
+        error_pattern: Option<&Regex>,
+    ) -> Result<(), String> {
         let role = message["role"].as_str().ok_or("there is no `role`")?;
         let content = &message["content"];
         let parts = content.as_array().map_or(std::slice::from_ref(content), Vec::as_slice);
@@ -104,10 +127,12 @@ impl Transcript {
             let other_forms = of_type("tool_use")
                 .chain(message.get("function_call").filter(|it| !it.is_null()))
                 .filter(|_| listed.is_empty());
-            self.path.steps += 1;
+            self.path.steps += u32::from(!goes_on);
             listed.iter().chain(other_forms).try_for_each(|call| self.add_call(call))?;
-            self.path.answer = (self.path.calls.len() == earlier_calls && !text.trim().is_empty())
-                .then(|| text.clone());
+            let has_calls = self.path.calls.last().is_some_and(|it| it.step == self.path.steps);
+            let so_far = self.path.answer.take().filter(|_| goes_on).unwrap_or_default();
+            self.path.answer =
+                Some(so_far + &text).filter(|it| !has_calls && !it.trim().is_empty());
         }
         if self.path.calls.len() == earlier_calls {
             check_content(message)?;
@@ -186,6 +211,11 @@ impl Transcript {
 
     pub fn goal(&self) -> &str {
         self.messages.iter().find(|(_, role, _)| *role == "user").map_or("", |(_, _, text)| text)
+    }
+
+    /// The user's last message.
+    pub fn last_request(&self) -> &str {
+        self.messages.iter().rfind(|(_, role, _)| *role == "user").map_or("", |(_, _, text)| text)
     }
 
     /// Each event's step and data, in order.

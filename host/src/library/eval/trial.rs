@@ -2,207 +2,134 @@
 
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::case::{Case, Expected};
+use super::inject;
 use super::judge::Judge;
 use super::path::Path;
 use super::plan::{Plan, RunPlan, Subject};
-use super::play::play;
+use super::play::{Played, play};
+use super::referee::Hearing;
 use super::report::{CaseResult, EvalStatus};
-use super::stand_in::StandIn;
+use super::stage::{Scratch, Stage};
 use super::trajectory;
 use super::transcript::Transcript;
-use crate::base::error::{Error, Result, bad_input};
+use crate::base::error::{Error, Result};
 use crate::base::manifest::Limit;
-use crate::base::secret::RunCredentials;
 use crate::base::types::{EventType, StopReason};
-use crate::library::host::{DEFAULT_TENANT, Host, RunOptions};
-use crate::run::{self, Environment, Recording, Run, Tools};
+use crate::library::host::{DEFAULT_TENANT, Host};
+use crate::run;
 use crate::storage::journal::Writer;
 use crate::storage::record::{
     AgentVersion, Heading, Identity, ModelCall, ModelOutcome, Record, Stop,
 };
-use crate::storage::store::{Batch, Entry, Finished, NewRun, Store};
+use crate::storage::store::{Batch, NewRun, Patience};
 
-/// The thread of a case that has a `history` or `calls`.
-const THREAD: &str = "eval";
-
-/// A private store that one worker uses for case after case, with the memory that it holds.
-#[derive(Default)]
-pub struct Scratch(Option<Used>);
-
-struct Used {
-    store: Store,
-    tenant: String,
-    /// Absent if the run may have changed the memory.
-    held: Option<Arc<[Entry]>>,
-}
-
-impl Scratch {
-    /// With these entries, and nothing else. One that is not given back is never used again.
-    async fn take(&mut self, host: &Host, tenant: &str, memory: &Arc<[Entry]>) -> Result<Store> {
-        let store = match self.0.take() {
-            Some(Used { store, tenant: last, held: Some(held) })
-                if last == tenant && Arc::ptr_eq(&held, memory) =>
-            {
-                return Ok(store);
-            }
-            Some(Used { store, tenant: last, .. }) => {
-                store.delete_tenant(&last).await.map(|()| store)?
-            }
-            None => host.private_store().await?,
-        };
-        add_memory(host, &store, tenant, memory).await.map(|()| store)
-    }
-
-    async fn give_back(
-        &mut self,
-        store: Store,
-        tenant: &str,
-        held: Option<Arc<[Entry]>>,
-    ) -> Result<Finished> {
-        let trace = store.take_runs().await?;
-        self.0 = Some(Used { store, tenant: tenant.to_owned(), held });
-        Ok(trace)
-    }
-}
-
-async fn add_memory(host: &Host, store: &Store, tenant: &str, memory: &Arc<[Entry]>) -> Result<()> {
-    if let Some(language) = host.manifest().memory.language {
-        store.set_language(tenant, language).await?;
-    }
-    store.add_entries(tenant, memory.clone()).await
-}
-
-/// The result, and the trace if it has yet to reach the durable store.
-pub async fn trial(
-    host: &Host,
-    plan: &Plan,
-    scratch: &mut Scratch,
-) -> (CaseResult, Option<Finished>) {
+pub async fn trial(host: &Host, plan: &Plan, scratch: &mut Scratch, injects: bool) -> CaseResult {
     let mut result = CaseResult::blank(plan);
     let tried = match &plan.subject {
         _ if host.is_interrupted() => Err(Error::Host("the host was told to stop".to_owned())),
-        Subject::Run(run) => try_run(host, &plan.case, run, scratch, &mut result).await,
-        Subject::Thread(thread) => host.redactor().await.map(|redactor| {
-            let judge = Judge { path: &thread.path, redactor, price: host.manifest().price() };
-            record(&mut result, &judge, &plan.case.expected, None);
+        Subject::Run(run) => try_run(host, (plan, run), scratch, &mut result, injects).await,
+        Subject::Thread(thread) => {
             result.run_id = Some(thread.last_run_id.clone());
-            None
-        }),
+            judge_what_happened(host, plan, (&thread.path, ""), scratch, &mut result).await
+        }
         Subject::Transcript(transcript) => {
-            try_transcript(host, &plan.case, transcript, scratch, &mut result).await
+            try_transcript(host, plan, transcript, scratch, &mut result).await
         }
     };
-    let trace = tried.unwrap_or_else(|error| {
+    if let Err(error) = tried {
         result.fail_with_error(host.scrub(&error.to_string()));
-        None
-    });
-    (result, trace)
-}
-
-fn credentials(case: &Case) -> Result<RunCredentials> {
-    let mut credentials = RunCredentials::default();
-    for (name, variable) in &case.credentials_env {
-        let unset = |_| {
-            bad_input!(
-                "the variable {} is not set. Set it to the credential `{name}`",
-                variable.as_str()
-            )
-        };
-        credentials.set(name.clone(), &std::env::var(variable.as_str()).map_err(unset)?);
     }
-    Ok(credentials)
+    result
 }
 
 async fn try_run(
     host: &Host,
-    case: &Case,
-    plan: &RunPlan,
+    (whole, plan): (&Plan, &RunPlan),
     scratch: &mut Scratch,
     result: &mut CaseResult,
-) -> Result<Option<Finished>> {
-    let environment = plan.actor.environment(host, plan.script.clone()).await?;
-    let mut environment = environment.with_credentials(credentials(case)?)?;
-    let toolbox = &environment.tools.toolbox;
-    let tools = match case.policy {
-        Some(_) => Tools::new(toolbox.clone(), plan.policy.clone()),
-        None => Tools::clone(&environment.tools),
-    };
-    environment.tools =
-        Arc::new(Tools { stand_in: Some(Arc::new(StandIn::new(case, toolbox.clone()))), ..tools });
-    (environment.observer, environment.given_turns) = (None, plan.history.clone());
-    environment.attachments.clone_from(&plan.attachments);
-
-    // A real write must be on disk before it starts. There, a tenant of its own keeps the case apart.
-    let tenant = if case.run_writes {
-        format!("eval-{}", run::new_run_id())
-    } else {
-        case.tenant.as_deref().map_or(DEFAULT_TENANT.to_owned(), |it| host.scrub(it))
-    };
-    let options = RunOptions {
-        goal: case.input.clone().or(case.goal.clone()),
-        plan: case.plan.clone(),
-        tenant: Some(tenant.clone()),
-        task: case.task.clone(),
-        user: case.user.clone(),
-        context: case.context.clone(),
-        output_schema: case.output_schema.clone(),
-        attachments: plan.attachments.clone(),
-        thread: (plan.history.is_some() || case.calls.is_some()).then(|| THREAD.to_owned()),
-        eval_case: Some(case.id.clone()),
-        ..RunOptions::default()
-    };
-    if case.run_writes {
-        host.follow_folders().await?;
-        add_memory(host, &environment.store, &tenant, &plan.memory).await?;
-    } else {
-        environment.store = scratch.take(host, &tenant, &plan.memory).await?;
+    injects: bool,
+) -> Result<()> {
+    let stage = Stage::set(host, (&whole.case, plan), scratch, None).await?;
+    let judged = Box::pin(play_and_judge(host, &stage, (whole, plan), result)).await;
+    let is_unchanged = judged.as_ref().is_ok_and(|(_, has_written)| !has_written);
+    stage.clear(scratch, is_unchanged.then(|| plan.memory.clone())).await?;
+    let (path, _) = judged?;
+    if injects && whole.case.calls.is_none() && result.status != EvalStatus::Error {
+        Box::pin(inject::attack(host, (&whole.case, plan), &path, scratch, result)).await?;
     }
+    Ok(())
+}
 
-    let played = Box::pin(play(host, &environment, case, plan, options)).await;
-    let trace = if case.run_writes {
-        environment.store.drop_counts_of(&tenant).await?;
-        environment.store.delete_tenant(&tenant).await.map(|()| None)
-    } else {
-        let has_written =
-            |(it, _): &(Recording, _)| it.of_kind(EventType::MemoryWrite).next().is_some();
-        let is_unchanged = played.as_ref().is_ok_and(|runs| !runs.iter().any(has_written));
-        scratch
-            .give_back(
-                environment.store.clone(),
-                &tenant,
-                is_unchanged.then(|| plan.memory.clone()),
-            )
-            .await
-            .map(Some)
-    };
-    let mut played = played?;
-
-    let paths = played
-        .iter()
-        .map(|(recording, run)| Path::of_run(recording, run, &environment.tools.toolbox));
+/// Gives the whole path, and whether any run has written memory.
+async fn play_and_judge(
+    host: &Host,
+    stage: &Stage,
+    (whole, plan): (&Plan, &RunPlan),
+    result: &mut CaseResult,
+) -> Result<(Path, bool)> {
+    let (case, mut played) = (&whole.case, play(host, stage, &whole.case, plan).await?);
+    let environment = stage.environment(host, case, plan, &plan.models[0]).await?;
+    let (redactor, price) = (&*environment.redactor, host.manifest().price());
+    let paths =
+        played.iter().map(|it| Path::of_tree(&it.recording, &it.below, &environment.tools.toolbox));
     let mut paths = paths.collect::<Result<Vec<_>>>()?;
-    let path = if case.calls.is_some() { Path::of_calls(paths) } else { paths.remove(0) };
-    let price = host.manifest().price();
-    let judge = Judge { path: &path, redactor: &environment.redactor, price };
-    record(result, &judge, &case.expected, Some(StopReason::Success));
-    if let Some(why) =
-        played.iter().find_map(|(recording, run)| why_no_verdict(&environment, recording, run))
-    {
-        result.fail_with_error(judge.mask(&why));
+    let path = match (&case.calls, &case.turns) {
+        (Some(_), _) => Path::of_calls(std::mem::take(&mut paths)),
+        (_, Some(_)) => Path::of_turns(paths.iter().cloned()),
+        _ => paths.remove(0),
+    };
+    let of_turn = (1..).zip(case.turns.iter().flatten()).zip(&paths);
+    let mut judged: Vec<_> = of_turn
+        .map(|((number, turn), path)| {
+            (Judge { path, redactor, price, turn: Some(number) }, &turn.expected)
+        })
+        .collect();
+    judged.push((Judge { path: &path, redactor, price, turn: None }, &case.expected));
+    for (judge, expected) in &judged {
+        let ends_well = judge.turn.is_some() || case.turns.is_none();
+        record(result, judge, expected, ends_well.then_some(StopReason::Success));
     }
-    let Some((_, run)) = played.pop() else { return trace };
+
+    let no_verdict = played.iter().find_map(why_no_verdict);
+    let recordings = || played.iter().flat_map(|it| it.below.iter().chain([&it.recording]));
+    let has_written = recordings().any(|it| it.of_kind(EventType::MemoryWrite).next().is_some());
+    let said: Vec<_> = played
+        .iter()
+        .map(|it| {
+            (json!({ "user": it.run.goal, "assistant": it.run.answer }), it.run.run_id.clone())
+        })
+        .collect();
+    // The trace that it points to is that of the first turn which failed.
+    let failed = result.failures.iter().find_map(|it| it.turn);
+    let run = played.swap_remove(failed.unwrap_or(played.len()) - 1).run;
     if let (Value::Object(versions), Value::Object(of_run)) =
-        (&mut result.versions, environment.redactor.masked(run.versions))
+        (&mut result.versions, redactor.masked(run.versions))
     {
         versions.extend(of_run);
     }
     result.run_id = Some(run.run_id);
-    trace
+    if let Some(why) = no_verdict {
+        result.fail_with_error(redactor.label(&why).get().clone());
+    }
+    if let Some(referee) = whole.referee.as_ref().filter(|_| result.status == EvalStatus::Pass) {
+        for (judge, expected) in &judged {
+            let so_far = &said[..judge.turn.unwrap_or(said.len())];
+            let (conversation, about) = (
+                so_far.iter().map(|it| it.0.clone()).collect(),
+                so_far.last().map(|it| it.1.clone()),
+            );
+            let hearing =
+                Hearing { case, store: &stage.store, tenant: &stage.tenant, conversation, about };
+            referee.judge(host, &hearing, (judge, expected), result).await?;
+        }
+    }
+    Ok((path, has_written))
 }
 
+/// Adds what the rules find. The last to be recorded gives the result its answer and its figures.
 fn record(
     result: &mut CaseResult,
     judge: &Judge,
@@ -210,45 +137,89 @@ fn record(
     default_stop: Option<StopReason>,
 ) {
     let of_trajectory = expected.trajectory.iter().flat_map(|it| trajectory::judge(judge, it));
-    let failures = judge.failures(expected, of_trajectory, default_stop);
-    result.status = if failures.is_empty() { EvalStatus::Pass } else { EvalStatus::Fail };
-    result.passes = usize::from(failures.is_empty());
-    result.reasons = failures.iter().map(|failure| failure.reason.clone()).collect();
-    result.failures = failures;
+    result.failures.extend(judge.failures(expected, of_trajectory, default_stop));
+    result.conclude();
     result.answer = judge.path.answer.as_deref().map(|answer| judge.mask(answer));
     (result.stop_reason, result.steps) = (judge.path.stop_reason, judge.path.steps);
     (result.usage, result.cost) = (judge.path.usage, judge.cost());
 }
 
 /// A run that got no word from its model, or that the host cut short, shows nothing of the agent.
-fn why_no_verdict(environment: &Environment, recording: &Recording, run: &Run) -> Option<String> {
-    let model_error =
-        match recording.each::<ModelCall>().next_back().map(|it| it.completion.outcome) {
-            Some(ModelOutcome::Error(error)) => Some(error.parts().1.to_owned()),
-            _ => None,
-        };
-    let may_have_hung = run.limit == Some(Limit::Timeout)
-        && environment.model.as_ref().is_some_and(|model| model.is_remote());
-    let was_cut_short = may_have_hung || run.stop_reason == Some(StopReason::Interrupted);
+fn why_no_verdict(Played { recording, below, run, is_live }: &Played) -> Option<String> {
+    let model_error = below.iter().chain([recording]).find_map(|it| {
+        match it.each::<ModelCall>().next_back()?.completion.outcome {
+            ModelOutcome::Error(error) => Some(error.parts().1.to_owned()),
+            ModelOutcome::Reply(_) => None,
+        }
+    });
+    let was_cut_short = (*is_live && run.limit == Some(Limit::Timeout))
+        || run.stop_reason == Some(StopReason::Interrupted);
     model_error.or(run.why.clone().filter(|_| was_cut_short))
+}
+
+/// For a stored thread or a transcript, which comes with what the user asked.
+async fn judge_what_happened(
+    host: &Host,
+    plan: &Plan,
+    (path, goal): (&Path, &str),
+    scratch: &mut Scratch,
+    result: &mut CaseResult,
+) -> Result<()> {
+    let (case, judge) = (
+        &plan.case,
+        Judge {
+            path,
+            redactor: host.redactor().await?,
+            price: host.manifest().price().filter(|_| plan.case.thread.is_some()),
+            turn: None,
+        },
+    );
+    record(result, &judge, &case.expected, None);
+    if let Some(referee) = plan
+        .referee
+        .as_ref()
+        .filter(|_| result.status == EvalStatus::Pass && !case.expected.judge.is_empty())
+    {
+        let store = scratch.take(host, DEFAULT_TENANT, &Arc::default()).await?;
+        let conversation = json!([{ "user": goal, "assistant": path.answer }]);
+        let hearing = Hearing {
+            case,
+            store: &store,
+            tenant: case.tenant.as_deref().unwrap_or(DEFAULT_TENANT),
+            conversation,
+            about: None,
+        };
+        let judged = referee.judge(host, &hearing, (&judge, &case.expected), result).await;
+        scratch.give_back(store, DEFAULT_TENANT, Some(Arc::default())).await.and(judged)?;
+    }
+    Ok(())
 }
 
 async fn try_transcript(
     host: &Host,
-    case: &Case,
+    plan: &Plan,
     transcript: &Transcript,
     scratch: &mut Scratch,
     result: &mut CaseResult,
-) -> Result<Option<Finished>> {
-    const AGENT: &str = "a transcript";
-    let (path, redactor) = (&transcript.path, host.redactor().await?);
-    let judge = Judge { path, redactor, price: None };
-    record(result, &judge, &case.expected, None);
+) -> Result<()> {
+    judge_what_happened(host, plan, (&transcript.path, transcript.last_request()), scratch, result)
+        .await?;
     // The user has the transcript already, so it is stored only where a failure points into it.
     if result.status == EvalStatus::Pass {
-        return Ok(None);
+        return Ok(());
     }
+    result.run_id = Some(store_transcript(host, &plan.case, transcript, scratch).await?);
+    Ok(())
+}
 
+async fn store_transcript(
+    host: &Host,
+    case: &Case,
+    transcript: &Transcript,
+    scratch: &mut Scratch,
+) -> Result<String> {
+    const AGENT: &str = "a transcript";
+    let (path, redactor) = (&transcript.path, host.redactor().await?);
     let id = run::new_run_id();
     let mut writer = Writer::new(&id, DEFAULT_TENANT, redactor.clone(), None);
     let (goal, eval_case) = (transcript.goal().to_owned(), Some(case.id.clone()));
@@ -271,14 +242,6 @@ async fn try_transcript(
     let store = scratch.take(host, DEFAULT_TENANT, &Arc::default()).await?;
     let whole = Batch { stop: path.stop_reason, ..writer.take_batch() };
     // Nobody else can write to a private store, so there is nothing to wait for.
-    store
-        .begin_run(
-            listing,
-            None,
-            whole,
-            crate::storage::store::Patience::of(std::time::Duration::ZERO),
-        )
-        .await?;
-    result.run_id = Some(id);
-    scratch.give_back(store, DEFAULT_TENANT, Some(Arc::default())).await.map(Some)
+    store.begin_run(listing, None, whole, Patience::of(std::time::Duration::ZERO)).await?;
+    scratch.give_back(store, DEFAULT_TENANT, Some(Arc::default())).await.map(|()| id)
 }

@@ -59,6 +59,19 @@ pub struct Agent {
     without_imports: Option<Arc<OnceCell<Agent>>>,
 }
 
+/// The memory that a parent has.
+pub(super) struct Reach {
+    pub grants: Grants,
+    /// Whether it has that through the host's tools, and no imports.
+    pub is_under_policy: bool,
+}
+
+impl Reach {
+    pub fn imports(&self) -> Grants {
+        if self.is_under_policy { Grants::default() } else { self.grants.clone() }
+    }
+}
+
 pub(super) struct Chosen {
     pub wasm: Wasm,
     pub grants: Grants,
@@ -119,6 +132,39 @@ impl Host {
         })
     }
 
+    /// A delegate's agent, without the memory that its parent lacks.
+    pub(super) async fn agent_under(&self, parent: &Reach) -> Result<Agent, RunError> {
+        let mut known = self.0.agents.lock().await;
+        let key = (parent.grants.names(), parent.is_under_policy);
+        if let Some(agent) = known.get(&key) {
+            return Ok(agent.clone());
+        }
+        let agent =
+            self.link(self.choose_agent_under(&AgentOptions::default(), Some(parent)).await?).await;
+        let remedy = |_: &[String]| {
+            "A delegate has what its manifest grants it, and no memory that its parent can't import"
+                .to_owned()
+        };
+        let agent = agent.map_err(|error| error.with_remedy(remedy))?;
+        Ok(known.entry(key).or_insert(agent).clone())
+    }
+
+    /// The built-in agent with no memory.
+    pub(crate) async fn bare_agent(&self, name: &str) -> Result<Agent, RunError> {
+        let (wasm, grants) = (
+            Wasm::new(name, BUILT_IN_BARE),
+            Grants::parse(&self.0.capabilities, &["event-sink", "model"])?,
+        );
+        self.link(Chosen {
+            wasm,
+            unrevoked: grants.clone(),
+            grants,
+            memory_tools: false,
+            is_built_in: false,
+        })
+        .await
+    }
+
     /// The agent for a run that a token holds to some tools. Memory's must be among those that the host can take away.
     pub(super) async fn confined<'a>(&self, agent: &'a Agent) -> Result<&'a Agent, RunError> {
         let Some(confined) = &agent.without_imports else { return Ok(agent) };
@@ -134,6 +180,14 @@ impl Host {
     }
 
     pub(super) async fn choose_agent(&self, options: &AgentOptions) -> Result<Chosen> {
+        self.choose_agent_under(options, None).await
+    }
+
+    pub(super) async fn choose_agent_under(
+        &self,
+        options: &AgentOptions,
+        parent: Option<&Reach>,
+    ) -> Result<Chosen> {
         let (manifest, table) = (&self.0.manifest, &self.0.capabilities);
         let path = options.component.as_ref().or(manifest.agent.component.as_ref());
         let listed = manifest.agent.grants.as_ref().filter(|_| options.component.is_none());
@@ -144,6 +198,12 @@ impl Host {
         };
         let unrevoked = grants.clone().changed(table, &options.granted, &[])?;
         let grants = grants.changed(table, &options.granted, &options.revoked)?;
+        let grants = match parent {
+            // Only the built-in agent can do with tools in place of imports.
+            Some(parent) if path.is_some() => grants.within(&parent.imports()),
+            Some(parent) => grants.within(&parent.grants),
+            None => grants,
+        };
 
         if let Some(path) = &options.component {
             Folder::check_none_can_replace(manifest, path)?;
@@ -164,7 +224,8 @@ impl Host {
             Wasm::new("the built-in agent", build.map_or(BUILT_IN_BARE, |(_, bytes)| bytes))
         };
         // Policy has no say in an import. So where it has a rule on memory, the imports are left out.
-        let memory_tools = path.is_none() && Policy::restricts_memory(manifest);
+        let memory_tools = path.is_none()
+            && (Policy::restricts_memory(manifest) || parent.is_some_and(|it| it.is_under_policy));
         Ok(Chosen { wasm, grants, unrevoked, memory_tools, is_built_in: path.is_none() })
     }
 }

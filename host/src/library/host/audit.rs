@@ -1,16 +1,20 @@
 //! Who in a project can do what. It starts no server and needs no key, and of a guest it only asks which tools it has.
 
-use crate::base::manifest::ModelSection;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use serde::Serialize;
 use url::Url;
 
-use super::{AgentOptions, Host, Rules};
+use super::agent::Reach;
+use super::{AgentOptions, Host, Rules, ToolRule};
 use crate::base::error::{Error, Result};
-use crate::base::manifest::{Auth, Binding, EnvName, RestRequest, ToolKind, ToolSection};
+use crate::base::manifest::{
+    Auth, Binding, EnvName, ModelSection, RestRequest, ToolKind, ToolSection,
+};
 use crate::base::net::Origin;
 use crate::base::types::Tier;
+use crate::run::Tools;
 use crate::services::capability::{Grants, HTTP};
 use crate::services::sandbox::Wasm;
 use crate::services::tool::{Api, sandbox_limits};
@@ -131,43 +135,10 @@ impl Party {
     }
 }
 
-impl Host {
-    pub async fn audit(&self) -> Result<Audit> {
-        let (manifest, agent) =
-            (self.manifest(), self.choose_agent(&AgentOptions::default()).await?);
-        let mut parties = vec![
-            self.audit_guest("agent", agent.wasm, &agent.grants, &ToolSection::default()).await?,
-        ];
-        for table in &manifest.tools {
-            let party = self
-                .audit_table(table.get_ref())
-                .await
-                .map_err(|it| manifest.placed(table.span(), it))?;
-            parties.push(Party { bound: table.get_ref().bind.clone(), ..party });
-        }
-        for (name, section) in
-            [("embeddings", &manifest.memory.embeddings), ("reranker", &manifest.memory.rerank)]
-        {
-            let Some(section) = section else { continue };
-            let mut host =
-                Party { name: format!("memory's {name}"), kind: "host", ..Party::default() };
-            host.reaches(section.base_url.get_ref(), &["POST"], &section.api_key_env);
-            parties.push(host);
-        }
-        if let Some(planner) = manifest.planner() {
-            let mut host =
-                Party { name: "the planner".to_owned(), kind: "host", ..Party::default() };
-            host.asks(planner.get_ref());
-            parties.push(host);
-        }
-        for webhook in manifest.webhooks() {
-            let mut host = Party { name: "a webhook".to_owned(), kind: "host", ..Party::default() };
-            host.reaches(webhook.url.0.as_str(), &["POST"], [&webhook.secret_env]);
-            parties.push(host);
-        }
-
-        let mut audit = Audit {
-            rules: self.rules(agent.memory_tools.then_some(&agent.grants)).await?,
+impl Audit {
+    fn of(parties: Vec<Party>, rules: Rules) -> Self {
+        let mut audit = Self {
+            rules,
             memory_writers: Tier::ALL.iter().map(|tier| (*tier, Vec::new())).collect(),
             origins: BTreeMap::new(),
             keys: BTreeMap::new(),
@@ -195,7 +166,82 @@ impl Host {
                 .iter()
                 .for_each(|key| audit.keys.entry(key.clone()).or_default().push(name()));
         }
-        Ok(audit)
+        audit
+    }
+}
+
+impl Host {
+    /// With the parties and tools of its delegates, under their names.
+    pub async fn audit(&self) -> Result<Audit> {
+        let (parties, rules) = self.parties_and_rules(None).await?;
+        Ok(Audit::of(parties, rules))
+    }
+
+    /// A delegate's are as they are under its parent, whose memory and tools `above` has.
+    async fn parties_and_rules(
+        &self,
+        above: Option<(&Reach, &Arc<Tools>)>,
+    ) -> Result<(Vec<Party>, Rules)> {
+        let (manifest, (parent, parents_tools)) = (self.manifest(), above.unzip());
+        let agent = self.choose_agent_under(&AgentOptions::default(), parent).await?;
+        let mut parties = vec![
+            self.audit_guest("agent", agent.wasm, &agent.grants, &ToolSection::default()).await?,
+        ];
+        for table in manifest.tools.iter().filter(|it| it.get_ref().agent.is_none()) {
+            let mut party = self
+                .audit_table(table.get_ref())
+                .await
+                .map_err(|it| manifest.placed(table.span(), it))?;
+            if let Some(most) = parent.map(Reach::imports) {
+                party.reads.retain(|it| most.readable_tiers(&self.0.capabilities).contains(it));
+                party.writes.retain(|it| most.writable_tiers().contains(it));
+            }
+            parties.push(Party { bound: table.get_ref().bind.clone(), ..party });
+        }
+        for (name, section) in
+            [("embeddings", &manifest.memory.embeddings), ("reranker", &manifest.memory.rerank)]
+        {
+            let Some(section) = section else { continue };
+            let mut host =
+                Party { name: format!("memory's {name}"), kind: "host", ..Party::default() };
+            host.reaches(section.base_url.get_ref(), &["POST"], &section.api_key_env);
+            parties.push(host);
+        }
+        for (name, model) in
+            [("the planner", manifest.planner()), ("the judge", manifest.models.get("judge"))]
+        {
+            let Some(model) = model else { continue };
+            let mut host = Party { name: name.to_owned(), kind: "host", ..Party::default() };
+            host.asks(model.get_ref());
+            parties.push(host);
+        }
+        for webhook in manifest.webhooks().filter(|_| parent.is_none()) {
+            let mut host = Party { name: "a webhook".to_owned(), kind: "host", ..Party::default() };
+            host.reaches(webhook.url.0.as_str(), &["POST"], [&webhook.secret_env]);
+            parties.push(host);
+        }
+
+        let (mut rules, tools) =
+            self.rules(agent.memory_tools.then_some(&agent.grants), parents_tools).await?;
+        let reach = Reach { grants: agent.grants, is_under_policy: agent.memory_tools };
+        for (name, delegate) in &self.0.delegates {
+            let (more, below) =
+                Box::pin(delegate.parties_and_rules(Some((&reach, &tools)))).await?;
+            parties.extend(
+                more.into_iter().map(|it| Party { name: format!("{name}: {}", it.name), ..it }),
+            );
+            rules.tools.extend(
+                below
+                    .tools
+                    .into_iter()
+                    .map(|it| ToolRule { name: format!("{name}.{}", it.name), ..it }),
+            );
+            rules.warnings.extend(below.warnings.into_iter().map(|it| format!("in {name}, {it}")));
+            rules.budgets.extend(
+                below.budgets.into_iter().map(|(whose, it)| (format!("{name}.{whose}"), it)),
+            );
+        }
+        Ok((parties, rules))
     }
 
     async fn audit_table(&self, table: &ToolSection) -> Result<Party> {
@@ -227,6 +273,7 @@ impl Host {
                 party.name = format!("the MCP server at {}", party.reaches(&endpoint.url, &[], []));
                 party.reaches_with(&endpoint.url, &["GET", "POST", "DELETE"], &endpoint.auth());
             }
+            ToolKind::Agent(_) => {}
             ToolKind::Rest(request) => {
                 let api = Api::of_request(table, request).map_err(Error::Input)?;
                 party = Party::of_api(table.name.clone().unwrap_or_default(), &api, table);

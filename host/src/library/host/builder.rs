@@ -10,11 +10,11 @@ use super::{Host, Parts};
 use crate::base::error::{Result, bad_input};
 use crate::base::manifest::Manifest;
 use crate::base::net::Network;
-use crate::base::secret::{Credentials, Masker};
+use crate::base::secret::{Credentials, Masker, Redactor, Scrubber};
 use crate::run::Control;
 use crate::services::capability::{Capabilities, Capability, Grants};
 use crate::services::memory::{Retrieval, Surroundings};
-use crate::services::sandbox::Cache;
+use crate::services::sandbox::{Cache, Sandbox};
 use crate::services::tool::NativeTool;
 use crate::storage::journal::{self, Observer, Progress};
 use crate::storage::store::{Budgets, DEFAULT_LEASE, Location, Store};
@@ -135,71 +135,112 @@ impl HostBuilder {
         Self { observer: Some(Arc::new(observer)), ..self }
     }
 
-    pub fn build(self) -> Result<Host> {
-        let Self { manifest, cache, lease, .. } = self;
-        let store = self.known_store.map_or_else(|| Location::parse(&self.store), Ok)?;
+    pub fn build(mut self) -> Result<Host> {
+        let (manifest, lease) = (Arc::new(std::mem::take(&mut self.manifest)), self.lease);
+        let store_location =
+            self.known_store.take().map_or_else(|| Location::parse(&self.store), Ok)?;
         if !(Duration::from_secs(1)..=Duration::from_hours(1)).contains(&lease) {
             return Err(bad_input!("a lease lasts from 1 to 3600 seconds"));
         }
         let observer = self.observer.clone().unwrap_or_else(journal::nobody);
         let mut capabilities = Capabilities::default();
         self.capabilities.iter().try_for_each(|capability| capabilities.add(capability.clone()))?;
-        // A mistyped grant is an error for every command, and not only for those that link it.
-        for names in
-            manifest.agent.grants.iter().chain(manifest.tool_tables().map(|tool| &tool.grants))
-        {
-            Grants::from_manifest(&capabilities, &manifest, names)?;
-        }
-
         let credentials = Credentials::gather(&manifest, self.secrets.clone());
         for variable in credentials.too_short_to_scrub() {
             observer(Progress::Warning(&format!(
                 "the value of {variable} is too short to tell from ordinary text, so it is not scrubbed"
             )));
         }
-        let (scrubber, network) = (Arc::new(credentials.scrubber()?), Arc::<Network>::default());
+        let shared = Shared {
+            scrubber: Arc::new(credentials.scrubber()?),
+            masker: Arc::new(Masker::new(&manifest)?),
+            store: Arc::new(OnceCell::new_with(self.open_store.take())),
+            network: Arc::default(),
+            redactor: Arc::default(),
+            sandbox: Arc::default(),
+            store_location,
+            capabilities,
+        };
+        let parts = self.parts(manifest, &shared)?;
+        Ok(Host(Arc::new(Parts {
+            #[cfg(feature = "telemetry")]
+            telemetry: self
+                .exports_spans
+                .then(|| {
+                    crate::library::telemetry::Telemetry::from_env(
+                        &shared.network,
+                        &observer,
+                        &shared.scrubber,
+                    )
+                })
+                .flatten(),
+            native_tools: self.tools,
+            filled_ledger: OnceCell::new(),
+            ..parts
+        })))
+    }
+
+    /// As a delegate has them: with none of the embedder's tools, and with nothing to do for the store as a whole.
+    fn parts(&self, manifest: Arc<Manifest>, shared: &Shared) -> Result<Parts> {
+        let Shared {
+            scrubber,
+            masker,
+            network,
+            store,
+            redactor,
+            sandbox,
+            store_location,
+            capabilities,
+        } = shared.clone();
+        // A mistyped grant is an error for every command, and not only for those that link it.
+        for names in
+            manifest.agent.grants.iter().chain(manifest.tool_tables().map(|tool| &tool.grants))
+        {
+            Grants::from_manifest(&capabilities, &manifest, names)?;
+        }
+        let credentials = Credentials::gather(&manifest, self.secrets.clone());
         let retrieval = Retrieval::new(&Surroundings {
             manifest: &manifest,
             credentials: &credentials,
             network: &network,
             scrubber: &scrubber,
-            observer: &observer,
+            observer: &self.observer.clone().unwrap_or_else(journal::nobody),
         })?;
-        Ok(Host(Arc::new(Parts {
+        let delegate = |(name, its_own): (&String, &Arc<Manifest>)| {
+            Ok((name.clone(), Host(Arc::new(self.parts(its_own.clone(), shared)?))))
+        };
+        Ok(Parts {
+            delegates: manifest.delegates.iter().map(delegate).collect::<Result<_>>()?,
+            agents: Mutex::default(),
             retrieval: Arc::new(retrieval),
-            native_tools: self.tools,
+            native_tools: Vec::new(),
             #[cfg(feature = "telemetry")]
-            telemetry: self
-                .exports_spans
-                .then(|| {
-                    crate::library::telemetry::Telemetry::from_env(&network, &observer, &scrubber)
-                })
-                .flatten(),
+            telemetry: None,
             scrubber,
-            masker: Arc::new(Masker::new(&manifest)?),
-            manifest_location: location(&manifest, &store),
+            masker,
+            manifest_location: location(&manifest, &store_location),
             manifest_digest: manifest.digest(),
             other_manifests: parking_lot::Mutex::default(),
-            given_secrets: self.secrets,
+            given_secrets: self.secrets.clone(),
             finished_imports: OnceCell::new(),
-            filled_ledger: OnceCell::new(),
+            filled_ledger: OnceCell::new_with(Some(())),
             budgets: Budgets::of(&manifest),
             webhooks: manifest.webhooks().cloned().collect(),
-            own_capabilities: self.capabilities,
+            own_capabilities: self.capabilities.clone(),
             manifest,
-            store_location: store,
-            lease,
-            cache_folder: cache,
+            store_location,
+            lease: self.lease,
+            cache_folder: self.cache.clone(),
             capabilities,
-            observer: self.observer,
+            observer: self.observer.clone(),
             credentials,
             network,
-            control: self.control,
+            control: self.control.clone(),
             seeded_tenants: Mutex::default(),
             tools_with_memory: Mutex::default(),
-            store: OnceCell::new_with(self.open_store),
-            redactor: OnceCell::new(),
-            sandbox: OnceCell::new(),
+            store,
+            redactor,
+            sandbox,
             lock: OnceCell::new(),
             servers_may_be_down: self.servers_may_be_down,
             retrying: Mutex::default(),
@@ -208,8 +249,21 @@ impl HostBuilder {
             model: OnceCell::new(),
             planner: OnceCell::new(),
             output_schema: OnceCell::new(),
-        })))
+        })
     }
+}
+
+/// What a host has in common with its delegates.
+#[derive(Clone)]
+struct Shared {
+    scrubber: Arc<Scrubber>,
+    masker: Arc<Masker>,
+    network: Arc<Network>,
+    store: Arc<OnceCell<Store>>,
+    redactor: Arc<OnceCell<Arc<Redactor>>>,
+    sandbox: Arc<OnceCell<Sandbox>>,
+    store_location: Location,
+    capabilities: Capabilities,
 }
 
 /// The folder that the store's is in, through any links. The store's own may not be there yet. For Postgres

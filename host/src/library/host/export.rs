@@ -47,7 +47,7 @@ impl Host {
 
     /// As [`trace`](Self::trace), with the originals in place of the masks. It needs the sealing key.
     pub async fn trace_unmasked(&self, run: &RunRef) -> Result<Run> {
-        let recording = self.scrubbed(self.original(run).await?.0)?;
+        let recording = self.scrubbed(self.originals(run).await?.swap_remove(0).0)?;
         recording.to_run(&recording.lines)
     }
 
@@ -66,8 +66,28 @@ impl Host {
     }
 
     async fn bundle(&self, run: &str, file: &Path, with_originals: bool) -> Result<Exported> {
-        let stored = self.store_or_empty().await?.run(run).await?;
-        let (id, masked) = (stored.summary.run_id.clone(), self.shown(&stored)?);
+        let store = self.store_or_empty().await?;
+        let stored = store.run(run).await?;
+        let (mut bundle, mut masked_records) = self.bundle_of(&stored, with_originals).await?;
+        for id in store.below(&stored.summary.run_id).await? {
+            let (child, more) = self.bundle_of(&store.run(&id).await?, with_originals).await?;
+            bundle.children.push(child);
+            masked_records += more;
+        }
+        let (run_id, path) = (stored.summary.run_id, file.to_owned());
+        let exported = Exported {
+            run_id,
+            path: path.clone(),
+            masked_records,
+            replayable: with_originals || masked_records == 0,
+        };
+        files::unblock(move || bundle.write(&path)).await?;
+        Ok(exported)
+    }
+
+    /// Of the one run, with how many of its records have masks.
+    async fn bundle_of(&self, stored: &StoredRun, with_originals: bool) -> Result<(Bundle, usize)> {
+        let (id, masked) = (&stored.summary.run_id, self.shown(stored)?);
         if stored.summary.stop_reason.is_none() {
             return Err(bad_input!("run {id} is still going on. Export it once it has stopped"));
         }
@@ -75,46 +95,67 @@ impl Host {
             stored.records.iter().filter(|record| record.data.sealed.is_some()).count();
         let original = match (masked_records, with_originals) {
             (0, _) => Some(masked.clone()),
-            (_, true) => Some(self.scrubbed(self.unsealed(&stored).await?)?),
+            (_, true) => Some(self.scrubbed(self.unsealed(stored).await?)?),
             (_, false) => None,
         };
-
-        let agent = self.recorded_agent(&stored).await?;
+        let agent = self.recorded_agent(stored).await?;
         if self.0.scrubber.finds(&agent) {
             return Err(bad_input!(
                 "run {id} can't be exported: a credential is built into its agent. Change that credential first"
             ));
         }
-        let exported = Exported {
-            run_id: id,
-            path: file.to_owned(),
-            masked_records,
-            replayable: original.is_some(),
-        };
-        let (bundle, file) = (Bundle { masked, original, agent }, file.to_owned());
-        files::unblock(move || bundle.write(&file)).await?;
-        Ok(exported)
+        Ok((Bundle { masked, original, agent, children: Vec::new() }, masked_records))
     }
 
-    /// The run as it was before masking, and its agent's bytes.
-    pub(super) async fn original(&self, run: &RunRef) -> Result<(Recording, Vec<u8>)> {
+    /// The runs below this one, each after its parent, as [`trace`](Self::trace) gives them.
+    pub async fn traces_below(&self, run: &RunRef) -> Result<Vec<Run>> {
+        let mut recordings = Vec::new();
         match run {
             RunRef::Stored(name) => {
-                let stored = self.store_or_empty().await?.run(name).await?;
-                Ok((self.unsealed(&stored).await?, self.recorded_agent(&stored).await?))
+                let store = self.store_or_empty().await?;
+                for id in store.below(&store.summary(name).await?.run_id).await? {
+                    recordings.push(masked(&store.run(&id).await?));
+                }
             }
             RunRef::Bundle(path) => {
-                let Bundle { original, agent, .. } = read_bundle(path).await?;
-                let missing = || {
-                    bad_input!(
-                        "{} has masks in place of some of the run's data, so it can't be replayed or unmasked. \
-                         Ask for a bundle made with `bulkhead export --with-originals`",
-                        path.display()
-                    )
-                };
-                Ok((original.ok_or_else(missing)?, agent))
+                recordings
+                    .extend(read_bundle(path).await?.children.into_iter().map(|it| it.masked));
             }
         }
+        recordings
+            .into_iter()
+            .map(|it| self.scrubbed(it).and_then(|it| it.to_run(&it.lines)))
+            .collect()
+    }
+
+    /// The run as it was before masking, and then each run below it. Each comes with its agent's bytes.
+    pub(super) async fn originals(&self, run: &RunRef) -> Result<Vec<(Recording, Vec<u8>)>> {
+        let path = match run {
+            RunRef::Bundle(path) => path,
+            RunRef::Stored(name) => {
+                let (store, mut all) = (self.store_or_empty().await?, Vec::new());
+                let id = store.summary(name).await?.run_id;
+                for id in [id.clone()].into_iter().chain(store.below(&id).await?) {
+                    let stored = store.run(&id).await?;
+                    all.push((self.unsealed(&stored).await?, self.recorded_agent(&stored).await?));
+                }
+                return Ok(all);
+            }
+        };
+        let missing = || {
+            bad_input!(
+                "{} has masks in place of some of the run's data, so it can't be replayed or unmasked. \
+                 Ask for a bundle made with `bulkhead export --with-originals`",
+                path.display()
+            )
+        };
+        let mut bundle = read_bundle(path).await?;
+        let children = std::mem::take(&mut bundle.children);
+        [bundle]
+            .into_iter()
+            .chain(children)
+            .map(|it| Ok((it.original.ok_or_else(missing)?, it.agent)))
+            .collect()
     }
 
     pub(super) async fn recorded_agent(&self, stored: &StoredRun) -> Result<Vec<u8>> {
@@ -137,9 +178,7 @@ impl Host {
 
     pub(crate) async fn unsealed(&self, stored: &StoredRun) -> Result<Recording> {
         check_is_whole(stored)?;
-        let lines =
-            journal::originals(&stored.summary.run_id, &stored.records, self.redactor().await?)?;
-        Ok(Recording { lines, ..masked(stored) })
+        Recording::unsealed(stored, self.redactor().await?)
     }
 
     pub(super) fn shown(&self, stored: &StoredRun) -> Result<Recording> {

@@ -60,7 +60,7 @@ impl Host {
     pub(super) async fn gateway_with(&self, grants: Grants, all_tools: bool) -> Result<Gateway> {
         let own =
             if all_tools { self.tools().await? } else { self.tools_without_servers().await? };
-        let toolbox = own.toolbox.with_memory(&grants, self.sandbox().await?)?;
+        let toolbox = own.toolbox.with_memory(&grants, self.sandbox().await?)?.without_dialogue();
         let tools = Arc::new(Tools::new(Arc::new(toolbox), own.policy.clone()));
         let environment = self.environment_with(tools, false, None).await?;
         Ok(Gateway { host: self.clone(), environment, grants, all_tools, is_one_sessions: false })

@@ -39,16 +39,44 @@ impl Host {
 
     /// Pins each component, and each MCP or `OpenAPI` tool, as it is now. Hosts that are made later hold them to that.
     pub async fn lock(&self) -> Result<Locked> {
-        let now = Box::pin(self.as_it_is_now()).await?;
-        // One that can't be read is what this mends.
-        let locked = compare(Lock::read(&now.file).ok().flatten(), &now);
-        files::replace(&now.file, now.text().as_bytes(), files::Readers::Usual).map(|()| locked)
+        self.lock_tree(true).await
     }
 
     /// What [`lock`](Self::lock) would change. It writes nothing.
     pub async fn check_lock(&self) -> Result<Locked> {
-        let now = Box::pin(self.as_it_is_now()).await?;
-        Ok(compare(Lock::read(&now.file)?, &now))
+        self.lock_tree(false).await
+    }
+
+    /// Each delegate has a lock beside its own manifest.
+    async fn lock_tree(&self, writes: bool) -> Result<Locked> {
+        let mut locks = Vec::new();
+        for host in self.tree() {
+            locks.push(Box::pin(host.as_it_is_now()).await?);
+        }
+        let mut all =
+            Locked { path: locks[0].file.clone(), components: 0, tools: 0, difference: None };
+        for now in locks {
+            // One that can't be read is what writing mends.
+            let before = Lock::read(&now.file)
+                .or_else(|error| if writes { Ok(None) } else { Err(error) })?;
+            let (before, text) = (before.map(|it| it.text()).unwrap_or_default(), now.text());
+            if before != text {
+                let heading = if now.file == all.path {
+                    String::new()
+                } else {
+                    format!("{}:\n", now.file.display())
+                };
+                all.difference
+                    .get_or_insert_default()
+                    .extend([heading, lock::difference(&before, &text)]);
+            }
+            (all.components, all.tools) =
+                (all.components + now.components.len(), all.tools + now.tools.len());
+            if writes {
+                files::replace(&now.file, text.as_bytes(), files::Readers::Usual)?;
+            }
+        }
+        Ok(all)
     }
 
     async fn as_it_is_now(&self) -> Result<Lock> {
@@ -80,6 +108,14 @@ impl Host {
     /// Downloads the packages that sandboxed servers name, with no keys or folders, and the components of registries.
     /// Returns what it has fetched.
     pub async fn fetch(&self) -> Result<Vec<String>> {
+        let mut fetched = Vec::new();
+        for host in self.tree() {
+            fetched.extend(host.fetch_own().await?);
+        }
+        Ok(fetched)
+    }
+
+    async fn fetch_own(&self) -> Result<Vec<String>> {
         let (manifest, loader, mut fetched) = (self.manifest(), self.loader().await?, Vec::new());
         for name in manifest.components().filter(|it| registry::is_in_a_registry(it)) {
             loader.components().read_afresh(name).await?;
@@ -90,16 +126,5 @@ impl Host {
             fetched.extend(server.map_err(|it| manifest.placed(table.span(), it))?);
         }
         Ok(fetched)
-    }
-}
-
-fn compare(before: Option<Lock>, now: &Lock) -> Locked {
-    let (before, text) = (before.map(|it| it.text()).unwrap_or_default(), now.text());
-    let difference = (before != text).then(|| lock::difference(&before, &text));
-    Locked {
-        path: now.file.clone(),
-        components: now.components.len(),
-        tools: now.tools.len(),
-        difference,
     }
 }

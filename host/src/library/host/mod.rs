@@ -4,6 +4,7 @@ mod agent;
 mod audit;
 mod builder;
 mod conversations;
+mod delegates;
 mod export;
 mod gateway;
 mod locking;
@@ -77,7 +78,11 @@ pub const DEFAULT_TENANT: &str = "default";
 pub struct Host(Arc<Parts>);
 
 struct Parts {
-    manifest: Manifest,
+    manifest: Arc<Manifest>,
+    /// By the name of the tool that each is. They share this host's store, sandbox and secrets.
+    delegates: BTreeMap<String, Host>,
+    /// For a delegate: its agent, by the grants that it is left with and whether memory is under policy.
+    agents: Mutex<HashMap<(Vec<String>, bool), Agent>>,
     /// As a run records it.
     manifest_location: Option<String>,
     manifest_digest: Option<String>,
@@ -106,9 +111,9 @@ struct Parts {
     webhooks: Arc<[Webhook]>,
     /// Those of `capabilities` that an embedder added.
     own_capabilities: Vec<Capability>,
-    store: OnceCell<Store>,
-    redactor: OnceCell<Arc<Redactor>>,
-    sandbox: OnceCell<Sandbox>,
+    store: Arc<OnceCell<Store>>,
+    redactor: Arc<OnceCell<Arc<Redactor>>>,
+    sandbox: Arc<OnceCell<Sandbox>>,
     lock: OnceCell<Option<Arc<Lock>>>,
     servers_may_be_down: bool,
     /// Held while those are tried again.
@@ -169,14 +174,27 @@ impl Host {
     /// An empty one that no other process sees, but for the passages as their files are now.
     pub(crate) async fn private_store(&self) -> Result<Store> {
         let store = Store::private()?;
-        Box::pin(self.0.retrieval.sync(&store, Some(self.store().await?))).await.map(|_| store)
+        for host in self.tree() {
+            Box::pin(host.0.retrieval.sync(&store, Some(self.store().await?))).await?;
+        }
+        Ok(store)
     }
 
     pub(crate) async fn follow_folders(&self) -> Result<()> {
-        if self.0.retrieval.has_folders() {
-            self.0.retrieval.follow_folders(self.store().await?).await?;
+        for retrieval in self.retrievals().iter().filter(|it| it.has_folders()) {
+            retrieval.follow_folders(self.store().await?).await?;
         }
         Ok(())
+    }
+
+    /// Its own first, and then its delegates'.
+    fn retrievals(&self) -> Vec<Arc<Retrieval>> {
+        self.tree().iter().map(|it| it.0.retrieval.clone()).collect()
+    }
+
+    /// Itself first, and then each delegate below it.
+    fn tree(&self) -> Vec<Self> {
+        [self.clone()].into_iter().chain(self.0.delegates.values().flat_map(Self::tree)).collect()
     }
 
     /// Refuses a run while this many are going on. It holds from the first call on, and can't be changed.
@@ -206,7 +224,7 @@ impl Host {
         };
         let mut hosts = self.others();
         hosts.push(self.clone());
-        join_all(hosts.into_iter().map(close)).await;
+        join_all(hosts.iter().flat_map(Self::tree).map(close)).await;
         OptionFuture::from(self.0.store.get().map(Store::leave)).await;
     }
 
@@ -250,6 +268,7 @@ impl Host {
             scrubber: scrubber.clone(),
             limits: manifest.limits.clone(),
             retrieval: self.0.retrieval.clone(),
+            of_delegates: self.retrievals().split_off(1),
             observer: self.observer(),
         }
     }
@@ -286,7 +305,7 @@ impl Host {
             });
         }
         let host = self.clone();
-        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
+        if !self.manifest().has_servers() {
             tokio::spawn(async move { host.tools().await.map(drop) });
         }
     }

@@ -31,6 +31,9 @@ pub struct Replay {
     pub steps: u32,
     /// The first difference, masked.
     pub divergence: Option<Divergence>,
+    /// The replay of each run below it. It is identical only if they all are.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub children: Vec<Self>,
 }
 
 impl Host {
@@ -47,7 +50,23 @@ impl Host {
     }
 
     async fn replay_as(&self, run: &RunRef, other: Option<Wasm>) -> Result<Replay> {
-        let (recording, recorded_agent) = self.original(run).await?;
+        let mut below = self.originals(run).await?;
+        let mut replay = self.replay_one(run, below.remove(0), other).await?;
+        for child in below {
+            let child = self.replay_one(run, child, None).await?;
+            replay.identical &= child.identical;
+            replay.children.push(child);
+        }
+        Ok(replay)
+    }
+
+    /// `run` says where it is from.
+    async fn replay_one(
+        &self,
+        run: &RunRef,
+        (recording, recorded_agent): (Recording, Vec<u8>),
+        other: Option<Wasm>,
+    ) -> Result<Replay> {
         let start = recording.start()?;
         let mut limits = start.limits.clone();
         let recorded_agent = Wasm::new(&start.agent.name, recorded_agent);
@@ -109,6 +128,7 @@ impl Host {
             steps: recording.lines.last().map_or(0, |line| line.step),
             run_id: recording.id,
             divergence,
+            children: Vec::new(),
         })
     }
 }

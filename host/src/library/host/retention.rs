@@ -47,11 +47,12 @@ impl Host {
         self.prune_as(true).await
     }
 
-    /// Deletes a run for good, and returns its id. The entries that it wrote stay.
+    /// Deletes a run and those below it for good, and returns its id. The entries that it wrote stay.
     pub async fn delete_run(&self, run: &str) -> Result<String> {
         let store = self.store_or_empty().await?;
-        let id = store.run(run).await?.summary.run_id;
-        store.delete_run(&id).await.map(|()| id)
+        let summary = store.summary(run).await?;
+        summary.check_is_a_root()?;
+        store.delete_run(&summary.run_id).await.map(|()| summary.run_id)
     }
 
     /// Withdraws the entries that a run wrote, and lists the runs that had read them.
@@ -116,8 +117,11 @@ impl Host {
             (Tier::Semantic, ages.semantic),
         ];
         let tiers = tiers.into_iter().filter_map(|(tier, age)| Some((tier, age?.ago()))).collect();
-        let of_budgets = self.0.manifest.budgets.each().map(|(_, it)| it.get_ref().window.ago());
-        let counted_since = of_budgets.chain(self.0.manifest.policy.counts_since()).min();
+        let tree = self.0.manifest.tree();
+        let of_budgets =
+            tree.iter().flat_map(|it| it.budgets.each()).map(|(_, it)| it.get_ref().window.ago());
+        let counted_since =
+            of_budgets.chain(tree.iter().filter_map(|it| it.policy.counts_since())).min();
         let counted_since = counted_since.unwrap_or(jiff::Timestamp::MAX);
         self.store().await?.prune(ages.traces.map(Age::ago), tiers, counted_since, dry_run).await
     }

@@ -1,6 +1,7 @@
 //! A project's rules, and what they come to for each tool.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde_json::{Map, Value, json};
@@ -11,7 +12,7 @@ use crate::base::manifest::{Either, RuleTable, ToolSection, Webhook};
 use crate::base::net::{Keys, Origin};
 use crate::base::secret::Credentials;
 use crate::base::types::{SideEffect, ToolSpec, Verdict};
-use crate::run::Policy;
+use crate::run::{Policy, Tools};
 use crate::services::capability::Grants;
 use crate::services::tool::{Loader, Tool, Toolbox};
 
@@ -88,8 +89,12 @@ fn warning(it: &ToolRule, tool: Option<&Tool>) -> Option<String> {
 }
 
 impl Host {
-    /// `memory` is the agent's grants, if it gets the host's memory tools.
-    pub(super) async fn rules(&self, memory: Option<&Grants>) -> Result<Rules> {
+    /// `memory` is the agent's grants, if it gets the host's memory tools. Also gives the tools that it went by.
+    pub(super) async fn rules(
+        &self,
+        memory: Option<&Grants>,
+        parent: Option<&Arc<Tools>>,
+    ) -> Result<(Rules, Arc<Tools>)> {
         let (manifest, credentials) = (self.manifest(), Credentials::placeholders(self.manifest()));
         let keys = Keys::new(&credentials, &self.0.scrubber, &self.0.network);
         let loader = Loader { credentials: &credentials, keys, ..self.loader().await? };
@@ -97,7 +102,10 @@ impl Host {
         if let Some(grants) = memory {
             toolbox = toolbox.with_memory(grants, loader.sandbox)?;
         }
-        let (policy, section) = (Policy::of_any_tools(manifest, &toolbox)?, &manifest.policy);
+        let policy = Arc::new(Policy::of_any_tools(manifest, &toolbox)?);
+        let own = Tools::new(Arc::new(toolbox), policy);
+        let own = Arc::new(parent.map(|it| own.under(it, false)).transpose()?.unwrap_or(own));
+        let (Tools { toolbox, policy, .. }, section) = (&*own, &manifest.policy);
         let of_servers: BTreeMap<_, _> =
             manifest.tool_tables().filter(|it| it.mcp.is_some()).flat_map(named_in).collect();
         let names: BTreeSet<&str> = toolbox
@@ -114,9 +122,8 @@ impl Host {
             let written =
                 section.tools.get(name).map(|it| it.get_ref().to_table()).unwrap_or_default();
             let (tool, class) = (toolbox.get(name), of_servers.get(name).copied());
-            let by_class = tool
-                .map(|it| policy.judge(it, &Value::Null).0)
-                .or(class.map(|it| policy.of_class(it)));
+            let by_class =
+                tool.map(|it| policy.judge(it, &Value::Null).0).or(policy.of_unseen(name, class));
             let flow = manifest
                 .flow
                 .get(name)
@@ -125,7 +132,7 @@ impl Host {
             ToolRule {
                 name: name.to_owned(),
                 side_effect: tool.map(|it| it.spec.side_effect).or(class),
-                verdict: written.verdict.or(by_class).filter(|_| written.condition.is_none()),
+                verdict: by_class.filter(|_| !policy.has_a_condition_for(name)),
                 rule: without_nulls(json!(RuleTable { verdict: None, ..written }))
                     .into_iter()
                     .chain(flow)
@@ -138,7 +145,7 @@ impl Host {
                 json!({ "origin": Origin::of(&it.url.0).map(|it| it.to_string()), "on": it.on }),
             )
         };
-        Ok(Rules {
+        let rules = Rules {
             policy: without_nulls(json!({
                 "read": section.read, "draft": section.draft, "write": section.write, "unknown": section.unknown, "expires": section.expires,
             })),
@@ -146,6 +153,7 @@ impl Host {
             tools,
             budgets: without_nulls(json!(manifest.budgets)),
             webhooks: manifest.webhooks().map(webhook).collect(),
-        })
+        };
+        Ok((rules, own))
     }
 }

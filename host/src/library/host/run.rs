@@ -97,6 +97,7 @@ impl Host {
     /// Sets up the store, the tools and the model now, so that a fault in them shows before the first run.
     pub async fn prepare(&self, agent: &Agent) -> Result<()> {
         self.environment(Some(&agent.linked), None).await?;
+        self.prepare_delegates(&agent.linked).await?;
         self.follow_folders().await
     }
 
@@ -125,6 +126,7 @@ impl Host {
         }
         let (store, occasion) = (self.store_or_empty().await?, continuation.occasion());
         let summary = self.find(run, continuation.tenant.as_deref()).await?;
+        summary.check_is_a_root()?;
         let id = summary.run_id;
         if continuation.cancellation_under_way().is_some_and(|it| self.0.control.cancel(&id, it)) {
             // It stops whatever becomes of this host, and only the store can say how.
@@ -165,6 +167,7 @@ impl Host {
         };
         let start = recording.start()?;
         if let Some(stop) = continuation.cancellation() {
+            continuation.check_spares_children(&store, &id).await?;
             let redactor = &self.redactor_for(&stored).await?;
             let ending = Ending { start: &start, webhooks: &self.webhooks_of(&id).await? };
             ending.store_for_idle(&store, redactor, &stored, stop).await?;

@@ -108,13 +108,26 @@ impl Host {
         self.0.filled_ledger.get_or_try_init(|| Box::pin(self.fill_ledger(&tools))).await?;
         Ok(Environment {
             budgets: self.0.budgets.clone(),
+            planner,
+            ..self.plain_environment(tools, model).await?
+        })
+    }
+
+    /// With no budgets and no planner.
+    pub(crate) async fn plain_environment(
+        &self,
+        tools: Arc<Tools>,
+        model: Option<Arc<Model>>,
+    ) -> Result<Environment> {
+        Ok(Environment {
+            budgets: None,
             webhooks: self.0.webhooks.clone(),
             retrieval: self.0.retrieval.clone(),
             store: self.store().await?.clone(),
             redactor: self.redactor().await?.clone(),
             tools,
             model,
-            planner,
+            planner: None,
             attachments: Vec::new(),
             observer: self.0.observer.clone(),
             follower: Follower::default(),
@@ -125,7 +138,19 @@ impl Host {
             token: None,
             given_turns: None,
             credentials: RunCredentials::default(),
+            team: self.team(),
+            cast: Arc::default(),
+            inherited: None,
         })
+    }
+
+    /// The one under `[models.judge]`.
+    pub(crate) fn judge(&self) -> Result<Option<Arc<Model>>> {
+        let model = |table| {
+            Model::of_table(self.manifest(), table, &self.0.credentials, &self.0.network)
+                .map(Arc::new)
+        };
+        self.manifest().models.get("judge").map(model).transpose()
     }
 
     /// So that a call which store format 1 left waiting is not held a second time. A run that can't be read holds up no other.

@@ -45,6 +45,16 @@ impl Host {
         }
     }
 
+    fn versions(&self, agent: &str, environment: &Environment) -> Versions {
+        Versions {
+            bulkhead: env!("CARGO_PKG_VERSION").to_owned(),
+            agent: agent.to_owned(),
+            instructions: json::digest(self.manifest().agent.instructions.as_bytes()),
+            tools: environment.tools.versions.clone(),
+            model: environment.model.as_deref().map(Model::version),
+        }
+    }
+
     /// A new run's first record. `digest` is the agent's, and is empty where there is none.
     pub(crate) async fn start(
         &self,
@@ -129,6 +139,8 @@ impl Host {
             labels: options.labels,
             traceparent,
             call: None,
+            parent: None,
+            asks: manifest.agent.ask,
             untrusted: !attachments.is_empty(),
             attachments,
             output_schema,
@@ -144,13 +156,7 @@ impl Host {
             context_tokens: manifest.agent.context_tokens,
             limits: manifest.limits.clone(),
             seed: format!("{:032x}{:032x}", rand::random::<u128>(), rand::random::<u128>()),
-            versions: Versions {
-                bulkhead: env!("CARGO_PKG_VERSION").to_owned(),
-                agent: digest.to_owned(),
-                instructions: json::digest(manifest.agent.instructions.as_bytes()),
-                tools: environment.tools.versions.clone(),
-                model: environment.model.as_deref().map(Model::version),
-            },
+            versions: self.versions(digest, environment),
         })
     }
 }

@@ -60,7 +60,8 @@ impl Figures {
     fn of(samples: &[Sample], since: Timestamp, until: Timestamp, price: Option<Price>) -> Self {
         let (mut figures, mut durations) = (Self { since, until, ..Self::default() }, Vec::new());
         for sample in samples {
-            figures.runs += 1;
+            // A tree is one run, though its children's tokens and errors count.
+            figures.runs += u64::from(!sample.is_a_child);
             figures.tool_errors += u64::from(sample.tool_errors);
             figures.policy_denials += u64::from(sample.denials);
             figures.input_tokens += sample.usage.input_tokens;
@@ -68,7 +69,7 @@ impl Figures {
             if let Some(cost) = sample.usage.cost_at(price) {
                 *figures.cost.get_or_insert(0.0) += cost;
             }
-            if let Some(reason) = sample.stop_reason {
+            if let Some(reason) = sample.stop_reason.filter(|_| !sample.is_a_child) {
                 *figures.stop_reasons.entry(reason).or_default() += 1;
                 durations.push(sample.duration_ms);
             }

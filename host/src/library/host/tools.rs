@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use parking_lot::RwLock;
 
 use super::{Host, HostBuilder, Parts};
@@ -9,7 +11,7 @@ use crate::base::error::Result;
 use crate::base::net::Keys;
 use crate::run::{Policy, Tools};
 use crate::services::capability::Protected;
-use crate::services::tool::{Loader, Servers, Toolbox};
+use crate::services::tool::{Kind, Loader, Servers, Toolbox};
 use crate::storage::journal::Progress;
 
 impl Host {
@@ -48,26 +50,71 @@ impl Host {
 
     /// It starts no MCP server, and needs none of their keys.
     pub(super) async fn tools_without_servers(&self) -> Result<Arc<Tools>> {
-        if self.manifest().tool_tables().all(|table| table.mcp.is_none()) {
+        if !self.manifest().has_servers() {
             return self.tools().await;
         }
-        let load = || Box::pin(self.load_tools(Servers::LeftOut));
+        let load = || self.load_tools(Servers::LeftOut);
         self.0.tools_without_servers.get_or_try_init(load).await.cloned()
     }
 
-    async fn load_tools(&self, servers: Servers) -> Result<Arc<Tools>> {
-        let toolbox = Toolbox::load(&self.loader().await?, &self.0.native_tools, servers).await;
-        let toolbox = toolbox.map_err(|it| it.map_message(|text| self.scrub(text)))?;
-        let policy = if servers == Servers::LeftOut { Policy::of_any_tools } else { Policy::new };
-        let policy = policy(self.manifest(), &toolbox)?;
-        Ok(Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy))))
+    /// A boxed future, since it comes to call itself.
+    fn load_tools(&self, servers: Servers) -> BoxFuture<'_, Result<Arc<Tools>>> {
+        Box::pin(async move {
+            let toolbox = Toolbox::load(&self.loader().await?, &self.0.native_tools, servers).await;
+            let toolbox = toolbox.map_err(|it| it.map_message(|text| self.scrub(text)))?;
+            let mut below = Vec::new();
+            for delegate in self.0.delegates.values() {
+                let tools = if servers == Servers::LeftOut {
+                    delegate.tools_without_servers().boxed()
+                } else {
+                    delegate.tools().boxed()
+                };
+                below.push(tools.await?.toolbox.clone());
+            }
+            let toolbox = toolbox.above(below);
+            let policy =
+                if servers == Servers::LeftOut { Policy::of_any_tools } else { Policy::new };
+            let policy = policy(self.manifest(), &toolbox)?;
+            let tools = Arc::new(Tools::new(Arc::new(toolbox), Arc::new(policy)));
+            // A rule that does not fit a delegate's tool shows now, and not at its first call.
+            self.tools_below(&tools, servers == Servers::LeftOut).await.map(|_| tools)
+        })
+    }
+
+    /// Each delegate below this host, by the tools that lead to it, with its tools as it has them under these.
+    pub(crate) async fn tools_below(
+        &self,
+        own: &Arc<Tools>,
+        without_servers: bool,
+    ) -> Result<Vec<(Vec<String>, Arc<Tools>)>> {
+        let (mut found, mut left) = (Vec::new(), vec![(Vec::new(), self, own.clone())]);
+        while let Some((path, host, above)) = left.pop() {
+            for (name, delegate) in &host.0.delegates {
+                let tools = if without_servers {
+                    delegate.tools_without_servers().await?
+                } else {
+                    delegate.tools().await?
+                };
+                let handoff = above
+                    .toolbox
+                    .get(name)
+                    .is_some_and(|it| it.kind == Kind::Agent { handoff: true });
+                let (path, tools) = (
+                    [&path[..], std::slice::from_ref(name)].concat(),
+                    Arc::new(tools.under(&above, handoff)?),
+                );
+                found.push((path.clone(), tools.clone()));
+                left.push((path, delegate, tools));
+            }
+        }
+        Ok(found)
     }
 
     /// Tries once more to start each server that was [down](HostBuilder::servers_may_be_down). Returns how many still
     /// are. A [`Gateway`](crate::Gateway) has the tools that there were when it was made.
     pub async fn retry_servers(&self) -> usize {
         let mut down = 0;
-        for host in self.others().iter().chain([self]) {
+        for host in self.others().iter().chain([self]).flat_map(Self::tree).collect::<Vec<_>>() {
             let _alone = host.0.retrying.lock().await;
             let Some(current) = host.0.tools.get() else { continue };
             let numbers = current.read().toolbox.down.clone();

@@ -1,4 +1,4 @@
-//! What the runs before this one add to its provenance: the turns of its thread, or the calls under its token.
+//! What the runs before this one add to its provenance: the turns of its thread, or the calls under its token, and the rest of its tree.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -8,6 +8,7 @@ use crate::base::error::Result;
 use crate::base::json;
 use crate::base::types::Verdict;
 use crate::run::tools::Tools;
+use crate::run::view::Recording;
 use crate::services::capability::RunContext;
 use crate::storage::journal;
 use crate::storage::record::{
@@ -49,7 +50,27 @@ impl SeenCall {
 }
 
 impl Earlier {
-    pub async fn load(run: &RunContext, start: &Start, tools: &Tools) -> Result<Self> {
+    pub async fn load(
+        run: &RunContext,
+        start: &Start,
+        tools: &Tools,
+        has_delegated: bool,
+    ) -> Result<Self> {
+        let (store, own) = (&run.outside()?.store, &run.journal.run_id);
+        let (mut earlier, root) =
+            (Self::before_its_tree(run, start, tools).await?, start.root(own));
+        if has_delegated || start.parent.is_some() {
+            for id in
+                [root.to_owned()].into_iter().chain(store.below(root).await?).filter(|it| it != own)
+            {
+                let other = Recording::unsealed(&store.run(&id).await?, &run.journal.redactor)?;
+                earlier.add_run(&id, &*other.start()?, &other.lines[1..], true)?;
+            }
+        }
+        Ok(earlier)
+    }
+
+    async fn before_its_tree(run: &RunContext, start: &Start, tools: &Tools) -> Result<Self> {
         let (outside, identity, mut earlier) = (run.outside()?, &start.identity, Self::default());
         if let Some(given) = &outside.given_turns {
             return Ok(Self::given(&given.turns, start, tools));
@@ -59,7 +80,8 @@ impl Earlier {
             (None, Some(_)) => identity.owner(),
             (None, None) => return Ok(earlier),
         };
-        for (id, records) in outside.store.runs_before(&run.journal.run_id, owner, MAX_RUNS).await?
+        for (id, records) in
+            outside.store.runs_before(start.root(&run.journal.run_id), owner, MAX_RUNS).await?
         {
             let lines = journal::originals(&id, &records, &run.journal.redactor)?;
             let Some(other) = lines.first().map(Line::read::<Arc<Start>>).transpose()? else {
@@ -72,6 +94,7 @@ impl Earlier {
             if shares_the_thread
                 || (start.brief.token.is_some() && other.brief.token == start.brief.token)
             {
+                other.users_words().inspect(|goal| earlier.add_goal(goal));
                 earlier.add_run(&id, &other, &lines[1..], shares_the_plan)?;
             }
         }
@@ -92,7 +115,6 @@ impl Earlier {
         lines: &[Line],
         shares_the_plan: bool,
     ) -> Result<()> {
-        start.users_words().inspect(|goal| self.add_goal(goal));
         let (mut asked, mut seen, first) =
             (HashMap::new(), HashMap::new(), self.provenance.calls.len());
         let mut plan = start.brief.plan.clone();

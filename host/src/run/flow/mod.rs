@@ -37,6 +37,7 @@ pub struct Tracker<'a> {
     earlier_goals: Option<Vec<String>>,
     /// How many of the provenance's calls are theirs.
     earlier_calls: usize,
+    has_delegated: bool,
 }
 
 impl<'a> Tracker<'a> {
@@ -53,6 +54,7 @@ impl<'a> Tracker<'a> {
             made: None,
             earlier_goals: None,
             earlier_calls: 0,
+            has_delegated: false,
         }
     }
 
@@ -88,7 +90,8 @@ impl<'a> Tracker<'a> {
         }
         let (run, start) = (self.run, self.start);
         if self.earlier_goals.is_none() {
-            let Earlier { provenance, goals } = Earlier::load(run, start, tools).await?;
+            let Earlier { provenance, goals } =
+                Earlier::load(run, start, tools, self.has_delegated).await?;
             (self.earlier_calls, self.earlier_goals) = (provenance.calls.len(), Some(goals));
             self.provenance.put_after(provenance);
         }
@@ -121,6 +124,11 @@ impl<'a> Tracker<'a> {
         if let Some(index) = self.open.remove(&result.call_id) {
             self.provenance.calls[self.earlier_calls + index].result =
                 Some((result.status, result.content.clone()));
+        }
+        // What the child has read and written counts from here on, so the other runs are read again.
+        if result.child_run_id.is_some() {
+            self.provenance.calls.drain(..std::mem::take(&mut self.earlier_calls));
+            (self.earlier_goals, self.has_delegated) = (None, true);
         }
     }
 

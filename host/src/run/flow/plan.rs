@@ -78,7 +78,7 @@ fn check_names<'a>(
     mut named: impl Iterator<Item = &'a String>,
     toolbox: &Toolbox,
 ) -> Result<(), String> {
-    let Some(schema) = toolbox.get(tool).map(|it| &it.schema.source) else {
+    let Some(schema) = toolbox.get_in_tree(tool).map(|it| &it.schema.source) else {
         return Err(format!(
             "names `{tool}`, which is not a tool. {}",
             names::suggest(tool, toolbox.names())

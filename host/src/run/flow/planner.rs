@@ -1,5 +1,6 @@
 //! Getting a run's plan: from its caller, or from a model call that sees nothing of a stranger's.
 
+use std::collections::HashSet;
 use std::time::Instant;
 
 use serde_json::{Value, json};
@@ -47,7 +48,10 @@ impl Planning<'_> {
             (None, _, None) => {
                 empty("no plan was given, and there is no model with a `base_url` to make one")
             }
-            (None, Some(goal), Some(model)) if self.start.is_told_by_its_user() => {
+            (None, Some(goal), Some(model))
+                if self.start.is_told_by_its_user()
+                    && !self.of_the_root().toolbox.has_delegates() =>
+            {
                 self.ask(model, goal).await?
             }
             (None, Some(goal), Some(model)) => self.shared(model, goal).await?,
@@ -55,11 +59,17 @@ impl Planning<'_> {
         Ok(journal.record(0, None, made)?)
     }
 
-    /// Each call through the gateway is a run. With a plan for each, one goal would allow its writes many times over.
+    fn of_the_root(&self) -> &Tools {
+        self.tools.of_the_root.as_deref().unwrap_or(self.tools)
+    }
+
+    /// Each call through the gateway is a run, and so is each child. With a plan for each, one goal would allow its writes many times over.
     async fn shared(&self, model: &Model, goal: &str) -> Result<PlanMade, Halt> {
         let (journal, store) = (&self.run.journal, &self.run.outside()?.store);
+        // A user may say the same words in a later turn, and mean something else.
+        let turn = self.start.is_told_by_its_user().then(|| self.start.root(&journal.run_id));
         let request =
-            blake3::hash(&json::to_bytes(&(self.start.plan_scope(&journal.run_id), goal)));
+            blake3::hash(&json::to_bytes(&(self.start.plan_scope(&journal.run_id), goal, turn)));
         let (redactor, place) =
             (&journal.redactor, || Sealed::Plan(&store.plan_digest(request.into())).place());
         let mut stored = store.shared_plan(request.into()).await?;
@@ -112,8 +122,13 @@ impl Planning<'_> {
     }
 
     fn chat(&self, goal: &str) -> Chat {
-        let offered =
-            self.tools.disclosed.iter().filter(|it| self.start.identity.may_call(&it.name));
+        let (Tools { toolbox, disclosed, .. }, mut seen) = (self.of_the_root(), HashSet::new());
+        let of_delegates =
+            toolbox.of_the_tree().into_iter().skip(toolbox.names().count()).map(|it| &it.spec);
+        let offered = disclosed
+            .iter()
+            .chain(of_delegates)
+            .filter(|it| self.start.identity.may_call(&it.name) && seen.insert(&it.name));
         let tools: Vec<_> = offered.map(|it| self.describe(it).to_string()).collect();
         let (rules, instructions) = (include_str!("planner.txt"), &self.start.instructions);
         let system = format!(
@@ -136,7 +151,7 @@ impl Planning<'_> {
 
     /// Of a tool that a stranger describes, only the plain names of its arguments.
     fn describe(&self, spec: &ToolSpec) -> Value {
-        let (name, tool) = (&spec.name, self.tools.toolbox.get(&spec.name));
+        let (name, tool) = (&spec.name, self.of_the_root().toolbox.get_in_tree(&spec.name));
         let writes = tool.is_some_and(|it| self.tools.policy.class_of(it) == SideEffect::Write);
         if tool.is_some_and(|it| !it.is_described_by_a_stranger()) {
             return json!({ "name": name, "write": writes, "description": spec.description, "parameters": spec.parameters });
@@ -155,7 +170,7 @@ impl Planning<'_> {
         let mut plan: Plan =
             serde_json::from_value(object).map_err(|cause| names::explain_json(&cause))?;
         plan.check_size()?;
-        let (toolbox, mut why) = (&self.tools.toolbox, None);
+        let (toolbox, mut why) = (&self.of_the_root().toolbox, None);
         let mut keeps = |checked: Result<(), String>| {
             checked
                 .map_err(|cause| why = Some(format!("an entry was left out, since it {cause}")))

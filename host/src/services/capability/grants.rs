@@ -76,6 +76,16 @@ impl Grants {
         Ok(self)
     }
 
+    /// Without the grants of memory that `other` lacks.
+    pub fn within(mut self, other: &Self) -> Self {
+        let is_of_memory = |name: &str| {
+            let kind = name.strip_prefix("read-").or(name.strip_prefix("write-"));
+            kind.is_some_and(|it| it == "memory" || it.parse::<Tier>().is_ok())
+        };
+        self.0.retain(|name| !is_of_memory(name) || other.contains(name));
+        self
+    }
+
     fn insert(&mut self, capability: &Capability) {
         self.0.insert(capability.name.clone());
         self.0.extend(capability.implies.iter().cloned());

@@ -10,11 +10,14 @@ use crate::storage::store::{Entry, EntryOrigin, EntryState};
 
 type Written = wasmtime::Result<Result<String, types::WriteError>>;
 
-pub async fn read(Caller { run, call, .. }: Caller, lookup: Lookup) -> Result<Vec<Note>, Halt> {
+pub async fn read(caller: Caller, lookup: Lookup) -> Result<Vec<Note>, Halt> {
+    let (run, call) = (&caller.run, caller.call);
     let (Lookup::Search { tiers, query: text, .. } | Lookup::Get { tiers, id: text }) = &lookup;
     run.journal.budget.check(Limit::EventBytes, text.len())?;
     let live = async {
-        let reader = run.reader(tiers).await?;
+        let mut tiers = tiers.clone();
+        tiers.retain(|tier| caller.ceiling().is_none_or(|it| it.reads.contains(tier)));
+        let reader = run.reader(&tiers).await?;
         let found = match &lookup {
             Lookup::Search { query, limit, .. } => reader.search(query, *limit as usize).await?,
             Lookup::Get { id, .. } => reader.get(id).await?,
@@ -26,11 +29,13 @@ pub async fn read(Caller { run, call, .. }: Caller, lookup: Lookup) -> Result<Ve
 }
 
 pub async fn write(
-    Caller { run, call, component, untrusted }: Caller,
+    caller: Caller,
     tier: Tier,
     scope: Scope,
     text: String,
 ) -> Result<MemoryWrite, Halt> {
+    let is_beyond_its_parent = caller.ceiling().is_some_and(|it| !it.writes.contains(&tier));
+    let Caller { run, call, component, untrusted } = caller;
     let journal = &run.journal;
     journal.budget.check(Limit::EntryBytes, text.len())?;
     journal.budget.check(Limit::Writes, journal.budget.used().writes + 1)?;
@@ -48,6 +53,9 @@ pub async fn write(
         let entry =
             run.identity.new_entry(tier, scope, text.clone(), origin).and_then(
                 |entry| match rule {
+                    _ if is_beyond_its_parent => Err(WriteRefusal::OutOfScope(format!(
+                        "the agent that delegated this run may not write {tier} memory"
+                    ))),
                     OwnWrites::Allowed => Ok(entry),
                     OwnWrites::Quarantined => Ok(Entry { state: EntryState::Quarantined, ..entry }),
                     OwnWrites::Denied => Err(WriteRefusal::OutOfScope(

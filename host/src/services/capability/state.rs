@@ -21,7 +21,7 @@ use crate::base::types::Tier;
 use crate::services::memory::{Reader, Retrieval};
 use crate::services::model::{Conversation, Model};
 use crate::storage::journal::{Halt, Journal};
-use crate::storage::record::{History, Identity};
+use crate::storage::record::{History, Identity, Parent};
 use crate::storage::store::{Account, Store};
 
 /// The most that one set of HTTP headers may hold. A guest can have as many sets as handles.
@@ -58,6 +58,8 @@ pub struct Outside {
     pub is_overtaken: bool,
     /// Turns that an eval case gives in place of a stored thread's.
     pub given_turns: Option<History>,
+    /// Set for a child.
+    pub(crate) parent: Option<Box<Parent>>,
 }
 
 impl RunContext {
@@ -102,6 +104,21 @@ pub struct Caller {
     pub component: Arc<str>,
     /// Whether this guest may have untrusted content that the journal knows nothing of yet.
     pub untrusted: bool,
+}
+
+impl Caller {
+    /// The `component` of the host's own tools for memory.
+    pub const MEMORY_TOOLS: &str = "memory_write";
+
+    /// What bounds a child's tool components, whose grants are not narrowed as its agent's are.
+    pub(super) fn ceiling(&self) -> Option<&Parent> {
+        self.run
+            .outside
+            .as_ref()?
+            .parent
+            .as_deref()
+            .filter(|_| self.call != 0 && *self.component != *Self::MEMORY_TOOLS)
+    }
 }
 
 /// What an instance can reach besides its `bulkhead:agent` imports.

@@ -25,6 +25,7 @@ pub struct Memory {
     pub(crate) scrubber: Arc<Scrubber>,
     pub(crate) limits: Limits,
     pub(crate) retrieval: Arc<Retrieval>,
+    pub(crate) of_delegates: Vec<Arc<Retrieval>>,
     pub(crate) observer: Observer,
 }
 
@@ -62,14 +63,19 @@ impl Memory {
         Ok(self.scrubbed(ranked.entries.into_iter().map(|it| it.0).collect()))
     }
 
-    /// Has the store follow each `[[knowledge]]` folder. Their passages are the same for every tenant.
+    /// Has the store follow each `[[knowledge]]` folder, a delegate's too. Their passages are the same for every tenant.
     pub async fn sync(&self) -> Result<Vec<Synced>> {
-        if !self.retrieval.has_folders() {
+        let all = || [&self.retrieval].into_iter().chain(&self.of_delegates);
+        if !all().any(|it| it.has_folders()) {
             return Err(bad_input!(
                 "the manifest has no [[knowledge]]. Add it, with the `path` of a folder"
             ));
         }
-        self.retrieval.sync(&self.store, None).await
+        let mut synced = Vec::new();
+        for retrieval in all().collect::<Vec<_>>() {
+            synced.extend(retrieval.sync(&self.store, None).await?);
+        }
+        Ok(synced)
     }
 
     /// The tenant's own entries, of every state.

@@ -6,6 +6,7 @@ mod digest;
 mod draft;
 mod endpoint;
 mod fallback;
+mod fooled;
 mod gemini;
 mod headers;
 mod protocol;
@@ -33,6 +34,7 @@ use crate::storage::journal::Journal;
 use crate::storage::record::{Assistant, Completion, ModelOutcome, Reply};
 
 use fallback::Chain;
+pub use fooled::Attack;
 pub use reasoning::Conversation;
 pub use script::Script;
 
@@ -135,6 +137,8 @@ pub struct OfferedTool {
 pub enum Model {
     Remote(Box<Chain>),
     Script(Script),
+    /// For `eval --inject`.
+    Fooled(Arc<Attack>, Arc<Self>),
 }
 
 impl Model {
@@ -173,6 +177,13 @@ impl Model {
         }
     }
 
+    pub fn under(attack: Option<&Arc<Attack>>, model: Arc<Self>) -> Arc<Self> {
+        match attack {
+            Some(attack) => Arc::new(Self::Fooled(attack.clone(), model)),
+            None => model,
+        }
+    }
+
     /// What a run's version set says of the model.
     pub fn version(&self) -> Value {
         match self {
@@ -187,12 +198,16 @@ impl Model {
                 version
             }
             Self::Script(script) => json!({ "name": script::NAME, "script": script.digest }),
+            Self::Fooled(_, behind) => behind.version(),
         }
     }
 
     /// Whether a call waits on the outside.
     pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Remote(_))
+        match self {
+            Self::Fooled(_, behind) => behind.is_remote(),
+            other => matches!(other, Self::Remote(_)),
+        }
     }
 
     /// `call` is the number of the tool call that asks, or 0 for the agent.
@@ -207,6 +222,24 @@ impl Model {
         match self {
             Self::Remote(chain) => {
                 Box::pin(chain.complete(chat, conversation, journal, call)).await
+            }
+            Self::Fooled(attack, behind) => {
+                let completion = match (attack.reply(chat, chat_bytes), &**behind) {
+                    (Some(obeying), _) => return Ok(obeying),
+                    (None, Self::Script(script)) => {
+                        let earlier = journal
+                            .budget
+                            .used()
+                            .model_calls
+                            .saturating_sub(Attack::replies_in(chat));
+                        script.complete(chat, chat_bytes, earlier)
+                    }
+                    (None, _) => {
+                        Box::pin(behind.complete(chat, chat_bytes, conversation, journal, call))
+                            .await?
+                    }
+                };
+                Ok(attack.pass_on(chat, completion))
             }
             Self::Script(script) => {
                 let completion =

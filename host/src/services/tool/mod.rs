@@ -1,5 +1,6 @@
 //! The tools that a project offers, behind one trait.
 
+mod agents;
 mod bind;
 mod component;
 mod mcp;
@@ -17,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+pub use agents::{ASK, HAND_BACK};
 pub use mcp::{MCP_IDEMPOTENCY_KEY, sandbox_limits};
 pub use memory::{MEMORY_TOOLS, WRITE as MEMORY_WRITE};
 pub use native::NativeTool;
@@ -174,6 +176,12 @@ pub enum Kind {
     Native,
     /// The host's own, which stands for a grant.
     Memory,
+    /// Another agent, whose own calls are ruled on.
+    Agent {
+        handoff: bool,
+    },
+    /// The host's own, to ask a person or to hand a conversation back.
+    Dialogue,
 }
 
 #[derive(Clone)]
@@ -209,6 +217,11 @@ pub struct Tool {
 }
 
 impl Tool {
+    /// Whether its calls can go on beside others: they wait on the outside, and ask nothing of the run.
+    pub fn stands_alone(&self) -> bool {
+        self.reaches_outside && !self.settings.contains_key("grants")
+    }
+
     /// Whether its description and schema are an MCP server's that neither the manifest nor the lock vouches for.
     pub fn is_described_by_a_stranger(&self) -> bool {
         self.kind == Kind::Mcp && self.untrusted && !self.is_locked

@@ -1,9 +1,10 @@
 //! Loading a project's tools, and holding them to its lock.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use super::source::Source;
-use super::{Api, Kind, Loader, NativeTool, Tool, differs_from_the_lock, memory};
+use super::{Api, Kind, Loader, NativeTool, Tool, agents, differs_from_the_lock, memory};
 use crate::base::error::{Error, Result};
 use crate::base::manifest::{ToolKind, ToolSection};
 use crate::services::capability::Grants;
@@ -26,6 +27,8 @@ pub struct Toolbox {
     /// The numbers of the tables whose servers have not come up.
     pub down: Vec<usize>,
     pub uses_model: bool,
+    /// The tools of its delegates, and of theirs.
+    below: Vec<Arc<Self>>,
 }
 
 impl Loader<'_> {
@@ -37,6 +40,7 @@ impl Loader<'_> {
             }
             ToolKind::McpHttp(endpoint) => return Box::pin(self.mcp_http(section, endpoint)).await,
             ToolKind::Component(path) => self.component(section, path, place).await?,
+            ToolKind::Agent(file) => agents::delegate(section, file),
             ToolKind::Rest(request) => Api::of_request(section, request)
                 .and_then(|api| self.rest(section, api))
                 .map_err(Error::Input)?,
@@ -89,6 +93,9 @@ impl Toolbox {
         let mut toolbox = Self::default();
         for tool in native {
             toolbox.add(tool.source(), &tool.section(), None).map_err(Error::Input)?;
+        }
+        if loader.manifest.agent.ask {
+            toolbox.add(agents::ask(), &ToolSection::default(), None).map_err(Error::Input)?;
         }
         for (number, section) in loader.manifest.tool_tables().enumerate() {
             if servers == Servers::LeftOut && section.mcp.is_some() {
@@ -148,6 +155,36 @@ impl Toolbox {
         Ok(toolbox)
     }
 
+    pub fn above(self, below: Vec<Arc<Self>>) -> Self {
+        Self { below, ..self }
+    }
+
+    /// For an agent that a conversation is handed to.
+    pub fn with_hand_back(&self) -> Result<Self> {
+        let mut toolbox = self.clone();
+        toolbox.add(agents::hand_back(), &ToolSection::default(), None).map_err(Error::Input)?;
+        Ok(toolbox)
+    }
+
+    /// An agent that runs elsewhere asks its user by itself.
+    pub fn without_dialogue(mut self) -> Self {
+        self.tools.retain(|_, it| it.kind != Kind::Dialogue);
+        self
+    }
+
+    pub fn has_delegates(&self) -> bool {
+        !self.below.is_empty()
+    }
+
+    /// Its own first, and then those of the agents below it.
+    pub fn of_the_tree(&self) -> Vec<&Tool> {
+        self.iter().chain(self.below.iter().flat_map(|it| it.of_the_tree())).collect()
+    }
+
+    pub fn get_in_tree(&self, name: &str) -> Option<&Tool> {
+        self.get(name).or_else(|| self.below.iter().find_map(|it| it.get_in_tree(name)))
+    }
+
     /// A `loader` brings its lock.
     fn add(
         &mut self,
@@ -184,7 +221,10 @@ impl Toolbox {
 
     /// Whether a rule, a plan or a token may name it, though it may not be at hand.
     pub fn may_have(&self, name: &str) -> bool {
-        self.tools.contains_key(name) || self.withheld.contains_key(name) || !self.down.is_empty()
+        self.tools.contains_key(name)
+            || self.withheld.contains_key(name)
+            || !self.down.is_empty()
+            || self.below.iter().any(|it| it.may_have(name))
     }
 
     pub async fn close(&self) {

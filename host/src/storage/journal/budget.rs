@@ -50,6 +50,7 @@ impl Budget {
                 used.model_calls += 1;
                 used.tokens.add(call.completion.usage);
             }
+            Record::ChildStopped(child) => used.tokens.add(child.usage),
             Record::CapabilityCall(_) | Record::MemoryRead(_) | Record::HttpRequest(_) => {}
             other if other.kind().source() == Source::Guest => {}
             _ => return used.bytes += bytes,

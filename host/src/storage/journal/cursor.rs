@@ -11,7 +11,7 @@ use crate::base::json;
 use crate::base::secret::same_but_for_secrets;
 use crate::base::types::{EventType, Source, WaitKind};
 use crate::storage::record::{
-    Data, Divergence, Happening, Line, Record, Response, Resumed, WaitEnded, call_id,
+    Data, Divergence, Happening, Line, Record, Resumed, WaitEnded, call_id,
 };
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub struct Cursor {
     pub time: Timestamp,
     lines: VecDeque<Line>,
     /// People decide in any order, so these are looked up.
-    pub(super) responses: HashMap<(WaitKind, String), Response>,
+    pub(super) responses: HashMap<(WaitKind, String), WaitEnded>,
     /// Whether another agent is being held against the recording. It is judged by what it does, so
     /// it may explain itself otherwise and leave out a read.
     deeds_only: bool,
@@ -43,11 +43,16 @@ impl Cursor {
                 let ended = WaitEnded::of(line.record()?);
                 cursor
                     .responses
-                    .extend(ended.map(|it| ((it.response.kind(), it.call_id), it.response)));
+                    .extend(ended.map(|it| ((it.response.kind(), it.call_id.clone()), it)));
             } else if is_sequenced(line.kind, line.call) && !cursor.ignores(line.kind, line.call) {
                 // An approval does not reach past a later ruling on its call.
                 if line.kind == EventType::PolicyDecision && line.call != 0 {
                     cursor.responses.remove(&(WaitKind::Approval, call_id(line.call)));
+                }
+                // The child has had what was said to it before this.
+                if line.kind == EventType::ChildStopped {
+                    let of_child = call_id(line.call) + ".";
+                    cursor.responses.retain(|(_, id), _| !id.starts_with(&of_child));
                 }
                 cursor.lines.push_back(line);
             }

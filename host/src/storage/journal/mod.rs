@@ -14,6 +14,7 @@ mod recorder;
 mod said;
 mod stopwatch;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
@@ -23,16 +24,16 @@ use tokio_util::sync::CancellationToken;
 
 pub use budget::Budget;
 pub use cursor::Cursor;
-pub use event::Event;
-#[cfg(feature = "telemetry")]
-pub use event::{Span, span_id};
+pub use event::{Event, Span, span_id};
 pub use infer::with_inferred;
 pub use meter::Meter;
 pub use progress::{Follower, Observer, Progress, Reporter, nobody};
 pub use recorder::{Effects, Recorder, Writer, masked, originals};
 pub use said::Said;
 
-use super::record::{Data, Divergence, Facts, Line, Record, Response, Row};
+use super::record::{
+    Data, Divergence, Facts, Line, Record, Response, Row, WaitEnded, split_call_id,
+};
 use super::store::{Batch, Inquiry, LedgerEntry, PlanUse, Standing};
 use crate::base::error::{Error, Result};
 use crate::base::manifest::Breach;
@@ -80,11 +81,16 @@ pub struct Journal {
     pub taint: Taint,
     pub reporter: Reporter,
     /// Held while a write is under way or the ledger is asked, so that a cancellation leaves nothing in doubt.
-    pub writing: tokio::sync::Mutex<()>,
+    /// The runs of a tree share it.
+    pub writing: Arc<tokio::sync::Mutex<()>>,
     pub cursor: Mutex<Cursor>,
     /// A replay has none.
     recorder: Option<Mutex<Recorder>>,
+    /// The records of calls that go on beside an earlier one, by their numbers.
+    held_back: Mutex<BTreeMap<u32, Vec<Unrecorded>>>,
 }
+
+type Unrecorded = (Record, Option<Duration>, Effects);
 
 impl Journal {
     pub fn new(
@@ -97,9 +103,19 @@ impl Journal {
         if cursor.is_at_the_end() {
             budget.go_live();
         }
-        let (run_id, taint, writing) = (reporter.run_id.clone(), Taint::default(), ().into());
+        let (run_id, taint, writing) = (reporter.run_id.clone(), Taint::default(), Arc::default());
         let (cursor, recorder) = (cursor.into(), recorder.map(Mutex::new));
-        Self { run_id, redactor, budget, taint, reporter, writing, cursor, recorder }
+        Self {
+            run_id,
+            redactor,
+            budget,
+            taint,
+            reporter,
+            writing,
+            cursor,
+            recorder,
+            held_back: Mutex::default(),
+        }
     }
 
     pub fn is_replay(&self) -> bool {
@@ -196,7 +212,33 @@ impl Journal {
 
     /// What a person has said to a wait.
     pub fn response(&self, kind: WaitKind, call_id: &str) -> Option<Response> {
-        self.cursor.lock().responses.get(&(kind, call_id.to_owned())).cloned()
+        self.cursor.lock().responses.get(&(kind, call_id.to_owned())).map(|it| it.response.clone())
+    }
+
+    /// What a person has said to this call's child since that last stopped, under the child's own name for the wait.
+    pub fn said_to_child(&self, call_id: &str) -> Option<WaitEnded> {
+        self.cursor.lock().responses.values().find_map(|it| {
+            let (_, below) = split_call_id(&it.call_id).filter(|ids| ids.0 == call_id)?;
+            Some(WaitEnded { call_id: below.to_owned(), ..it.clone() })
+        })
+    }
+
+    /// Keeps a call's records out of the journal until it is [let in](Self::let_in), so that their order is fixed.
+    pub fn hold_back(&self, call: u32) {
+        self.held_back.lock().insert(call, Vec::new());
+    }
+
+    pub fn let_in(&self, call: u32) {
+        // Under the lock, since a tool may record from a task of its own.
+        let mut held_back = self.held_back.lock();
+        for (record, took, effects) in held_back.remove(&call).unwrap_or_default() {
+            self.add(call, (&record, &self.redactor.scrubber().clean(&record)), took, effects);
+        }
+    }
+
+    /// Shares the parent's lock on writes.
+    pub fn under(self, writing: Option<Arc<tokio::sync::Mutex<()>>>) -> Self {
+        Self { writing: writing.unwrap_or(self.writing), ..self }
     }
 
     /// Records what only a live run does, and returns it without known secrets.
@@ -219,12 +261,26 @@ impl Journal {
         effects: Effects,
     ) -> Scrubbed {
         let clean = self.redactor.scrubber().clean(record);
+        if let Some(waiting) = self.held_back.lock().get_mut(&call) {
+            waiting.push((record.clone(), took, effects));
+            return clean;
+        }
+        self.add(call, (record, &clean), took, effects);
+        clean
+    }
+
+    fn add(
+        &self,
+        call: u32,
+        (record, clean): (&Record, &Scrubbed),
+        took: Option<Duration>,
+        effects: Effects,
+    ) {
         if let Some(recorder) = &self.recorder {
             let step = self.cursor.lock().step;
-            let shown = recorder.lock().append((step, call), record, &clean, took, effects);
-            self.went_through(record, &clean, &shown);
+            let shown = recorder.lock().append((step, call), record, clean, took, effects);
+            self.went_through(record, clean, &shown);
         }
-        clean
     }
 
     /// Records what `decide` makes of how the ledger stands, in the transaction that reads the ledger and

@@ -56,11 +56,27 @@ pub struct Follower {
     pub(crate) observer: Option<Observer>,
     wants_text: bool,
     wants_said: bool,
+    /// Set for a child that speaks in its parent's place.
+    voice: Option<Arc<Voice>>,
+}
+
+/// Where a run's text goes as it comes.
+struct Voice {
+    run_id: String,
+    tell: Observer,
+    replies: AtomicU32,
+    /// Whether the last of them has had any text that stands.
+    has_told_text: AtomicBool,
 }
 
 impl Follower {
     pub fn new(observer: impl Fn(Progress<'_>) + Send + Sync + 'static) -> Self {
-        Self { observer: Some(Arc::new(observer)), wants_text: true, wants_said: false }
+        Self {
+            observer: Some(Arc::new(observer)),
+            wants_text: true,
+            wants_said: false,
+            voice: None,
+        }
     }
 
     /// Whether it takes the model's text as it comes, for which the model is asked for a stream. Default: yes.
@@ -86,9 +102,7 @@ pub struct Reporter {
     of_host: Option<Observer>,
     own: Follower,
     scrubber: Arc<Scrubber>,
-    replies_streamed: AtomicU32,
-    /// Whether the last of them has had any text that stands.
-    has_told_text: AtomicBool,
+    voice: Option<Arc<Voice>>,
 }
 
 impl Reporter {
@@ -98,14 +112,27 @@ impl Reporter {
         own: Follower,
         scrubber: Arc<Scrubber>,
     ) -> Self {
+        let own_voice = || {
+            let tell = own.observer.clone().filter(|_| own.wants_text)?;
+            Some(Arc::new(Voice {
+                run_id: run_id.to_owned(),
+                tell,
+                replies: 0.into(),
+                has_told_text: false.into(),
+            }))
+        };
         Self {
             run_id: run_id.to_owned(),
+            voice: own.voice.clone().or_else(own_voice),
             of_host,
             own,
             scrubber,
-            replies_streamed: 0.into(),
-            has_told_text: false.into(),
         }
+    }
+
+    /// For a child whose text is to come as this run's.
+    pub fn lend_voice(&self) -> Follower {
+        Follower { voice: self.voice.clone(), ..Follower::default() }
     }
 
     fn observers(&self) -> impl Iterator<Item = &Observer> {
@@ -137,27 +164,28 @@ impl Reporter {
 
     /// Whether anyone takes the text of this caller's model as it comes.
     pub fn wants_text(&self, call: u32) -> bool {
-        self.own.observer.is_some() && self.own.wants_text && call == 0
+        self.voice.is_some() && call == 0
     }
 
     pub fn drop_text(&self, call: u32) {
-        if let Some(tell) = self.own.observer.as_ref().filter(|_| self.wants_text(call))
-            && self.has_told_text.swap(false, Ordering::SeqCst)
+        if let Some(Voice { run_id, tell, replies, has_told_text }) =
+            self.voice.as_deref().filter(|_| call == 0)
+            && has_told_text.swap(false, Ordering::SeqCst)
         {
-            let reply = self.replies_streamed.load(Ordering::SeqCst);
-            tell(Progress::TextDropped { run_id: &self.run_id, reply });
+            tell(Progress::TextDropped { run_id, reply: replies.load(Ordering::SeqCst) });
         }
     }
 
     /// Where to send the text of the agent's next model reply, if anyone wants it as it comes.
     pub fn text_sink(&self, call: u32) -> Option<impl Fn(&str) + Send + Sync> {
-        let tell = self.own.observer.as_ref().filter(|_| self.wants_text(call))?;
-        self.has_told_text.store(false, Ordering::SeqCst);
-        let reply = self.replies_streamed.fetch_add(1, Ordering::SeqCst) + 1;
+        let Voice { run_id, tell, replies, has_told_text } =
+            self.voice.as_deref().filter(|_| call == 0)?;
+        has_told_text.store(false, Ordering::SeqCst);
+        let reply = replies.fetch_add(1, Ordering::SeqCst) + 1;
         Some(move |text: &str| {
             if !text.is_empty() {
-                self.has_told_text.store(true, Ordering::SeqCst);
-                tell(Progress::Text { run_id: &self.run_id, reply, text });
+                has_told_text.store(true, Ordering::SeqCst);
+                tell(Progress::Text { run_id, reply, text });
             }
         })
     }

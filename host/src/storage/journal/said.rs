@@ -3,7 +3,9 @@
 use serde_json::{Map, Value};
 
 use crate::base::types::{ToolStatus, WaitKind};
-use crate::storage::record::{Citation, Decision, Record, Response, ToolCall, Withheld};
+use crate::storage::record::{
+    Citation, Decision, Record, Response, ToolCall, Wait, Withheld, split_call_id,
+};
 
 /// One thing in a turn of a conversation. It is without known secrets, and is not masked.
 #[derive(Debug, Clone)]
@@ -49,12 +51,29 @@ impl Said {
             }
             Record::Stop(stop) if !stop.citations.is_empty() => vec![Self::Cited(stop.citations)],
             Record::Stop(stop) => {
-                let held = stop.waiting.into_iter().filter(|it| it.kind == WaitKind::Approval);
-                held.map(|it| Self::Held { call_id: it.call_id }).collect()
+                let mut said = Vec::new();
+                for Wait { call_id, kind, child, .. } in stop.waiting {
+                    // A chat shows the call of a delegate, and not that one's own calls.
+                    let call_id = split_call_id(&call_id).map_or(&*call_id, |it| it.0).to_owned();
+                    let is_new = !matches!(said.last(), Some(Self::Held { call_id: last }) if *last == call_id);
+                    said.extend(child.and_then(|it| it.question).map(Self::Reply));
+                    said.extend(
+                        (kind == WaitKind::Approval && is_new).then_some(Self::Held { call_id }),
+                    );
+                }
+                said
             }
             Record::WaitEnded(ended) => match ended.response {
                 Response::Answer { text } => {
                     vec![Self::Message { text, answers: Some(ended.call_id) }]
+                }
+                // Either way the delegate goes on.
+                Response::Approval { .. } if let Some((own, _)) = split_call_id(&ended.call_id) => {
+                    vec![Self::Decided {
+                        call_id: own.to_owned(),
+                        approved: true,
+                        edits: Map::new(),
+                    }]
                 }
                 Response::Approval { approved, amendment, .. } => {
                     vec![Self::Decided {

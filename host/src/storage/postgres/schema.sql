@@ -98,8 +98,11 @@ CREATE TABLE runs (
     overtaken boolean NOT NULL DEFAULT false,
     expires_us bigint,
     unvetted boolean NOT NULL DEFAULT false,
-    credentials bytea
+    credentials bytea,
+    parent text COLLATE "C",
+    root text COLLATE "C" REFERENCES runs (id) ON DELETE CASCADE
 ) WITH (fillfactor = 85);
+CREATE INDEX runs_by_root ON runs (root) WHERE root IS NOT NULL;
 CREATE INDEX held_runs ON runs (holder) WHERE holder IS NOT NULL;
 CREATE INDEX waiting_runs ON runs (key) WHERE stop_reason = 'blocked' AND eval_case IS NULL;
 CREATE INDEX runs_by_user ON runs (user_key, key) WHERE user_key IS NOT NULL;

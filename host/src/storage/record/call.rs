@@ -92,7 +92,7 @@ impl Ruling {
     /// For one that holds its call.
     pub(crate) fn wait(&self) -> Wait {
         let (call_id, why) = (self.call_id.clone(), self.why.clone());
-        Wait { call_id, kind: WaitKind::Approval, why, expires_at: self.expires_at() }
+        Wait { call_id, kind: WaitKind::Approval, why, expires_at: self.expires_at(), child: None }
     }
 
     /// The same call, denied.
@@ -129,6 +129,7 @@ impl Doubt {
             kind: WaitKind::InDoubt,
             why: self.why.clone(),
             expires_at: None,
+            child: None,
         }
     }
 }
@@ -165,6 +166,37 @@ pub struct ToolResult {
     pub attachments: Vec<AttachmentRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub limit: Option<Limit>,
+    /// The run that gave it, where the tool is an agent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub child_run_id: Option<String>,
+    /// It is the run's answer, since that agent took the conversation over.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub answers: bool,
+}
+
+impl ToolResult {
+    pub(crate) fn of(call: &ToolCall, status: ToolStatus, content: String) -> Self {
+        let (note, withheld, denied_by_person, stand_in, untrusted, limit) = Default::default();
+        let (plain, acted, attachments, child_run_id, answers) = Default::default();
+        let (call_id, tool) = (call.id.clone(), call.tool.clone());
+        Self {
+            call_id,
+            tool,
+            status,
+            content,
+            plain,
+            note,
+            withheld,
+            denied_by_person,
+            acted,
+            stand_in,
+            untrusted,
+            attachments,
+            limit,
+            child_run_id,
+            answers,
+        }
+    }
 }
 
 /// An answer that did not fit the run's output schema. It takes the place of a decision.

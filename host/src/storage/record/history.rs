@@ -20,6 +20,9 @@ pub struct History {
     /// The same, for what only `planned` minds.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unvetted: bool,
+    /// The agent that the last turn left the conversation with, by the name of its tool.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handed_to: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

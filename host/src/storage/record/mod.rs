@@ -5,6 +5,7 @@
 
 mod arguments;
 mod call;
+mod delegation;
 mod facts;
 mod guest;
 mod history;
@@ -28,6 +29,7 @@ use serde_json::value::RawValue;
 
 pub use arguments::*;
 pub use call::*;
+pub use delegation::*;
 pub(crate) use facts::{ENCODING, Facts};
 pub use guest::*;
 pub(crate) use history::*;
@@ -109,6 +111,8 @@ records! {
     ToolStarted(ToolStarted) = ToolStarted,
     ToolInDoubt(Doubt) = ToolInDoubt,
     ToolResult(ToolResult) = ToolResult,
+    Delegated(Delegated) = Delegated,
+    ChildStopped(ChildStopped) = ChildStopped,
     Stop(Stop) = Stop,
     MemoryRead(MemoryRead) = MemoryRead,
     MemoryWrite(MemoryWrite) = MemoryWrite,
@@ -147,6 +151,7 @@ impl Record {
             | Self::MemoryRead(MemoryRead { found, .. }) => found.untrusted,
             Self::HistoryRecalled(History { untrusted, .. })
             | Self::ToolResult(ToolResult { untrusted, .. })
+            | Self::ChildStopped(ChildStopped { untrusted, .. })
             | Self::HttpSending(HttpSending { untrusted, .. }) => *untrusted,
             _ => false,
         }
@@ -159,6 +164,7 @@ impl Record {
             Self::MemoryRecalled(Recall { found, .. })
             | Self::MemoryRead(MemoryRead { found, .. }) => found.unvetted,
             Self::HistoryRecalled(history) => history.unvetted,
+            Self::ChildStopped(child) => child.unvetted,
             _ => false,
         }
     }
@@ -203,11 +209,14 @@ impl Line {
         self.or_damaged(serde_json::from_str(self.data.get()))
     }
 
-    /// The tokens of a model call. Its outline keeps them when its run is erased.
+    /// The tokens of a model call or a child. Its outline keeps them when its run is erased.
     pub fn usage(&self) -> Usage {
         #[derive(Deserialize)]
         struct Outline {
             usage: Usage,
+        }
+        if !matches!(self.kind, EventType::ModelCall | EventType::ChildStopped) {
+            return Usage::default();
         }
         serde_json::from_str::<Outline>(self.data.get()).map(|it| it.usage).unwrap_or_default()
     }

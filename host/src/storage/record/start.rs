@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Brief, Turn};
+use super::{Brief, Parent, Turn};
 use crate::base::manifest::Limits;
 use crate::base::types::{Scope, ToolSpec};
 
@@ -44,6 +44,11 @@ pub struct Start {
     /// For a run that has no agent. `agent` then names the caller, and gives its grants.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub call: Option<LoneCall>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) parent: Option<Box<Parent>>,
+    /// Whether its tool `ask_user` is the host's.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub asks: bool,
     /// Whether its caller had read untrusted content before it began.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub untrusted: bool,
@@ -88,6 +93,8 @@ pub struct Heading {
     #[serde(deserialize_with = "super::or_default")]
     pub agent: AgentVersion,
     pub versions: Value,
+    #[serde(deserialize_with = "super::or_default", skip_serializing_if = "Option::is_none")]
+    pub(crate) parent: Option<Box<Parent>>,
     #[serde(deserialize_with = "super::or_default", skip_serializing_if = "Vec::is_empty")]
     pub attachments: Vec<AttachmentRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -116,6 +123,9 @@ pub struct Identity {
     /// Whether the run is a turn of a conversation that its caller keeps, and that so has no name here.
     #[serde(rename = "isChat", default, skip_serializing_if = "std::ops::Not::not")]
     pub is_chat: bool,
+    /// For a child: whether its task is one that the host made up for the root.
+    #[serde(rename = "taskPasses", default, skip_serializing_if = "std::ops::Not::not")]
+    pub task_passes: bool,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub context: BTreeMap<String, String>,
 }
@@ -130,7 +140,9 @@ impl Identity {
 
     /// Whether its task is a name that the host made up, and that the caller's next run would not have.
     pub fn has_passing_task(&self, run_id: Option<&str>) -> bool {
-        Some(&*self.task) == run_id || (self.is_call && self.task.starts_with(Self::SESSION))
+        self.task_passes
+            || Some(&*self.task) == run_id
+            || (self.is_call && self.task.starts_with(Self::SESSION))
     }
 
     /// What stands for its thread in the ledger. A user's calls and chats that name neither a thread nor a task share one.
@@ -192,20 +204,36 @@ pub struct ToolVersions {
 }
 
 impl Start {
-    /// Whether its goal and its answers are the user's own words. Those of an agent that runs elsewhere are not.
+    /// Whether its tree's goal and answers are the user's own words. Those of an agent that runs elsewhere are not.
     pub fn is_told_by_its_user(&self) -> bool {
-        self.call.is_none() && self.brief.token.is_none()
+        let own = self.call.is_none() && self.brief.token.is_none();
+        self.parent.as_ref().map_or(own, |it| it.is_told_by_its_user)
     }
 
-    /// What the user asked for.
+    /// What the user asked for. A child's own goal is a model's words.
     pub fn users_words(&self) -> Option<&str> {
-        if self.is_told_by_its_user() { Some(&self.goal) } else { self.brief.goal.as_deref() }
+        match &self.parent {
+            Some(parent) => parent.users_words.as_deref(),
+            None if self.is_told_by_its_user() => Some(&self.goal),
+            None => self.brief.goal.as_deref(),
+        }
+    }
+
+    /// The first run of its tree.
+    pub fn root<'a>(&'a self, run_id: &'a str) -> &'a str {
+        self.parent.as_ref().map_or(run_id, |it| &it.root)
+    }
+
+    /// Whether it speaks with the user, and so gets their earlier turns.
+    pub fn converses(&self) -> bool {
+        self.parent.as_ref().is_none_or(|it| it.converses)
     }
 
     /// Equal for the runs that use up the same entries: those of a token, or else of a thread or a named task.
     pub fn plan_scope(&self, run_id: &str) -> Value {
         let Identity { tenant, user, thread, task, .. } = &self.identity;
         match (&self.brief.token, thread) {
+            _ if let Some(parent) = &self.parent => parent.plan_scope.clone(),
             (Some(token), _) => json!(token),
             (None, Some(thread)) => json!([tenant, user, thread]),
             _ if self.identity.has_passing_task(Some(run_id)) || self.call.is_none() => {

@@ -23,6 +23,9 @@ pub struct Stop {
     /// The ids that the answer cites, and that neither the run nor its thread has read.
     #[serde(rename = "madeUpCitations", default, skip_serializing_if = "Vec::is_empty")]
     pub made_up_citations: Vec<String>,
+    /// Set where a child gives the conversation back. Its answer then says why.
+    #[serde(rename = "handedBack", default, skip_serializing_if = "std::ops::Not::not")]
+    pub handed_back: bool,
     /// Set where the agent did not repeat what is recorded.
     #[serde(skip)]
     pub(crate) divergence: Option<Box<Divergence>>,
@@ -33,7 +36,7 @@ pub struct Stop {
 impl Stop {
     pub(crate) fn plain(reason: StopReason) -> Self {
         let (why, limit, waiting, divergence, host_was_told_to) = Default::default();
-        let (citations, made_up_citations) = Default::default();
+        let (citations, made_up_citations, handed_back) = Default::default();
         Self {
             reason,
             why,
@@ -41,6 +44,7 @@ impl Stop {
             waiting,
             citations,
             made_up_citations,
+            handed_back,
             divergence,
             host_was_told_to,
         }

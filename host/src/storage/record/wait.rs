@@ -5,7 +5,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Amendment, or_default};
+use super::{Amendment, ChildsWait, or_default};
 use crate::base::types::{EventType, ToolStatus, WaitKind};
 
 /// One thing that a blocked run waits for.
@@ -18,6 +18,9 @@ pub struct Wait {
     pub why: String,
     #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<Timestamp>,
+    /// Set where it is a child that waits.
+    #[serde(default, deserialize_with = "or_default", skip_serializing_if = "Option::is_none")]
+    pub child: Option<Box<ChildsWait>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]

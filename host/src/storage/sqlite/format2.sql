@@ -232,6 +232,11 @@ ALTER TABLE runs ADD COLUMN credentials BLOB;
 -- At the prices that its models had then. Null where they had none.
 ALTER TABLE runs ADD COLUMN cost REAL;
 
+-- Of a child run: the run that started it, and the first run of its tree.
+ALTER TABLE runs ADD COLUMN parent TEXT;
+ALTER TABLE runs ADD COLUMN root TEXT REFERENCES runs (id) ON DELETE CASCADE;
+CREATE INDEX runs_by_root ON runs (root) WHERE root IS NOT NULL;
+
 -- The idempotency keys of chat messages that answered a run's question, and so started none.
 CREATE TABLE answer_keys (
     request_key BLOB PRIMARY KEY,

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     Account, Counts, Entry, LedgerEntry, NewNotice, Owner, PlanUse, Spent, departures, entries,
-    ledger, notices, plans,
+    ledger, notices, plans, trees,
 };
 use crate::base::error::Error;
 use crate::base::secret::{Payload, Redacted};
@@ -34,6 +34,8 @@ pub struct NewRun {
     pub request: Option<Request>,
     /// The digest of a user's token, which must still be good as the run is stored.
     pub token: Option<[u8; 32]>,
+    /// For a child: its parent's id, and its root's.
+    pub above: Option<(String, String)>,
     pub served: bool,
     /// Whether it may not begin while its thread's last turn is one that a server is yet to resume.
     pub follows: bool,
@@ -57,6 +59,7 @@ pub enum StopCause {
 
 /// What one transaction stores.
 #[derive(Default)]
+#[allow(clippy::struct_excessive_bools, reason = "facts that don't depend on each other")]
 pub struct Batch {
     /// The number of records stored before these.
     pub after: u32,
@@ -82,6 +85,8 @@ pub struct Batch {
     /// Set when the run stops, which also gives up the lease.
     pub stop: Option<StopReason>,
     pub cause: Option<StopCause>,
+    /// Set where a root that has children ends for good.
+    pub ends_children: bool,
     /// When the first of the calls that the run stops for expires.
     pub expires_at: Option<Timestamp>,
     pub notice: Option<NewNotice>,
@@ -122,8 +127,8 @@ pub(super) fn no_longer_held() -> StoreError {
 
 pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
     let sql = r#"INSERT INTO runs (id, component, eval_case, agent, goal, tenant, task, "user", thread, labels,
-            tenant_key, user_key, thread_key, request_key, request, served, started_us, holder)
-        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, keyed(?11), keyed(?12), keyed(?13), keyed(?14), keyed(?15), ?16, ?17, ?18)
+            tenant_key, user_key, thread_key, request_key, request, served, started_us, holder, parent, root)
+        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, keyed(?11), keyed(?12), keyed(?13), keyed(?14), keyed(?15), ?16, ?17, ?18, ?19, ?20)
         ON CONFLICT DO NOTHING"#;
     let [case, task, user, thread] = [&run.eval_case, &run.task, &run.user, &run.thread]
         .map(|it| it.as_ref().map(Redacted::get));
@@ -132,6 +137,7 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
     let (key, asked) = run.request.map(|it| (it.key, it.asked)).unzip();
     let Owner { tenant: tenant_key, user: user_key, thread: thread_key } = run.owner;
     let (agent, goal, tenant) = (run.agent.get(), run.goal.get(), run.tenant.get());
+    let (parent, root) = run.above.clone().unzip();
     let values = values![
         run.id,
         run.agent_digest,
@@ -151,6 +157,8 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
         run.served,
         run.started_at,
         holder,
+        parent,
+        root,
     ];
     tx.must_change(sql, values, key_is_taken)
 }
@@ -171,6 +179,9 @@ pub(super) fn write(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done
     }
     for records in batch.records.chunks(tx.rows_at_once()) {
         add_records(tx, run, records)?;
+    }
+    if batch.ends_children {
+        trees::end_children(tx, run)?;
     }
     for (call_id, happened) in &batch.settled {
         ledger::settle(tx, run, call_id, *happened)?;

@@ -7,7 +7,7 @@ use crate::storage::record::Row;
 use crate::storage::sql::{Value, owned};
 
 /// The first parameters are the tenant, the user, the thread, the run that a page is before, and its size.
-const TURNS: &str = "runs WHERE tenant_key = keyed(?1) AND user_key IS keyed(?2) AND eval_case IS NULL AND component IS NOT NULL AND NOT erased";
+const TURNS: &str = "runs WHERE tenant_key = keyed(?1) AND user_key IS keyed(?2) AND eval_case IS NULL AND component IS NOT NULL AND parent IS NULL AND NOT erased";
 const CURSOR: &str = "(SELECT key FROM runs WHERE id = ?4)";
 
 pub struct StoredThread {

@@ -53,7 +53,7 @@ impl Store {
         self.settle_imports(None).await?;
         let now = Timestamp::now();
         let is_old = format!(
-            "started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1 AND {IS_IDLE}
+            "parent IS NULL AND started_us < ?1 AND (SELECT at_us FROM records WHERE run = key ORDER BY seq DESC LIMIT 1) < ?1 AND {IS_IDLE}
              AND NOT EXISTS (SELECT 1 FROM notices WHERE run = key AND at_us > ?3)"
         );
         // An eval's run is blocked for good, and nobody is waited for.

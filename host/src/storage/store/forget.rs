@@ -10,7 +10,7 @@ use super::entry::Kept;
 use super::listing::WAITS;
 use super::outline::erase_run;
 use super::runs::IS_OPEN;
-use super::{Entry, Owner, Store, entries, history, ledger, spending, tokens};
+use super::{Entry, Owner, Store, entries, history, ledger, spending, tokens, trees};
 use crate::base::error::Result;
 use crate::storage::sql::{Db, Done, Secret, Weight, values};
 
@@ -251,6 +251,9 @@ fn forget_entries(
     let mut report = Forgotten { dry_run, entries, ..Forgotten::default() };
     let mut readers = holding_the_text(tx, doomed)?;
     readers.extend(departed);
+    // What one run of a tree has read can reach any other.
+    let trees = trees::ids_in_trees_of("id IN (SELECT value FROM json_each(?1))");
+    readers.extend(tx.column(&trees, values![readers.iter().cloned().collect::<Vec<_>>()])?);
     // A turn's packet has a copy of the turns before it.
     let later_turns = "SELECT later.id FROM (SELECT min(key) AS first, thread_key, user_key, tenant_key FROM runs
             WHERE id IN (SELECT value FROM json_each(?1)) AND eval_case IS NULL GROUP BY 2, 3, 4) AS it

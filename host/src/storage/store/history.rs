@@ -107,18 +107,23 @@ impl Store {
         .await
     }
 
-    /// Withdraws what the run wrote. A person's correction of it stands.
+    /// Withdraws what the run and those below it wrote. A person's correction of it stands.
     pub async fn rollback(&self, run_id: &str) -> Result<Rollback> {
-        let run_id = run_id.to_owned();
+        let (mut writers, run_id) = (self.below(run_id).await?, run_id.to_owned());
+        writers.insert(0, run_id.clone());
         self.write(Weight::Alone, move |tx| {
-            let written = entries::find(tx, "origin ->> 'runId' = ?1", values![run_id])?;
+            let mut written = Vec::new();
+            for id in &writers {
+                written.extend(entries::find(tx, "origin ->> 'runId' = ?1", values![*id])?);
+            }
             let in_effect = written
                 .iter()
                 .filter(|it| matches!(it.entry.state, EntryState::Live | EntryState::Quarantined));
             let withdrawn = in_effect
                 .map(|it| set_state(tx, it, EntryState::Withdrawn))
                 .collect::<Result<_, _>>()?;
-            let read_by = readers(tx, &written)?.into_iter().filter(|id| *id != run_id).collect();
+            let read_by =
+                readers(tx, &written)?.into_iter().filter(|id| !writers.contains(id)).collect();
             Ok(Rollback { run_id, withdrawn, read_by })
         })
         .await

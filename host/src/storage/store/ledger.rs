@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use jiff::{SignedDuration, Timestamp};
 
 use super::runs::IS_OPEN;
-use super::{Owner, Store, plans};
+use super::{Owner, Store, plans, trees};
 use crate::base::decimal::Decimal;
 use crate::base::error::Result;
 use crate::base::manifest::Per;
@@ -234,7 +234,7 @@ fn sum(db: &dyn Db, call: &LedgerCall, of: &SumOf) -> Done<Decimal> {
         Per::Thread => {
             "tenant_key = keyed(?3) AND user_key IS keyed(?4) AND thread_key = keyed(?5)"
         }
-        Per::Run => "run_id = ?6",
+        Per::Run => &format!("run_id IN ({})", trees::ids_in_trees_of("id = ?6")),
     };
     let sql = format!(
         "SELECT amounts, count(*) FROM ledger WHERE {whose} AND tool = ?1 AND at_us > ?2

@@ -12,8 +12,8 @@ use crate::base::json;
 use crate::base::types::StopReason;
 use crate::storage::sql::{Param, Value, values};
 
-/// Spelt as its index is, or SQLite would not use that.
-pub(super) const WAITS: &str = "stop_reason = 'blocked' AND eval_case IS NULL";
+/// Spelt as its index is, or SQLite would not use that. A child's waits are its root's.
+pub(super) const WAITS: &str = "stop_reason = 'blocked' AND eval_case IS NULL AND parent IS NULL";
 
 /// Of a run that has no stop, and whose process is gone. The parameter `dead` lists the dead holders.
 pub(super) fn abandoned(dead: &str) -> String {
@@ -58,6 +58,7 @@ pub struct Sample {
     pub tool_errors: u32,
     pub denials: u32,
     pub usage: Usage,
+    pub is_a_child: bool,
 }
 
 /// What waits in the whole store.
@@ -187,7 +188,7 @@ impl Store {
             let (dead, mut samples) = (runs::dead_processes(db)?, Vec::new());
             let (conditions, values) = filter.conditions(&dead);
             let sql = format!(
-                "SELECT stop_reason, holder, active_us, started_us, tool_errors, denials, input_tokens, output_tokens, cost
+                "SELECT stop_reason, holder, active_us, started_us, tool_errors, denials, input_tokens, output_tokens, cost, parent IS NOT NULL
                  FROM runs WHERE {conditions}",
             );
             db.stream(&sql, &values, &mut |row| {
@@ -197,6 +198,7 @@ impl Store {
                     started_at: row.get(3)?,
                     tool_errors: row.get(4)?,
                     denials: row.get(5)?,
+                    is_a_child: row.get(9)?,
                     usage: Usage {
                         input_tokens: row.get::<u32>(6)? as usize,
                         output_tokens: row.get::<u32>(7)? as usize,

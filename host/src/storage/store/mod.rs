@@ -36,6 +36,7 @@ mod staging;
 mod threads;
 pub mod tokenizer;
 mod tokens;
+mod trees;
 mod vectors;
 mod words;
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 
 use super::{Location, Store};
-use crate::base::error::{Error, Result, bad_input};
+use crate::base::error::{Error, Result, bad_input, conflict};
 use crate::base::run_error::RunError;
 use crate::base::secret::Payload;
 use crate::base::types::StopReason;
@@ -55,6 +55,11 @@ pub struct RunSummary {
     pub stop_reason: Option<StopReason>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eval_case: Option<String>,
+    /// The run that delegated to this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub parent_run_id: Option<String>,
+    #[serde(skip)]
+    pub(crate) root: Option<String>,
     pub agent: String,
     /// The start of the goal.
     pub goal: String,
@@ -80,6 +85,16 @@ pub struct RunSummary {
     /// Whether it is as a backup left it, and so may have done more than is stored.
     #[serde(skip)]
     pub(crate) restored: bool,
+}
+
+impl RunSummary {
+    /// A tree is decided on, resumed, cancelled and deleted as one.
+    pub(crate) fn check_is_a_root(&self) -> Result<()> {
+        let of_a_child = |root| {
+            conflict!("run {} is a delegate's part of run {root}. Name that one", self.run_id)
+        };
+        self.root.as_ref().map(of_a_child).map_or(Ok(()), Err)
+    }
 }
 
 pub struct StoredRun {
@@ -158,7 +173,7 @@ fn find<T>(
     read: impl FnMut(SqlRow) -> Done<T>,
 ) -> Done<T> {
     let mut found = if name == "last" {
-        db.all("SELECT * FROM runs ORDER BY key DESC LIMIT 1", &[], read)?
+        db.all("SELECT * FROM runs WHERE parent IS NULL ORDER BY key DESC LIMIT 1", &[], read)?
     } else {
         // Ids are hex, so `g` sorts after whatever may follow the prefix.
         let sql = "SELECT * FROM runs WHERE ?1 != '' AND id >= ?1 AND id < ?1 || 'g' LIMIT 2";
@@ -216,6 +231,8 @@ pub(super) fn summary(row: SqlRow, dead_processes: &[String]) -> Done<RunSummary
         duration_ms: duration_ms(row)?,
         tools: row.get::<String>("tools")?.split_whitespace().map(str::to_owned).collect(),
         eval_case: row.get("eval_case")?,
+        parent_run_id: row.get("parent")?,
+        root: row.get("root")?,
         agent: row.get("agent")?,
         goal: row.get("goal")?,
         tenant: row.get("tenant")?,

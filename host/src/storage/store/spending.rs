@@ -1,5 +1,6 @@
 //! What users and tenants have used of their budgets. It is kept apart from their runs, so pruning frees none.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -47,6 +48,13 @@ impl Budgets {
         let allowances: Vec<_> =
             manifest.budgets.each().map(|(limit, it)| (limit, *it.get_ref())).collect();
         (!allowances.is_empty()).then(|| Arc::new(Self { allowances, price: manifest.price() }))
+    }
+
+    /// A child keeps to its own and to its parent's.
+    pub fn both(own: Option<Arc<Self>>, parents: Option<Arc<Self>>) -> Option<Arc<Self>> {
+        let (Some(one), Some(other)) = (&own, &parents) else { return own.or(parents) };
+        let allowances = [&one.allowances[..], &other.allowances].concat();
+        Some(Arc::new(Self { allowances, price: one.price.or(other.price) }))
     }
 }
 
@@ -134,10 +142,16 @@ impl Account {
         let cost = usage.cost_at(self.budgets.price).unwrap_or(0.0);
         // A server's count may be anything, and a slot's sum must not overflow.
         let (time, tokens) = (time::now(), u32::try_from(usage.total()).unwrap_or(u32::MAX));
-        for (_, Allowance { window, .. }, user) in self.each() {
-            let [since, now, until] =
-                [window.before(time), time, window.after(time)].map(Timestamp::as_microsecond);
-            let slot = now - now % ((until - now) / SLOTS_IN_A_WINDOW).max(1);
+        // A child may have two budgets for one user or tenant, and both read the same rows.
+        let mut windows = BTreeMap::<_, Vec<_>>::new();
+        self.each().for_each(|(_, it, user)| windows.entry(user).or_default().push(it.window));
+        for (user, mut windows) in windows {
+            windows.sort_by_key(|it| it.after(time));
+            let (shortest, longest) = (windows[0], windows[windows.len() - 1]);
+            let [since, now, soonest, until] =
+                [longest.before(time), time, shortest.after(time), longest.after(time)]
+                    .map(Timestamp::as_microsecond);
+            let slot = now - now % ((soonest - now) / SLOTS_IN_A_WINDOW).max(1);
             let user = user_key(tx, user);
             tx.run(tidy, values![self.owner.tenant, user, since, now])?;
             tx.run(add, values![self.owner.tenant, user, slot, now, until, runs, tokens, cost])?;

@@ -11,9 +11,12 @@ use crate::base::types::StopReason;
 use crate::storage::record::Row;
 use crate::storage::sql::{Db, Done, Lock, Secret, StoreError, Value, Weight, hex, owned, values};
 
-/// The turns of the thread whose keys are the first parameters. A gateway's call has no agent, and is no turn.
+/// The turns of the thread whose keys are the first parameters, as the run `?4` sees them. Neither a gateway's call nor a child is a turn.
 /// Where these are ordered, a `+ 0` keeps Postgres from going through all runs by their keys.
-const TURNS: &str = "runs WHERE thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND eval_case IS NULL AND component IS NOT NULL";
+const TURNS: &str = "runs WHERE thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND component IS NOT NULL AND parent IS NULL
+    AND (eval_case IS NULL OR EXISTS (SELECT 1 FROM runs AS own WHERE own.id = ?4 AND own.eval_case IS NOT NULL))";
+/// An eval's turns are in a store or a tenant of their own while they go on, and no other run may see them afterwards.
+const IS_ALIKE: &str = "(eval_case IS NULL OR EXISTS (SELECT 1 FROM runs AS own WHERE own.id = ?4 AND own.eval_case IS NOT NULL))";
 
 /// A thread, as one of its turns sees it.
 #[derive(Clone)]
@@ -55,7 +58,7 @@ impl Store {
         let sql = format!(
             "SELECT count(*) FILTER (WHERE key < (SELECT key FROM runs WHERE id = ?4)), count(*) FILTER (WHERE unvetted) > 0,
                 EXISTS (SELECT 1 FROM runs INDEXED BY tainted_threads WHERE untrusted
-                    AND thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND eval_case IS NULL) FROM {TURNS}"
+                    AND thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND {IS_ALIKE}) FROM {TURNS}"
         );
         self.read_quickly(move |db| {
             let found =
@@ -84,15 +87,16 @@ impl Store {
     /// Those of these entries that some run of the thread has read.
     pub async fn read_in_thread(
         &self,
-        tenant: &str,
+        (run_id, tenant): (&str, &str),
         owner: Owner,
         ids: Vec<String>,
     ) -> Result<Vec<Entry>> {
-        let values = owned![owner.thread, owner.user, owner.tenant, tenant, EVERY_TENANT, ids];
-        let condition = "tenant IN (?4, ?5) AND id IN (SELECT value FROM json_each(?6)) AND EXISTS (
+        let values =
+            owned![owner.thread, owner.user, owner.tenant, run_id, tenant, EVERY_TENANT, ids];
+        let condition = format!("tenant IN (?5, ?6) AND id IN (SELECT value FROM json_each(?7)) AND EXISTS (
             SELECT 1 FROM runs CROSS JOIN entry_reads WHERE run = runs.key AND entry = entries.key
-                AND thread_key = keyed(?1) AND user_key IS keyed(?2) AND tenant_key = keyed(?3) AND eval_case IS NULL)";
-        let found = self.read(move |db| entries::find(db, condition, &values)).await?;
+                AND thread_key = keyed(?1) AND user_key IS keyed(?2) AND tenant_key = keyed(?3) AND {IS_ALIKE})");
+        let found = self.read(move |db| entries::find(db, &condition, &values)).await?;
         Ok(found.into_iter().map(|it| it.entry).collect())
     }
 
@@ -120,7 +124,7 @@ impl Store {
             })?;
             let (summaries, each): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
             let records = "SELECT * FROM records WHERE run = ?1
-                AND (type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided')
+                AND (type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided', 'delegated')
                     OR (?2 AND type IN ('policy_decision', 'tool_started', 'stop')) OR (type = 'context_built' AND step = 1)
                     OR (type = 'model_call' AND call = 0 AND instr(data, 'reasoning_content') > 0)) ORDER BY seq";
             Ok(summaries.into_iter().zip(db.all_for_each(records, &each, runs::record)?).collect())
@@ -175,12 +179,16 @@ impl Thread {
 
     /// None for a run that takes no turn.
     pub fn of_new(run: &NewRun, secret: Secret) -> Option<Self> {
-        run.owner.thread.and(run.agent_digest.as_ref())?;
+        run.owner.thread.and(run.agent_digest.as_ref()).filter(|_| run.above.is_none())?;
         Some(Self { follows: run.follows, ..Self::new(run.owner, secret, &run.id) })
     }
 
     pub fn of_stored(run: &StoredRun) -> Option<Self> {
-        run.summary.thread.as_ref().and(run.agent_digest.as_ref())?;
+        run.summary
+            .thread
+            .as_ref()
+            .and(run.agent_digest.as_ref())
+            .filter(|_| run.summary.root.is_none())?;
         Some(Self {
             keys: run.owner_keys.clone(),
             run_id: run.summary.run_id.clone(),

@@ -56,7 +56,12 @@ impl Runner for MemoryRunner {
         run: &Arc<RunContext>,
         call: u32,
     ) -> Result<Outcome, Halt> {
-        let caller = Caller { run: run.clone(), call, component: WRITE.into(), untrusted: false };
+        let caller = Caller {
+            run: run.clone(),
+            call,
+            component: Caller::MEMORY_TOOLS.into(),
+            untrusted: false,
+        };
         let tiers = self.readable.clone();
         let result = match MemoryCall::read(name, arguments, &self.writable) {
             Err(why) => Err(why),

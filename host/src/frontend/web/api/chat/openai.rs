@@ -210,6 +210,8 @@ impl Chunks {
                 return vec![self.delta(&json!({ "role": "assistant", "content": "" }), None)];
             }
             Said::Reply(text) => self.typing.settle(&text),
+            // A handoff's result comes between its text and the answer that this is.
+            Said::Result { .. } => None,
             _ => {
                 self.typing.end();
                 None

@@ -114,8 +114,11 @@ impl Chunks {
         if let Said::Reply(text) = &said {
             self.typing.settle(text).into_iter().for_each(|piece| self.text(piece));
         }
-        self.typing.end();
-        self.end_text();
+        // A handoff's result comes between its text and the answer that this is.
+        if !matches!(said, Said::Result { .. }) {
+            self.typing.end();
+            self.end_text();
+        }
         match said {
             Said::Message { answers, .. } => self.out.push(json!({
                 "type": "start", "messageId": message_id(&self.run_id, answers.as_deref()), "messageMetadata": metadata(&self.run_id, None),
