@@ -42,11 +42,11 @@ fn a_child_cannot_write_memory_that_its_parent_cannot() {
 #[test]
 fn nor_can_its_tools_and_nor_in_a_scope_that_its_parent_lacks() {
     let tool =
-        "[[tools]]\ncomponent = 'guests/scribe.wasm'\ngrants = ['read-memory', 'write-memory']\n";
+        "[[tools]]\ncomponent = 'guests/scribe.wasm'\ngrants = ['event-sink', 'write-memory']\n";
     let project = scripted(
         ALLOW_WRITES,
         &format!("{tool}{ALLOW_WRITES}"),
-        &[("scribe", json!({ "text": "planted" }))],
+        &[("take_note", json!({ "text": "planted" }))],
     );
     let run = project.json(&[]).stops("success");
     assert_contains(&child(&project, &run).data("memory_write")[0], "may not write");

@@ -168,7 +168,7 @@ async fn a_childs_key_is_scrubbed_in_the_whole_tree() {
     let table =
         rest_table("look", "GET", &api.uri()).replace(" }", ", bearer_env = 'HELPER_KEY' }");
     let project = puppets("", &table).with_variable("HELPER_KEY", KEY);
-    let run = project.order(&json!([["note", KEY], delegate(&json!([["call", "look", {}]]))]));
+    let run = project.order(&json!([delegate(&json!([["call", "look", { "q": KEY }]]))]));
     assert!(!run.stdout.contains(KEY) && !project.stored_bytes().contains(KEY));
     assert_eq!(child(&project, &run).data("tool_result")[0]["content"], "[redacted]");
 }
@@ -179,7 +179,7 @@ async fn a_gateways_caller_can_call_a_delegate() {
     let api = Served::api(&project, &[]);
     let client = client::Client::of(&api, json!({ "user": "ana" })).await;
     let pending =
-        ask(client.post("/v1/tools/helper", &json!({ "arguments": { "goal": "Send it." } })), 202)
+        ask(client.call("helper", &json!({ "arguments": { "goal": "Send it." } })), 202)
             .await;
     assert_eq!(pending["callId"], "call_1.call_1");
     assert_eq!(project.json(&["approve", "last"]).stops("success").text("answer"), "Helped.");
@@ -242,7 +242,7 @@ fn inspect_and_lock_cover_delegates() {
         (&rule["verdict"], &audit["memoryWriters"]["semantic"]),
         (&json!("deny"), &json!([]))
     );
-    assert_contains(&audit["parties"], "helper: guests/outbox.wasm");
+    assert_contains(&audit["parties"], "helper: outbox.wasm");
     project.cli(&["lock"]).exits(0);
     project.change_component("guests/outbox.wasm");
     assert_contains(&project.cli(&["lock", "--check"]).exits(1).stdout, "helper.lock");
