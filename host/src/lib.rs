@@ -43,9 +43,10 @@ pub use library::eval::{
 #[doc(hidden)]
 pub use library::fuzzing;
 pub use library::host::{
-    Agent, AgentOptions, Audit, DEFAULT_TENANT, Exported, Figures, Gateway, Host, HostBuilder,
-    Locked, NewToken, Party, Percentiles, Replay, Resumer, Rotated, Rules, RunOptions, RunRef,
-    SandboxLimits, Stats, ThreadSummary, ToolRule, ToolSession, Turn, WaitingRun, WebhookSender,
+    Agent, AgentOptions, Audit, Conversation, DEFAULT_TENANT, Exported, Figures, Gateway, Hold,
+    HoldState, Host, HostBuilder, Locked, NewToken, Party, Percentiles, Replay, Resumer, Rotated,
+    Rules, RunOptions, RunRef, SandboxLimits, Situation, Stats, ThreadSummary, ToolRule,
+    ToolSession, Turn, WaitingRun, WebhookSender, Write,
 };
 pub use library::init::create as create_project;
 pub use run::{
@@ -59,7 +60,7 @@ pub use storage::journal::{Event, Follower, Progress, Said};
 pub use storage::record::{self, Citation, Divergence, Happening, Plan, Record, Usage};
 pub use storage::store::{
     Copied, Entry, EntryOrigin, EntryState, EvalOutcome, EvalSummary, Forget, Forgotten, Imported,
-    Provenance, Pruned, Receipt, Rollback, RunFilter, RunSummary, Synced,
+    Provenance, Pruned, Quarantine, Receipt, Rollback, RunFilter, RunSummary, Synced,
 };
 
 /// Reading what people type, with the same hints as the library's own errors.

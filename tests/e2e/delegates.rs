@@ -179,8 +179,7 @@ async fn a_gateways_caller_can_call_a_delegate() {
     let api = Served::api(&project, &[]);
     let client = client::Client::of(&api, json!({ "user": "ana" })).await;
     let pending =
-        ask(client.call("helper", &json!({ "arguments": { "goal": "Send it." } })), 202)
-            .await;
+        ask(client.call("helper", &json!({ "arguments": { "goal": "Send it." } })), 202).await;
     assert_eq!(pending["callId"], "call_1.call_1");
     assert_eq!(project.json(&["approve", "last"]).stops("success").text("answer"), "Helped.");
 }

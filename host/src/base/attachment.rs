@@ -87,6 +87,11 @@ impl Attachment {
         &self.reference.media_type
     }
 
+    /// The file. None once a known secret has been scrubbed from it.
+    pub fn to_bytes(&self) -> Option<Vec<u8>> {
+        STANDARD.decode(&*self.data).ok()
+    }
+
     pub(crate) fn size(&self) -> usize {
         self.reference.bytes as usize
     }

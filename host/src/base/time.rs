@@ -1,7 +1,7 @@
 //! Dates and ages as people write them.
 
 use jiff::Timestamp;
-use jiff::civil::DateTime;
+use jiff::civil::{Date, DateTime};
 use jiff::fmt::friendly::{Designator, Spacing, SpanPrinter};
 use jiff::fmt::{rfc2822, strtime};
 use jiff::tz::TimeZone;
@@ -73,10 +73,15 @@ impl TryFrom<String> for Age {
     }
 }
 
-/// An age, or else a date.
+/// An age, `today`, `yesterday`, or else a date. A day starts at midnight in UTC.
 pub fn parse_moment(text: &str) -> Result<Timestamp, String> {
-    let moment =
-        Age::try_from(text.to_owned()).ok().map(Age::ago).or_else(|| from_text(text.trim()));
+    let today = TimeZone::UTC.to_datetime(Timestamp::now()).date();
+    let start = |day: Date| TimeZone::UTC.to_timestamp(day.into()).ok();
+    let moment = match text.trim().to_lowercase().as_str() {
+        "today" => start(today),
+        "yesterday" => today.yesterday().ok().and_then(start),
+        _ => Age::try_from(text.to_owned()).ok().map(Age::ago).or_else(|| from_text(text.trim())),
+    };
     moment.ok_or_else(|| {
         format!(r#"`{text}` is neither an age, such as "2 days", nor a date, such as 2026-01-31"#)
     })

@@ -6,11 +6,12 @@ use std::path::{Path, PathBuf};
 use clap::{Args, Subcommand};
 use serde_json::json;
 
+use super::running::login_name;
 use super::{App, prompt};
+use crate::frontend::present::entry;
 use crate::frontend::present::text::{self, counted, line};
 use crate::{
-    Entry, EntryOrigin, EntryState, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance,
-    Result, Scope, Synced, Tier,
+    Entry, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance, Result, Scope, Synced, Tier,
 };
 
 const RESULTS_SHOWN: usize = 10;
@@ -49,6 +50,9 @@ pub enum MemoryCommand {
         /// Withdraw this entry
         #[arg(long, value_name = "ID")]
         reject: Vec<String>,
+        /// Who decides [default: your login name]
+        #[arg(long, value_name = "NAME")]
+        by: Option<String>,
     },
     /// Supersede an entry with a new text, and keep its history
     Correct {
@@ -135,13 +139,17 @@ impl App {
             MemoryCommand::Search { query, shown } => {
                 memory.search(&query, &shown.filter(Some(RESULTS_SHOWN))).await?
             }
-            MemoryCommand::Review { accept, reject } if accept.is_empty() && reject.is_empty() => {
+            MemoryCommand::Review { accept, reject, .. }
+                if accept.is_empty() && reject.is_empty() =>
+            {
                 let how = "\n\nDecide with --accept ID or --reject ID. `bulkhead memory why ID` shows the run that wrote one.";
                 return self.show(&memory.quarantined().await?, |it| {
                     table(it) + if it.is_empty() { "" } else { how }
                 });
             }
-            MemoryCommand::Review { accept, reject } => memory.review(&accept, &reject).await?,
+            MemoryCommand::Review { accept, reject, by } => {
+                memory.review_by(by.or_else(login_name).as_deref(), &accept, &reject).await?
+            }
             MemoryCommand::Correct { id, text } => {
                 return self.show(&memory.correct(&id, &text).await?, |it| {
                     table(std::slice::from_ref(it))
@@ -252,24 +260,13 @@ fn forgotten(it: &Forgotten) -> String {
 }
 
 fn provenance(it: &Provenance) -> String {
-    let origin = match &it.entry.origin {
-        EntryOrigin::Seed => "the project's seed".to_owned(),
-        EntryOrigin::Correction { of, .. } => format!("a correction of {of}"),
-        EntryOrigin::Run { run_id, component, untrusted, .. } => {
-            format!(
-                "run {run_id}, which had read {}untrusted content, by the component {component}",
-                if *untrusted { "" } else { "no " }
-            )
-        }
-        EntryOrigin::Knowledge { file, folder, .. } => format!("the file {file}, in `{folder}`"),
-        _ => "an import".to_owned(),
-    };
     let mut out = vec![
         table(std::slice::from_ref(&it.entry)),
         String::new(),
         format!("made: {}", it.entry.created_at),
-        line(&format!("from: {origin}")),
+        line(&format!("from: {}", entry::origin(&it.entry))),
     ];
+    out.extend(it.entry.reviewed_by.iter().map(|name| line(&format!("reviewed by: {name}"))));
     out.extend(it.entry.superseded_by.iter().map(|id| line(&format!("superseded by: {id}"))));
     out.push(listed("runs that read it", &it.read_by));
     out.extend((!it.history.is_empty()).then(|| format!("\nearlier:\n{}", table(&it.history))));
@@ -280,17 +277,13 @@ fn table(entries: &[Entry]) -> String {
     if entries.is_empty() {
         return "no entries".to_owned();
     }
-    let now = jiff::Timestamp::now();
     let row = |entry: &Entry| {
-        let is_expired =
-            entry.state == EntryState::Live && entry.expires_at.is_some_and(|at| at <= now);
-        let state = if is_expired { "expired" } else { entry.state.as_str() };
         [
             &entry.id,
             entry.scope.as_str(),
             entry.tier.as_str(),
             entry.owner.as_deref().unwrap_or("-"),
-            state,
+            entry::state(entry),
             &entry.text,
         ]
         .map(str::to_owned)

@@ -1,7 +1,6 @@
 //! The `bulkhead` command. It only translates between a terminal and the library.
 
 mod args;
-mod audit;
 mod chat;
 mod eval;
 mod grammar;
@@ -212,7 +211,9 @@ impl App {
             Command::Inspect { guest: Some(guest) } => {
                 self.show(&host.inspect(guest).await?, report::inspection)?;
             }
-            Command::Inspect { guest: None } => self.show(&host.audit().await?, audit::audit)?,
+            Command::Inspect { guest: None } => {
+                self.show(&host.audit().await?, crate::frontend::present::audit::as_text)?
+            }
             Command::Lock { check } => return self.lock(check).await,
             Command::Fetch => self.fetch().await?,
             Command::Stats(args) => self.stats(args).await?,

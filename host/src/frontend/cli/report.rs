@@ -84,7 +84,7 @@ fn held(waiting: &Waiting) -> Vec<String> {
     out.extend((!waiting.editable.is_empty()).then(|| {
         format!("  editable:  {}, with --set NAME=VALUE", line(&waiting.editable.join(", ")))
     }));
-    out
+    out.iter().map(|it| text::revealed(it)).collect()
 }
 
 pub fn inspection(it: &Inspection) -> String {

@@ -91,6 +91,7 @@ impl App {
     }
 }
 
-fn login_name() -> Option<String> {
-    ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(|variable| std::env::var(variable).ok())
+pub(super) fn login_name() -> Option<String> {
+    let named = |variable| std::env::var(variable).ok().filter(|it| !it.trim().is_empty());
+    ["USER", "LOGNAME", "USERNAME"].into_iter().find_map(named).or_else(|| whoami::username().ok())
 }

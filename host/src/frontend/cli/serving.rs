@@ -22,6 +22,22 @@ pub struct UiArgs {
     /// [default: any that is free]
     #[arg(long, value_name = "N", default_value_t = 0, hide_default_value = true)]
     port: u16,
+    /// Who decides [default: your login name]
+    #[arg(long, value_name = "NAME", conflicts_with = "user_header")]
+    by: Option<String>,
+    /// Stand behind a sign-in proxy, which names the person in this header. It must also send
+    /// BULKHEAD_PROXY_SECRET in the header Bulkhead-Proxy-Secret
+    #[arg(long, value_name = "NAME", requires = "origin")]
+    user_header: Option<http::HeaderName>,
+    /// Where browsers reach that proxy, such as https://bulkhead.example.com
+    #[arg(long, value_name = "ORIGIN", requires = "user_header")]
+    origin: Option<PageOrigin>,
+    /// The address to listen on, if that proxy is on another machine
+    #[arg(long, value_name = "ADDRESS", requires = "user_header")]
+    host: Option<IpAddr>,
+    /// Let that proxy's users start runs as any user, in the playground
+    #[arg(long, requires = "user_header")]
+    playground: bool,
 }
 
 #[derive(Args)]
@@ -75,8 +91,14 @@ pub fn with_tokens(builder: HostBuilder) -> HostBuilder {
 impl App {
     #[cfg(feature = "dashboard")]
     pub(super) async fn ui(&self, args: UiArgs) -> Result<()> {
-        let dashboard = web::Dashboard::open(self.host.clone()).await?;
-        let (listener, address) = web::listen((Ipv4Addr::LOCALHOST, args.port).into()).await?;
+        let door = match args.user_header.zip(args.origin) {
+            Some((header, origin)) => web::Door::behind_proxy(header, origin)?,
+            None => web::Door::for_one(args.by.or_else(super::running::login_name))?,
+        };
+        let has_playground = args.playground || !door.is_shared();
+        let dashboard = web::Dashboard::open(self.host.clone(), door, has_playground).await?;
+        let address = SocketAddr::new(args.host.unwrap_or(Ipv4Addr::LOCALHOST.into()), args.port);
+        let (listener, address) = web::listen(address).await?;
         let stop = signals::on_signal(|| ());
         self.announce("the dashboard is at", &dashboard.url(address))?;
         dashboard.serve(listener, stop).await

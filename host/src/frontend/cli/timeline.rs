@@ -1,8 +1,9 @@
 //! A run's events, as a person reads them.
 
 use console::{Style, style};
+use serde_json::Value;
 
-use crate::frontend::present::event::{describe, field};
+use crate::frontend::present::event::{data_of_row, describe, field, in_rows};
 use crate::frontend::present::{self, text};
 use crate::{Comparison, Event, EventType, Run, Source};
 
@@ -25,11 +26,13 @@ pub fn whole(run: &Run) -> String {
     }
     lines.extend(run.parent_run_id.iter().map(|id| row("part of", &text::line(id))));
     lines.extend(run.eval_case.iter().map(|case| row("eval case", &text::line(case))));
-    for (index, event) in run.events.iter().enumerate() {
-        if event.kind == EventType::Stop && index + 1 < run.events.len() {
-            lines.push(row("stopped", &field(&event.data()["stopReason"])));
+    let mut rows = in_rows(&run.events).peekable();
+    while let Some(events) = rows.next() {
+        let data = data_of_row(events);
+        if events[0].kind == EventType::Stop && rows.peek().is_some() {
+            lines.push(row("stopped", &field(&data["stopReason"])));
         }
-        lines.extend(timeline.event(event));
+        lines.extend(timeline.lines(&events[0], &data));
     }
     lines.join("\n") + "\n"
 }
@@ -61,8 +64,11 @@ impl Timeline {
     }
 
     pub fn event(&mut self, event: &Event) -> Option<String> {
-        let data = event.data();
-        let (label, mut details) = describe(event, &data)?;
+        self.lines(event, &event.data())
+    }
+
+    fn lines(&mut self, event: &Event, data: &Value) -> Option<String> {
+        let (label, mut details) = describe(event, data)?;
         if let (Some(millis), Some(first)) = (event.duration_ms, details.first_mut()) {
             let took = format!(" ({})", present::duration(millis));
             first.push_str(&style(took).dim().to_string());

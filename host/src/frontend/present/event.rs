@@ -54,6 +54,24 @@ pub fn describe(event: &Event, data: &Value) -> Option<(&'static str, Vec<String
     Some((if event.source == Source::Inferred { "inferred" } else { label }, lines))
 }
 
+/// The events in rows: each by itself, but the alternatives that were inferred for one decision together.
+pub fn in_rows(events: &[Event]) -> impl Iterator<Item = &[Event]> {
+    let folds =
+        |it: &Event| it.source == Source::Inferred && it.kind == EventType::AlternativeRejected;
+    events.chunk_by(move |one, next| folds(one) && folds(next))
+}
+
+/// The data of a row's first event, with the tools of them all.
+pub fn data_of_row(row: &[Event]) -> Value {
+    let mut data = row[0].data();
+    if row.len() > 1 && data["tool"].is_string() {
+        data["tool"] =
+            row.iter().map(|it| field(&it.data()["tool"])).collect::<Vec<_>>().join(", ").into();
+        data["why"] = "they were offered, and not called".into();
+    }
+    data
+}
+
 fn describe_kind(kind: EventType, data: &Value) -> Option<(&'static str, Vec<String>)> {
     use EventType as E;
     let fields = Fields(data);

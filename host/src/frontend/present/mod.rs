@@ -1,5 +1,7 @@
 //! Wording that the terminal and the dashboard share.
 
+pub mod audit;
+pub mod entry;
 pub mod event;
 pub mod text;
 

@@ -2,8 +2,10 @@
 //! what is around it, or start a line of its own.
 
 use std::fmt::Write;
+use std::sync::LazyLock;
 
 use console::{Alignment, measure_text_width, pad_str};
+use regex::{Captures, Regex};
 
 /// Control characters, and the invisible ones that break lines, reorder text or hide it.
 fn is_active(c: char) -> bool {
@@ -28,6 +30,16 @@ pub fn lines(text: &str) -> String {
 /// With its line breaks, for a place that has a frame of its own.
 pub fn block(text: &str) -> String {
     text.lines().map(|it| line(&it.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
+}
+
+/// Also spells out the harmless characters that have no shape, such as a joiner or a soft hyphen. It is for text that a
+/// person decides on, since it breaks up emoji and some scripts.
+pub fn revealed(safe: &str) -> String {
+    static SHAPELESS: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"[\p{Default_Ignorable_Code_Point}\p{Format}\u{2800}]")
+            .expect("a valid pattern")
+    });
+    SHAPELESS.replace_all(safe, |it: &Captures| it[0].escape_unicode().to_string()).into_owned()
 }
 
 /// On one line, and cut short if it is long.

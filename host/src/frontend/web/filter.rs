@@ -50,7 +50,12 @@ pub fn read(pairs: &[(String, String)]) -> Result<RunFilter> {
                 let (name, value) = value
                     .split_once('=')
                     .ok_or_else(|| bad_input!("`label` must be NAME=VALUE"))?;
-                filter.labels.insert(name.to_owned(), value.to_owned());
+                let earlier = filter.labels.insert(name.to_owned(), value.to_owned());
+                if earlier.is_some_and(|it| it != value) {
+                    return Err(bad_input!(
+                        "the label `{name}` is given two values, and a run has only one"
+                    ));
+                }
             }
             "stopReason" => filter.stop_reason = Some(value.parse()?),
             "since" => filter.since = moment()?,

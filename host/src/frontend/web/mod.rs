@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 pub use api::{Api, PageOrigin, Tokens};
 pub use connections::Room;
 #[cfg(feature = "dashboard")]
-pub use dashboard::Dashboard;
+pub use dashboard::{Dashboard, Door};
 
 use crate::frontend::{bad_input, present};
 use crate::{Error, Host, Result, RunError};
@@ -29,6 +29,9 @@ use driver::Driver;
 const BACKLOG: u32 = 4096;
 /// How long clients get to read their last responses.
 const GOODBYE: Duration = Duration::from_secs(1);
+/// The variable with the secret that the dashboard shares with a sign-in proxy.
+const PROXY_SECRET: &str = "BULKHEAD_PROXY_SECRET";
+const SHORTEST_TOKEN: usize = 16;
 
 pub async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
     let listening = async {
@@ -143,6 +146,20 @@ struct Token(blake3::Hash);
 impl Token {
     fn new(secret: &str) -> Self {
         Self(blake3::hash(secret.as_bytes()))
+    }
+
+    fn from_env(name: &str) -> Result<Self> {
+        match std::env::var(name).ok().as_deref().map(str::trim) {
+            Some(secret)
+                if secret.len() >= SHORTEST_TOKEN
+                    && secret.bytes().all(|it| it.is_ascii_graphic()) =>
+            {
+                Ok(Self::new(secret))
+            }
+            _ => Err(bad_input!(
+                "{name} must hold a token of at least {SHORTEST_TOKEN} characters, with no spaces. Make one with `openssl rand -hex 16`"
+            )),
+        }
     }
 }
 

@@ -125,7 +125,7 @@ impl Host {
             .collect())
     }
 
-    /// For the dashboard, with the cases that did not pass first.
+    /// For the dashboard, with the cases that broke the gate first, and those that passed last.
     async fn store_results(&self, paths: &[PathBuf], report: &EvalReport) -> Result<()> {
         let redactor = self.redactor().await?;
         let outcome = |it: &CaseResult| EvalOutcome {
@@ -133,9 +133,13 @@ impl Host {
             status: it.status.to_string(),
             run_id: it.run_id.clone(),
             reasons: (!it.reasons.is_empty()).then(|| redactor.label(&it.reasons.join("\n"))),
+            blocking: Some(it.blocking),
+            passes: it.passes.try_into().ok().zip(it.tries.try_into().ok()),
+            severity: it.severity.map(|it| it.to_string()),
+            owner: it.owner.as_ref().map(|it| redactor.label(it)),
         };
         let mut results: Vec<&CaseResult> = report.results.iter().collect();
-        results.sort_by_key(|it| it.status == EvalStatus::Pass);
+        results.sort_by_key(|it| (!it.blocking, it.status == EvalStatus::Pass));
         let paths: Vec<_> = paths.iter().map(|path| path.to_string_lossy()).collect();
         let EvalReport { passed, failed, blocking, .. } = *report;
         let outcomes = results.into_iter().map(outcome).collect();

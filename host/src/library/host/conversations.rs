@@ -1,18 +1,19 @@
 //! A user's conversations, as a chat shows them and goes on with them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use jiff::Timestamp;
 use serde::Serialize;
 
 use super::{Agent, DEFAULT_TENANT, Host, RunOptions};
+use crate::base::attachment::{Attachment, AttachmentRef};
 use crate::base::error::{Error, Result};
 use crate::base::run_error::RunError;
 use crate::base::secret::Payload;
 use crate::base::types::{StopReason, WaitKind};
 use crate::run::{Continuation, Recording, Run, TokenScope};
 use crate::storage::journal::{self, Said};
-use crate::storage::record::{Heading, Row, ShownStop, Wait};
+use crate::storage::record::{Delegated, Heading, History, Identity, Row, ShownStop, Wait};
 use crate::storage::store::{Owner, RunSummary, StoredThread};
 
 const TITLE_CHARS: usize = 100;
@@ -43,6 +44,35 @@ pub struct Turn {
     pub waits_for: Option<WaitKind>,
     /// Each with the number of its record.
     pub said: Vec<(u32, Said)>,
+    pub started_at: Timestamp,
+    /// The files that came with its message.
+    pub attachments: Vec<AttachmentRef>,
+    /// The calls of it that went to other agents.
+    pub delegated: Vec<Delegated>,
+}
+
+/// The thread that a run is part of, as an operator reads it. It is not masked.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Conversation {
+    pub tenant: String,
+    pub user: Option<String>,
+    pub thread: Option<String>,
+    pub context: BTreeMap<String, String>,
+    /// Each message and answer that the run's caller gave as its history, and that is no stored turn.
+    pub brought: Vec<(String, Option<String>)>,
+    /// The oldest first.
+    pub turns: Vec<Turn>,
+    /// The `before` of the page before this one, if there is one.
+    pub earlier: Option<String>,
+}
+
+impl Conversation {
+    /// For its next turn.
+    pub fn options(&self) -> RunOptions {
+        let Self { tenant, user, thread, context, .. } = self.clone();
+        RunOptions { tenant: Some(tenant), user, thread, context, ..RunOptions::default() }
+    }
 }
 
 fn first_wait(run: &Recording) -> Option<Wait> {
@@ -66,8 +96,17 @@ impl Turn {
             | Said::Result { call_id, .. } => !hidden.contains(call_id),
             _ => true,
         });
-        let waits_for = first_wait(run).map(|it| it.kind);
-        Ok(Self { run_id: run.id.clone(), stop_reason: run.stop_reason, waits_for, said })
+        let first = run.lines.first();
+        let heading = first.and_then(|it| it.read::<Box<Heading>>().ok());
+        Ok(Self {
+            run_id: run.id.clone(),
+            stop_reason: run.stop_reason,
+            waits_for: first_wait(run).map(|it| it.kind),
+            said,
+            started_at: first.map(|it| it.at).unwrap_or_default(),
+            attachments: heading.map(|it| it.attachments).unwrap_or_default(),
+            delegated: run.each::<Delegated>().filter(|it| !hidden.contains(&it.call_id)).collect(),
+        })
     }
 }
 
@@ -166,6 +205,50 @@ impl Host {
         let stored = self.store().await?.run(run).await?;
         let records = if stored.summary.erased { Vec::new() } else { stored.records };
         Ok(Turn::of(&self.opened((stored.summary, records)).await?, scope)?)
+    }
+
+    /// The latest turns of the run's thread, also those after it. `before` is a run's id. A delegate's run has its root's.
+    pub async fn conversation(
+        &self,
+        run: &str,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Conversation> {
+        let store = self.store_or_empty().await?;
+        let own = store.summary(run).await?;
+        let stored = store.run(own.root.as_ref().unwrap_or(&own.run_id)).await?;
+        let run = self.scrubbed(self.unsealed(&stored).await?)?;
+        let Identity { tenant, user, thread, context, .. } = run.start()?.identity.clone();
+        let mut turns = Vec::new();
+        if thread.is_some() && stored.summary.eval_case.is_none() {
+            let owner = Owner::new(&tenant, user.as_deref(), thread.as_deref());
+            for turn in store.turns_and_calls(owner, before, limit.saturating_add(1)).await? {
+                turns.push(Turn::of(&self.opened(turn).await?, None)?);
+            }
+        } else {
+            turns.push(Turn::of(&run, None)?);
+        }
+        let has_more = turns.len() > limit;
+        turns.truncate(limit);
+        turns.reverse();
+        let given = run.each::<History>().flat_map(|it| it.turns).filter(|it| it.run_id.is_none());
+        Ok(Conversation {
+            brought: given.map(|it| (it.goal, it.answer)).collect(),
+            earlier: turns.first().filter(|_| has_more).map(|it| it.run_id.clone()),
+            tenant,
+            user,
+            thread,
+            context,
+            turns,
+        })
+    }
+
+    /// A file that came with a run, by its id.
+    pub async fn attachment(&self, run: &str, id: &str) -> Result<Attachment> {
+        let stored = self.store_or_empty().await?.run(run).await?;
+        let run = self.scrubbed(self.unsealed(&stored).await?)?;
+        let found = run.each::<Attachment>().find(|it| it.reference.id == id);
+        found.ok_or_else(|| Error::NotFound(format!("run {} has no attachment `{id}`", run.id)))
     }
 
     async fn opened(&self, (run, records): (RunSummary, Vec<Row<Payload>>)) -> Result<Recording> {

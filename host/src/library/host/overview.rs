@@ -7,7 +7,10 @@ use serde::Serialize;
 use super::{Host, RunRef};
 use crate::base::error::{Error, Result};
 use crate::run::Waiting;
-use crate::storage::store::{Entry, EvalOutcome, EvalSummary, Location, RunFilter, RunSummary};
+use crate::services::memory::Memory;
+use crate::storage::store::{
+    Entry, EvalOutcome, EvalSummary, Location, Quarantine, RunFilter, RunSummary,
+};
 
 /// A run as lists show it, with what it needs from a person.
 #[derive(Debug, Clone, Serialize)]
@@ -58,25 +61,37 @@ impl Host {
 
     /// The newest entries that wait for review in any tenant, each with its tenant.
     pub async fn quarantined(&self, limit: usize) -> Result<Vec<(String, Entry)>> {
-        let (store, mut entries) = (self.store_or_empty().await?, Vec::new());
-        for tenant in store.tenants_with_quarantine().await?.into_iter().take(limit) {
-            let found = self
-                .memory_in(&store, &tenant)
-                .newest_quarantined(Some(limit - entries.len()))
-                .await?;
-            entries.extend(found.into_iter().map(|entry| (tenant.clone(), entry)));
-        }
-        Ok(entries)
+        Ok(self.quarantine(None, None, limit).await?.entries)
     }
 
-    /// As [`Memory::review`](crate::Memory::review), without loading the project's seed into that tenant.
+    /// A page of the entries that wait for review, in one tenant or in all.
+    pub async fn quarantine(
+        &self,
+        tenant: Option<&str>,
+        before: Option<i64>,
+        limit: usize,
+    ) -> Result<Quarantine> {
+        let tenant = tenant.map(|it| self.scrub(it));
+        let mut page = self.store_or_empty().await?.quarantine(tenant, before, limit).await?;
+        for (_, entry) in &mut page.entries {
+            entry.text = self.scrub(&entry.text);
+        }
+        Ok(page)
+    }
+
+    /// As [`memory`](Self::memory), without loading the project's seed into that tenant.
+    pub async fn memory_as_stored(&self, tenant: &str) -> Result<Memory> {
+        Ok(self.memory_in(self.store().await?, tenant))
+    }
+
+    /// As [`Memory::review`], without loading the project's seed into that tenant.
     pub async fn review(
         &self,
         tenant: &str,
         accepted: &[String],
         rejected: &[String],
     ) -> Result<Vec<Entry>> {
-        self.memory_in(self.store().await?, tenant).review(accepted, rejected).await
+        self.memory_as_stored(tenant).await?.review(accepted, rejected).await
     }
 
     /// Past evals, from the one with this number back.
@@ -92,6 +107,11 @@ impl Host {
         limit: usize,
     ) -> Result<Vec<EvalOutcome>> {
         self.store_or_empty().await?.eval_outcomes(eval, skip, limit).await
+    }
+
+    /// The number of the latest eval that judged this run, and how its case came out.
+    pub async fn eval_of_run(&self, run: &str) -> Result<Option<(i64, EvalOutcome)>> {
+        self.store_or_empty().await?.eval_of_run(run).await
     }
 
     /// The store's folder, if the first use would make a new store there.

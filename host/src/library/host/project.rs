@@ -136,7 +136,7 @@ impl Host {
     }
 
     /// This store with this host's manifest as that is now. The process may have loaded it days ago.
-    pub(super) fn as_edited(&self) -> Result<Self> {
+    pub fn as_edited(&self) -> Result<Self> {
         self.manifest()
             .as_edited()?
             .map_or_else(|| Ok(self.clone()), |edited| self.with_manifest(edited))

@@ -39,6 +39,8 @@ pub struct WrittenEntry {
     origin: Option<EntryOrigin>,
     state: Option<EntryState>,
     superseded_by: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reviewed_by: Option<String>,
 }
 
 pub struct EntryFile {
@@ -235,6 +237,7 @@ impl WrittenEntry {
             origin: self.origin.unwrap_or(origin),
             state: self.state.unwrap_or_default(),
             superseded_by: self.superseded_by,
+            reviewed_by: self.reviewed_by.map(scrub),
         })
     }
 }

@@ -150,6 +150,7 @@ impl Identity {
             id: new_id(),
             state: if is_suspect { EntryState::Quarantined } else { EntryState::Live },
             superseded_by: None,
+            reviewed_by: None,
             scope,
             text,
             tier,

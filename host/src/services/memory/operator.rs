@@ -152,27 +152,34 @@ impl Memory {
 
     /// The entries that wait for review.
     pub async fn quarantined(&self) -> Result<Vec<Entry>> {
-        self.newest_quarantined(None).await
-    }
-
-    pub(crate) async fn newest_quarantined(&self, limit: Option<usize>) -> Result<Vec<Entry>> {
         self.newest(
             vec![Selection {
                 states: vec![EntryState::Quarantined],
                 ..self.selection(&MemoryFilter::default())
             }],
-            limit,
+            None,
         )
         .await
     }
 
     /// Lets runs see the accepted entries, and withdraws the rejected ones. All or nothing.
     pub async fn review(&self, accepted: &[String], rejected: &[String]) -> Result<Vec<Entry>> {
+        self.review_by(None, accepted, rejected).await
+    }
+
+    /// As [`review`](Self::review), and records who decided.
+    pub async fn review_by(
+        &self,
+        name: Option<&str>,
+        accepted: &[String],
+        rejected: &[String],
+    ) -> Result<Vec<Entry>> {
+        let name = name.map(|it| self.scrubber.text(it).into_owned());
         let to =
             |ids: &[String], state| ids.iter().map(|id| (id.clone(), state)).collect::<Vec<_>>();
         let verdicts =
             [to(accepted, EntryState::Live), to(rejected, EntryState::Withdrawn)].concat();
-        Ok(self.scrubbed(self.store.review(&self.tenant, verdicts).await?))
+        Ok(self.scrubbed(self.store.review(&self.tenant, verdicts, name).await?))
     }
 
     /// Supersedes an entry with one of the same visibility, and returns that. The old one is kept.
@@ -196,6 +203,7 @@ impl Memory {
                 expires_at: old.expires_at.filter(|at| *at > now()),
                 origin,
                 state: EntryState::Live,
+                reviewed_by: None,
                 ..old.clone()
             })
         };

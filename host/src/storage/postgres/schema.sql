@@ -166,9 +166,14 @@ CREATE TABLE eval_results (
     status text NOT NULL,
     run_id text COLLATE "C",
     reasons text,
+    blocking boolean,
+    passes bigint,
+    tries bigint,
+    severity text,
+    owner text,
     PRIMARY KEY (eval, place)
 );
-CREATE INDEX quoting_results ON eval_results (run_id) WHERE reasons IS NOT NULL;
+CREATE INDEX results_by_run ON eval_results (run_id);
 
 CREATE FUNCTION drop_quotes() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
@@ -219,6 +224,7 @@ CREATE TABLE entries (
     text text NOT NULL,
     author bytea,
     language text COLLATE "C",
+    reviewed_by text,
     -- With the tenant first, the planner would take this for queries that have a far better index.
     UNIQUE (id, tenant)
 );
@@ -322,6 +328,7 @@ CREATE TABLE ledger (
     amounts text COLLATE "C" NOT NULL,
     UNIQUE (run_id, call_id)
 );
+CREATE INDEX open_writes ON ledger (run_id) WHERE stage = 'begun';
 CREATE INDEX ledger_by_tenant ON ledger (tenant_key, tool, at_us);
 CREATE INDEX ledger_by_user ON ledger (tenant_key, user_key, tool, at_us);
 

@@ -23,7 +23,14 @@ CREATE INDEX eval_runs ON runs (key) WHERE eval_case IS NOT NULL;
 CREATE INDEX entries_by_author ON entries (author) WHERE author IS NOT NULL;
 CREATE INDEX entries_by_writer ON entries (origin ->> 'runId') WHERE origin ->> 'runId' IS NOT NULL;
 CREATE INDEX departed_by_name ON departed (name);
-CREATE INDEX quoting_results ON eval_results (run_id) WHERE reasons IS NOT NULL;
+CREATE INDEX results_by_run ON eval_results (run_id);
+
+-- These are null in a result of format 1.
+ALTER TABLE eval_results ADD COLUMN blocking INTEGER;
+ALTER TABLE eval_results ADD COLUMN passes INTEGER;
+ALTER TABLE eval_results ADD COLUMN tries INTEGER;
+ALTER TABLE eval_results ADD COLUMN severity TEXT;
+ALTER TABLE eval_results ADD COLUMN owner TEXT;
 
 CREATE TRIGGER quotes_go_with_their_run AFTER DELETE ON runs WHEN old.eval_case IS NOT NULL BEGIN
     UPDATE eval_results SET reasons = NULL WHERE run_id = old.id AND reasons IS NOT NULL;
@@ -107,6 +114,7 @@ END;
 
 -- The language that an entry names, which all of its partition share, and the one that they are indexed in.
 ALTER TABLE entries ADD COLUMN language TEXT;
+ALTER TABLE entries ADD COLUMN reviewed_by TEXT;
 ALTER TABLE partitions ADD COLUMN language TEXT;
 ALTER TABLE partitions ADD COLUMN indexed_in TEXT NOT NULL DEFAULT 'en';
 -- That of a tenant's entries that name none, where it is not English.
@@ -158,6 +166,7 @@ CREATE TABLE ledger (
     amounts TEXT NOT NULL,
     UNIQUE (run_id, call_id)
 ) STRICT;
+CREATE INDEX open_writes ON ledger (run_id) WHERE stage = 'begun';
 CREATE INDEX ledger_by_tenant ON ledger (tenant_key, tool, at_us);
 CREATE INDEX ledger_by_user ON ledger (tenant_key, user_key, tool, at_us);
 

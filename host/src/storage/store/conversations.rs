@@ -7,8 +7,12 @@ use crate::storage::record::Row;
 use crate::storage::sql::{Value, owned};
 
 /// The first parameters are the tenant, the user, the thread, the run that a page is before, and its size.
-const TURNS: &str = "runs WHERE tenant_key = keyed(?1) AND user_key IS keyed(?2) AND eval_case IS NULL AND component IS NOT NULL AND parent IS NULL AND NOT erased";
+const TURNS: &str = "runs WHERE tenant_key = keyed(?1) AND user_key IS keyed(?2) AND eval_case IS NULL AND parent IS NULL AND NOT erased";
+/// A call through the gateway has no agent.
+const OF_AN_AGENT: &str = "component IS NOT NULL";
 const CURSOR: &str = "(SELECT key FROM runs WHERE id = ?4)";
+
+type StoredTurn = (RunSummary, Vec<Row<Payload>>);
 
 pub struct StoredThread {
     pub turns: u32,
@@ -32,7 +36,7 @@ impl Store {
         let values = values(owner, before, limit);
         let sql = format!(
             "SELECT runs.*, turns, (SELECT id FROM runs AS earliest WHERE earliest.key = first) AS first_id, first FROM runs JOIN (
-                SELECT min(key) AS first, max(key) AS last, count(*) AS turns FROM {TURNS} AND thread_key = coalesce(keyed(?3), thread_key)
+                SELECT min(key) AS first, max(key) AS last, count(*) AS turns FROM {TURNS} AND {OF_AN_AGENT} AND thread_key = coalesce(keyed(?3), thread_key)
                 GROUP BY thread_key HAVING ?4 = '' OR max(key) < {CURSOR} ORDER BY last DESC LIMIT ?5
             ) AS threads ON key = last ORDER BY last DESC"
         );
@@ -64,11 +68,31 @@ impl Store {
         owner: Owner,
         before: Option<&str>,
         limit: usize,
-    ) -> Result<Vec<(RunSummary, Vec<Row<Payload>>)>> {
+    ) -> Result<Vec<StoredTurn>> {
+        self.turns_where(OF_AN_AGENT, owner, before, limit).await
+    }
+
+    /// As [`turns`](Self::turns), with the thread's calls through the gateway.
+    pub async fn turns_and_calls(
+        &self,
+        owner: Owner,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<StoredTurn>> {
+        self.turns_where("true", owner, before, limit).await
+    }
+
+    async fn turns_where(
+        &self,
+        condition: &str,
+        owner: Owner,
+        before: Option<&str>,
+        limit: usize,
+    ) -> Result<Vec<StoredTurn>> {
         let values = values(owner, before, limit);
         // The `+ 0` keeps Postgres from going through all runs by their keys.
         let sql = format!(
-            "SELECT * FROM {TURNS} AND thread_key = keyed(?3) AND (?4 = '' OR key /* + 0 */ < {CURSOR}) ORDER BY key /* + 0 */ DESC LIMIT ?5"
+            "SELECT * FROM {TURNS} AND {condition} AND thread_key = keyed(?3) AND (?4 = '' OR key /* + 0 */ < {CURSOR}) ORDER BY key /* + 0 */ DESC LIMIT ?5"
         );
         self.read(move |db| {
             let dead = runs::dead_processes(db)?;
@@ -76,7 +100,7 @@ impl Store {
             let found = db.all(&sql, &values, |row| Ok((runs::summary(row, &dead)?, owned![row.get::<i64>("key")?])))?;
             let (summaries, each): (Vec<_>, Vec<_>) = found.into_iter().unzip();
             let records = "SELECT * FROM records WHERE run = ?1
-                AND type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided', 'stop') ORDER BY seq";
+                AND type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided', 'delegated', 'stop') ORDER BY seq";
             Ok(summaries.into_iter().zip(db.all_for_each(records, &each, runs::record)?).collect())
         })
         .await

@@ -119,6 +119,7 @@ pub(super) fn kept(row: Row) -> Done<Kept> {
         origin: row.json(12)?,
         text: row.get(13)?,
         language: row.named_if_any(15)?,
+        reviewed_by: row.get(16)?,
     };
     Ok(Kept { key: row.get(0)?, tenant, partition: row.get(8)?, entry })
 }
@@ -217,13 +218,14 @@ pub(super) fn put(
         origin,
         *text,
         language,
+        entry.reviewed_by,
     ];
     let Some(key) = key else {
-        let sql = "INSERT INTO entries (tenant, id, scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language)
-            VALUES (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15)";
+        let sql = "INSERT INTO entries (tenant, id, scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language, reviewed_by)
+            VALUES (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16)";
         return Ok((db.add(sql, values)?, partition));
     };
-    let sql = "UPDATE entries SET (scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language)
-        = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15) WHERE key = ?1";
+    let sql = "UPDATE entries SET (scope, tier, owner, thread, state, partition, created_us, expires_us, superseded_by, origin, text, language, reviewed_by)
+        = (?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12, ?13, ?14, ?15, ?16) WHERE key = ?1";
     db.run(sql, values).map(|()| (key, partition))
 }

@@ -34,6 +34,9 @@ pub struct Entry {
     /// The id of its correction.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub superseded_by: Option<String>,
+    /// Who accepted or rejected it, when it was quarantined.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reviewed_by: Option<String>,
 }
 
 named_enum! {

@@ -39,6 +39,7 @@ impl Store {
         &self,
         tenant: &str,
         verdicts: Vec<(String, EntryState)>,
+        by: Option<String>,
     ) -> Result<Vec<Entry>> {
         self.change_memory(tenant, move |tx, tenant| {
             let decide = |(id, state): &(String, EntryState)| {
@@ -50,7 +51,8 @@ impl Store {
                     )
                     .into());
                 }
-                set_state(tx, &old, *state)
+                let entry = Entry { state: *state, reviewed_by: by.clone(), ..old.entry.clone() };
+                entries::replace(tx, &old, &entry).map(|()| entry)
             };
             verdicts.iter().map(decide).collect()
         })

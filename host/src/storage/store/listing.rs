@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use super::entries::PARTITION_IS_SEEN;
-use super::{RunSummary, Store, owner, runs};
+use super::{RunSummary, Store, owner, quarantine, runs};
 use crate::base::error::{Result, bad_input};
 use crate::base::json;
 use crate::base::types::StopReason;
@@ -22,6 +21,17 @@ pub(super) fn abandoned(dead: &str) -> String {
     )
 }
 
+fn interrupted(dead: &str) -> String {
+    format!("(stop_reason = 'interrupted' OR {})", abandoned(dead))
+}
+
+/// Of a root that was cut short while a write of its tree was under way.
+fn in_doubt(dead: &str) -> String {
+    let writing =
+        "SELECT coalesce(root, id) FROM ledger JOIN runs ON id = run_id WHERE stage = 'begun'";
+    format!("id IN ({writing}) AND eval_case IS NULL AND {}", interrupted(dead))
+}
+
 /// Narrows a list of runs. A run must fit all that is set.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -29,6 +39,10 @@ pub struct RunFilter {
     pub tenant: Option<String>,
     pub user: Option<String>,
     pub thread: Option<String>,
+    /// It has the tenant and the user of the run with this id.
+    pub user_of: Option<String>,
+    /// It has the tenant, the user and the thread of the run with this id.
+    pub thread_of: Option<String>,
     pub labels: BTreeMap<String, String>,
     /// It called this tool, or tried to.
     pub tool: Option<String>,
@@ -39,6 +53,12 @@ pub struct RunFilter {
     pub until: Option<Timestamp>,
     /// It waits for a person.
     pub waiting: bool,
+    /// It was interrupted during a write, which may or may not have happened.
+    pub in_doubt: bool,
+    /// It is going on.
+    pub running: bool,
+    /// It has stopped for any reason but `success`, `blocked` and `cancelled`.
+    pub failed: bool,
     /// Whether it is the run of an eval case.
     pub of_eval: Option<bool>,
     pub with_tool_errors: bool,
@@ -78,6 +98,19 @@ impl RunFilter {
         }
         let key = |name: Option<String>| some(name.as_deref().map(owner::key));
         let is_interrupted = self.stop_reason == Some(StopReason::Interrupted);
+        let with_the_dead = |is_set: bool| some(is_set.then(|| dead_processes.to_vec()));
+        let its = |column: &str| format!("(SELECT {column} FROM runs WHERE id = ?)");
+        let (tenant, user) = (its("tenant_key"), its("user_key"));
+        let same_user = format!("tenant_key = {tenant} AND user_key = {user}");
+        let same_thread = format!(
+            "thread_key = {} AND tenant_key = {tenant} AND (user_key = {user} OR coalesce(user_key, {user}) IS NULL)",
+            its("thread_key")
+        );
+        let failed = format!(
+            "(stop_reason NOT IN ('success', 'blocked', 'cancelled') OR {})",
+            abandoned("?")
+        );
+        let running = format!("stop_reason IS NULL AND NOT ({})", abandoned("?"));
         let given = [
             ("tenant_key = keyed(?)", key(self.tenant)),
             ("user_key = keyed(?)", key(self.user)),
@@ -87,10 +120,12 @@ impl RunFilter {
                 "stop_reason = ?",
                 some(self.stop_reason.filter(|_| !is_interrupted).map(StopReason::as_str)),
             ),
-            (
-                &format!("(stop_reason = 'interrupted' OR {})", abandoned("?")),
-                some(is_interrupted.then(|| dead_processes.to_vec())),
-            ),
+            (&same_user, some(self.user_of)),
+            (&same_thread, some(self.thread_of)),
+            (&interrupted("?"), with_the_dead(is_interrupted)),
+            (&in_doubt("?"), with_the_dead(self.in_doubt)),
+            (&running, with_the_dead(self.running)),
+            (&failed, with_the_dead(self.failed)),
             ("started_us >= ?", some(self.since)),
             ("started_us < ?", some(self.until)),
             ("(eval_case IS NOT NULL) = ?", some(self.of_eval)),
@@ -131,7 +166,7 @@ impl Store {
             }
             let (dead, limit) = (runs::dead_processes(db)?, filter.limit.unwrap_or(usize::MAX));
             // Or Postgres may go through all runs by their keys.
-            let key = if filter.thread.is_some() { "key /* + 0 */" } else { "key" };
+            let key = if filter.thread.is_some() || filter.thread_of.is_some() { "key /* + 0 */" } else { "key" };
             let (conditions, mut values) = filter.conditions(&dead);
             values.push(limit.value().into_owned());
             let sql = format!("SELECT * FROM runs WHERE {conditions} ORDER BY {key} DESC LIMIT ?{}", values.len());
@@ -145,11 +180,11 @@ impl Store {
     /// How many runs wait for a person, and how many entries for review.
     pub async fn backlog(&self) -> Result<(u32, u32)> {
         let sql = format!(
-            "SELECT (SELECT count(*) FROM runs WHERE {WAITS}),
-                (SELECT CAST(coalesce(sum(entries), 0) AS bigint) FROM partitions WHERE state = 'quarantined' AND {PARTITION_IS_SEEN})"
+            "SELECT (SELECT count(*) FROM runs WHERE {WAITS}) + (SELECT count(*) FROM runs WHERE {})",
+            in_doubt("?1")
         );
         self.read(move |db| {
-            Ok(db.first(&sql, &[], |row| Ok((row.get(0)?, row.get(1)?)))?.unwrap_or_default())
+            Ok((db.one(&sql, values![runs::dead_processes(db)?])?, quarantine::count(db, "")?))
         })
         .await
     }
@@ -172,14 +207,6 @@ impl Store {
             Ok(queues)
         })
         .await
-    }
-
-    /// The tenants that have entries in quarantine.
-    pub async fn tenants_with_quarantine(&self) -> Result<Vec<String>> {
-        let sql = format!(
-            "SELECT DISTINCT tenant FROM partitions WHERE state = 'quarantined' AND {PARTITION_IS_SEEN} ORDER BY 1"
-        );
-        self.read(move |db| db.column(&sql, &[])).await
     }
 
     /// Of each run that fits the filter.

@@ -10,7 +10,7 @@ use url::Url;
 
 /// As a browser writes it.
 #[derive(Clone)]
-pub struct PageOrigin(HeaderValue);
+pub struct PageOrigin(pub HeaderValue);
 
 impl FromStr for PageOrigin {
     type Err = &'static str;

@@ -12,10 +12,11 @@ use crate::frontend::bad_input;
 use crate::frontend::web::{Refusal, Token};
 use crate::{Result, TokenScope};
 
+use crate::frontend::web::PROXY_SECRET;
+
 const BACKEND: &str = "BULKHEAD_TOKEN";
 const APPROVER: &str = "BULKHEAD_APPROVER_TOKEN";
 const MONITOR: &str = "BULKHEAD_METRICS_TOKEN";
-const SHORTEST: usize = 16;
 
 pub struct Tokens {
     backend: Token,
@@ -41,19 +42,10 @@ pub enum Anyone {
 pub struct Monitor;
 
 impl Tokens {
-    pub const VARIABLES: [&str; 3] = [BACKEND, APPROVER, MONITOR];
+    pub const VARIABLES: [&str; 4] = [BACKEND, APPROVER, MONITOR, PROXY_SECRET];
 
     pub fn from_env() -> Result<Self> {
-        let read = |name: &str| match std::env::var(name).ok().as_deref().map(str::trim) {
-            Some(secret)
-                if secret.len() >= SHORTEST && secret.bytes().all(|it| it.is_ascii_graphic()) =>
-            {
-                Ok(Token::new(secret))
-            }
-            _ => Err(bad_input!(
-                "{name} must hold a token of at least {SHORTEST} characters, with no spaces. Make one with `openssl rand -hex 16`"
-            )),
-        };
+        let read = Token::from_env;
         // One that is set and blank is a mistake, and must not leave approving to the other token.
         let (backend, approver) =
             (read(BACKEND)?, std::env::var_os(APPROVER).map(|_| read(APPROVER)).transpose()?);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use askama::Template;
+use axum::Extension;
 use axum::extract::{Request, State};
 use axum::middleware::Next;
 use axum::response::{Html, IntoResponse, Response};
@@ -10,7 +11,9 @@ use http::StatusCode;
 use jiff::Timestamp;
 
 use super::Dashboard;
+use super::guard::Person;
 use crate::StopReason;
+use crate::frontend::present::text;
 use crate::frontend::web::Refusal;
 
 pub type Shown<T = Page> = Result<T, Trouble>;
@@ -27,10 +30,11 @@ pub struct Trouble(pub Refusal);
 #[derive(Template)]
 #[template(path = "frame.html")]
 struct Frame<'a> {
-    token: &'a str,
+    base: String,
+    person: &'a str,
     page: Page,
     /// Each section's path, name and backlog.
-    sections: [(&'a str, &'a str, u32); 5],
+    sections: Vec<(&'a str, &'a str, u32)>,
     current: &'a str,
 }
 
@@ -42,15 +46,21 @@ struct TroublePage<'a> {
 
 impl Page {
     pub fn new(title: impl Into<String>, template: &impl Template) -> Shown {
-        let html =
-            template.render().map_err(|cause| crate::frontend::cannot("make the page", cause))?;
-        Ok(Self { title: title.into(), html })
+        Ok(Self { title: title.into(), html: rendered(template)? })
     }
+
+    fn of_trouble(message: &str) -> Option<Self> {
+        Self::new("Not done", &TroublePage { message }).ok()
+    }
+}
+
+pub fn rendered(template: &impl Template) -> Shown<String> {
+    Ok(template.render().map_err(|cause| crate::frontend::cannot("make the page", cause))?)
 }
 
 impl IntoResponse for Page {
     fn into_response(self) -> Response {
-        axum::Extension(self).into_response()
+        Extension(self).into_response()
     }
 }
 
@@ -62,34 +72,50 @@ impl<E: Into<Refusal>> From<E> for Trouble {
 
 impl IntoResponse for Trouble {
     fn into_response(self) -> Response {
-        (
-            self.0.status,
-            Page::new("Not done", &TroublePage { message: &self.0.message })
-                .ok()
-                .map(axum::Extension),
-            (),
-        )
-            .into_response()
+        (self.0.status, Page::of_trouble(&self.0.message).map(Extension), ()).into_response()
     }
 }
 
 pub async fn frame(
     State(dashboard): State<Arc<Dashboard>>,
+    Extension(Person(person)): Extension<Person>,
     request: Request,
     next: Next,
 ) -> Response {
     let current = request.uri().path().split('/').nth(1).unwrap_or_default().to_owned();
     let mut response = next.run(request).await;
-    let Some(page) = response.extensions_mut().remove::<Page>() else { return response };
+    // The framework's own refusals are written for programmers.
+    let is_refused = response.status().is_client_error();
+    let refusal = || {
+        Page::of_trouble(
+            "This address or form is none that the dashboard knows. Go back, and load the page again.",
+        )
+    };
+    let Some(page) =
+        response.extensions_mut().remove::<Page>().or_else(|| is_refused.then(refusal)?)
+    else {
+        return response;
+    };
     let (waiting, quarantined) = dashboard.host.backlog().await.unwrap_or_default();
-    let sections = [
+    let mut sections = vec![
         ("", "Overview", 0),
         ("runs", "Runs", 0),
         ("approvals", "Approvals", waiting),
         ("memory", "Quarantine", quarantined),
+        ("entries", "Memory", 0),
         ("evals", "Evals", 0),
+        ("project", "Project", 0),
     ];
-    match (Frame { token: &dashboard.token, page, sections, current: &current }).render() {
+    sections.extend(dashboard.has_playground.then_some(("playground", "Playground", 0)));
+    match (Frame {
+        base: dashboard.door.base(),
+        person: &person,
+        page,
+        sections,
+        current: &current,
+    })
+    .render()
+    {
         Ok(html) => (response.status(), Html(dashboard.host.scrub(&html))).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
@@ -101,6 +127,21 @@ pub fn state(reason: Option<StopReason>) -> &'static str {
 
 pub fn when(time: Timestamp) -> String {
     time.strftime("%F %T").to_string()
+}
+
+/// For text that a person decides on: all of it, with its line breaks, and with no character invisible.
+pub fn in_full(text: &str) -> String {
+    text::revealed(&text::block(text))
+}
+
+/// As [`in_full`], on one line.
+pub fn name(text: &str) -> String {
+    text::revealed(&text::line(text))
+}
+
+/// What a form's field has, unless that is blank.
+pub fn filled(field: &str) -> Option<&str> {
+    Some(field.trim()).filter(|it| !it.is_empty())
 }
 
 /// With a comma between thousands.

@@ -1,27 +1,23 @@
-//! One run's page, and what a person says to it there.
+//! One run's page.
 
-use crate::frontend::web::driver::Reports;
 use std::sync::Arc;
 
 use askama::Template;
-use axum::Form;
+use axum::Extension;
 use axum::extract::{Path, Query, State};
-use axum::response::Redirect;
+use axum::response::{IntoResponse, Response};
+use jiff::Timestamp;
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::Dashboard;
-use super::page::{Page, Shown, number, state, when};
-use crate::frontend::present::event::{describe, field};
+use super::card::{Cards, what_happened};
+use super::guard::Person;
+use super::page::{Page, Shown, link, name, number, state, when};
+use super::timeline::Timeline;
+use super::{Dashboard, live};
 use crate::frontend::present::{self, text};
-use crate::frontend::web::whole_run_id;
 use crate::{
-    Comparison, Continuation, Event, EventType, Host, Result, Run, RunRef, RunSummary, WaitKind,
+    Comparison, EvalOutcome, Result, Run, RunRef, Situation, StopReason, ToolStatus, Write,
 };
-
-const EVENTS_ON_A_PAGE: usize = 300;
-/// `bulkhead trace --json` has the rest.
-const MAX_JSON_CHARS: usize = 6000;
 
 #[derive(Deserialize)]
 pub struct View {
@@ -29,206 +25,116 @@ pub struct View {
     from: Option<u32>,
 }
 
+/// A run, with all that a page needs to follow it and decide on it.
+pub struct Followed {
+    pub run: Run,
+    pub version: String,
+    pub time: String,
+    pub draft: String,
+    pub cards: Cards,
+    /// None for a delegate's run, an eval's or an erased one, where nobody decides.
+    pub situation: Option<Result<Situation>>,
+}
+
 #[derive(Template)]
 #[template(path = "run.html")]
 struct RunPage {
-    run: Run,
-    summary: RunSummary,
-    held: Result<Vec<WaitCard>>,
+    it: Followed,
+    verdict: Option<(i64, EvalOutcome)>,
     comparison: Comparison,
     as_wrapper: bool,
-    rows: Vec<Row>,
-    next: Option<usize>,
+    timeline: Timeline,
 }
 
-/// One event on the timeline.
-struct Row {
-    key: usize,
-    /// Set on a step's first event.
-    opens_step: Option<u32>,
-    source: &'static str,
-    label: &'static str,
-    lines: Vec<String>,
-    /// For a packet: each entry's id and reason, and whether it is included.
-    memory: Vec<(String, String, bool)>,
-    took: Option<String>,
-    /// Where its bar starts, and its length, in percent.
-    bar: (f64, f64),
-    json: String,
-}
+impl Followed {
+    pub async fn new(dashboard: &Dashboard, id: &str, reader: &Person) -> Result<Self> {
+        let host = &dashboard.host;
+        // Before the rest, so that a page is never older than its version says.
+        let summary = host.summary(id).await?;
+        let version = live::version_of(host, &summary).await?;
+        let run = host.trace(&RunRef::Stored(id.to_owned())).await?;
+        let (mut cards, mut situation) = (Cards::default(), None);
+        if !run.erased && run.eval_case.is_none() && run.parent_run_id.is_none() {
+            let found = async {
+                let found = host.situation(id).await?;
+                cards.add(host, (id, &found), reader, true).await.map(|()| found)
+            };
+            situation = Some(found.await);
+        }
+        let (time, draft) =
+            (live::time_of(&summary, Some(last_heard_of(&run))), dashboard.drafts.of(host, id));
+        Ok(Self { run, version, time, draft, cards, situation })
+    }
 
-/// What a person decides on. Nothing of it is masked or cut, and no character of it is invisible.
-#[derive(Template)]
-#[template(path = "held.html")]
-pub struct WaitCard {
-    run_id: String,
-    call_id: String,
-    kind: WaitKind,
-    tool: String,
-    /// The call's arguments, or the question.
-    subject: String,
-    why: String,
-    expires: Option<String>,
-    hold: Option<u32>,
-}
+    /// What its page polls, if the run can still change.
+    pub fn pulse(&self) -> Option<String> {
+        let may_go_on =
+            self.run.resumable || !self.run.stop_reason.is_some_and(StopReason::is_final);
+        let (path, last) =
+            (format!("runs/{}/version", self.run.run_id), last_heard_of(&self.run).to_string());
+        may_go_on.then(|| link(&path, [("last", last.as_str())]))
+    }
 
-impl askama::filters::HtmlSafe for WaitCard {}
+    fn readable(&self) -> Option<&Situation> {
+        self.situation.as_ref()?.as_ref().ok()
+    }
 
-impl WaitCard {
-    pub async fn in_run(host: &Host, run_id: &str) -> Result<Vec<Self>> {
-        let held = host.outcome(run_id).await?.waiting.into_iter().map(|it| Self {
-            run_id: run_id.to_owned(),
-            call_id: it.call_id,
-            kind: it.kind,
-            tool: text::line(&it.tool.unwrap_or_default()),
-            subject: text::block(
-                &it.question.unwrap_or_else(|| format!("{:#}", it.arguments.unwrap_or_default())),
-            ),
-            why: text::line(&it.why),
-            expires: it.expires_at.map(|at| at.strftime("%F %T UTC").to_string()),
-            hold: it.hold,
+    /// A card has buttons of its own.
+    fn can_be_steered(&self) -> bool {
+        self.situation.is_some() && self.cards.open.is_empty() && self.pulse().is_some()
+    }
+
+    fn writes(&self) -> &[Write] {
+        self.readable().map_or(&[], |it| &it.writes)
+    }
+
+    fn made_writes(&self) -> usize {
+        self.writes().iter().filter(|it| it.status == Some(ToolStatus::Ok)).count()
+    }
+
+    /// The timeline is masked, and a name is often an email address.
+    fn decisions(&self) -> Vec<String> {
+        let holds = self.readable().into_iter().flat_map(|it| &it.holds);
+        let named = holds.filter_map(|hold| {
+            let (what, by) = what_happened(hold)?;
+            Some(name(format!("{} {what} by {}", hold.call_id, by?).trim_start()))
         });
-        Ok(held.collect())
+        named.collect()
+    }
+
+    fn fate_of(&self, write: &Write) -> &'static str {
+        match write.status {
+            Some(ToolStatus::Ok) => "was made",
+            Some(ToolStatus::Error) => "gave an error",
+            Some(_) => "was not made",
+            None if self.run.stop_reason.is_none() => "is under way",
+            None => "may or may not have been made",
+        }
     }
 }
 
-/// It changes whenever the run's page would.
-fn version_of(summary: &RunSummary) -> String {
-    format!("{}-{}", summary.records, state(summary.stop_reason))
-}
-
-pub async fn version(
-    State(dashboard): State<Arc<Dashboard>>,
-    Path(id): Path<String>,
-) -> Shown<String> {
-    Ok(version_of(&dashboard.host.summary(whole_run_id(&id)?).await?))
+fn last_heard_of(run: &Run) -> Timestamp {
+    run.events.last().map_or(run.started_at, |it| it.at)
 }
 
 pub async fn page(
     State(dashboard): State<Arc<Dashboard>>,
+    Extension(reader): Extension<Person>,
     Path(id): Path<String>,
     Query(view): Query<View>,
-) -> Shown {
-    let host = &dashboard.host;
-    let summary = host.summary(whole_run_id(&id)?).await?;
-    let run = host.trace(&RunRef::Stored(id.clone())).await?;
-    let held = if run.waiting.is_empty() || run.eval_case.is_some() {
-        Ok(Vec::new())
-    } else {
-        WaitCard::in_run(host, &id).await
-    };
-    let from = view.from.unwrap_or(0) as usize;
-    let page = RunPage {
-        comparison: run.compare(),
-        as_wrapper: view.view.is_some_and(|it| it == "wrapper"),
-        rows: rows(&run, from),
-        next: Some(from + EVENTS_ON_A_PAGE).filter(|next| *next < run.events.len()),
-        run,
-        summary,
-        held,
-    };
-    Page::new(format!("Run {id}"), &page)
-}
-
-fn rows(run: &Run, from: usize) -> Vec<Row> {
-    // A wait for a person is left out of the scale, or it would be all there is to see.
-    let (mut ends, mut elapsed, mut before) = (Vec::new(), 0.0, Some(run.started_at));
-    for event in &run.events {
-        elapsed +=
-            before.map_or(0.0, |before| event.at.duration_since(before).as_millis_f64().max(0.0));
-        before = (event.kind != EventType::Stop).then_some(event.at);
-        ends.push(elapsed);
+) -> Shown<Response> {
+    // `last` names another run a moment later, so a page is only ever at a whole id.
+    let whole = dashboard.host.summary(&id).await?.run_id;
+    if whole != id {
+        return Ok(dashboard.redirect(&format!("runs/{whole}")).into_response());
     }
-    let percent = |millis: f64| 100.0 * millis / elapsed.max(f64::EPSILON);
-    let row = |(key, event): (usize, &Event)| {
-        let (data, took) = (event.data(), event.duration_ms.unwrap_or(0.0).min(ends[key]));
-        let stop = || {
-            (
-                "stop",
-                [&data["stopReason"], &data["why"]]
-                    .into_iter()
-                    .filter(|it| !it.is_null())
-                    .map(field)
-                    .collect(),
-            )
-        };
-        let (label, mut lines) = describe(event, &data).unwrap_or_else(stop);
-        let memory =
-            if event.kind == EventType::ContextBuilt { packet_memory(&data) } else { Vec::new() };
-        lines.retain(|line| {
-            memory.is_empty() || !(line.starts_with("memory: ") || line.starts_with("left out: "))
-        });
-        let json = format!("{data:#}");
-        let cut =
-            json.char_indices().nth(MAX_JSON_CHARS).map(|(at, _)| format!("{}…", &json[..at]));
-        Row {
-            key,
-            opens_step: (key == from || run.events[key - 1].step != event.step)
-                .then_some(event.step),
-            source: event.source.as_str(),
-            label,
-            lines,
-            memory,
-            took: event.duration_ms.map(present::duration),
-            bar: (percent(ends[key] - took).min(99.0), percent(took).max(1.0)),
-            json: text::block(&cut.unwrap_or(json)),
-        }
+    let it = Followed::new(&dashboard, &id, &reader).await?;
+    let page = RunPage {
+        verdict: dashboard.host.eval_of_run(&id).await?,
+        comparison: it.run.compare(),
+        as_wrapper: view.view.is_some_and(|it| it == "wrapper"),
+        timeline: Timeline::new(&it.run, view.from.map(|it| it as usize)),
+        it,
     };
-    run.events.iter().enumerate().skip(from).take(EVENTS_ON_A_PAGE).map(row).collect()
-}
-
-fn packet_memory(packet: &Value) -> Vec<(String, String, bool)> {
-    let each = |key: &str, is_included| {
-        packet[key]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .map(move |it| (field(&it["ref"]), field(&it["reason"]), is_included))
-    };
-    each("memoryReasons", true).chain(each("omittedRefs", false)).collect()
-}
-
-#[derive(Deserialize)]
-pub struct Said {
-    action: Action,
-    call: Option<String>,
-    hold: Option<u32>,
-    #[serde(default)]
-    text: String,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum Action {
-    Approve,
-    Deny,
-    Answer,
-    Happened,
-    NotHappened,
-    Resume,
-}
-
-/// Answers once the word is stored. The run goes on, and its page follows it.
-pub async fn decide(
-    State(dashboard): State<Arc<Dashboard>>,
-    Path(id): Path<String>,
-    Form(said): Form<Said>,
-) -> Shown<Redirect> {
-    let word = match said.action {
-        Action::Approve => said.hold.into_iter().fold(Continuation::approve(), Continuation::hold),
-        Action::Deny => Continuation::deny(),
-        Action::Answer => Continuation::answer(&said.text),
-        Action::Happened => Continuation::resolve(true),
-        Action::NotHappened => Continuation::resolve(false),
-        Action::Resume => Continuation::resume(),
-    };
-    let word = said.call.into_iter().fold(word.by("the dashboard"), Continuation::call);
-    let word = if said.text.trim().is_empty() { word } else { word.reason(said.text) };
-    let page = format!("/{}/runs/{id}", dashboard.token);
-    let host = dashboard.host.for_run(whole_run_id(&id)?).await?;
-    let going_on =
-        |follower| async move { host.try_proceed(&id, word.followed_by(follower)).await };
-    dashboard.driver.check_is_open()?;
-    dashboard.driver.drive(Reports::Nothing, going_on).next().await?;
-    Ok(Redirect::to(&page))
+    Ok(Page::new(format!("Run {id}"), &page)?.into_response())
 }

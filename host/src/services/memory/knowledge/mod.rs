@@ -180,6 +180,7 @@ impl Folder {
                 },
                 state: EntryState::Live,
                 superseded_by: None,
+                reviewed_by: None,
             }
         };
         Ok(outline.passages(&title).into_iter().map(entry).collect())

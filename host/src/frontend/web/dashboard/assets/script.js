@@ -1,42 +1,76 @@
 // @ts-check
-"use strict";
 
-const POLL_MS = 700;
+import { decide, followedRuns, updateCards } from "./cards.js";
+import { merge, setText } from "./merge.js";
 
-/** Follows a run that can still change, and keeps what the reader has opened or focused. */
+const POLL_MS = { running: 200, waiting: 1000 };
+const PATIENCE_MS = 15_000;
+
+/** A page marks with `data-live` that it can change. With an address, that says when it has. */
 async function follow() {
   const live = document.querySelector("[data-live]");
   if (!(live instanceof HTMLElement)) return;
+  const contact = document.getElementById("contact");
   try {
-    const version = await fetch(live.dataset.live ?? "");
-    if (!version.ok) return;
-    if ((await version.text()) !== live.dataset.version) await refresh();
+    const pulse = live.dataset.live ? await (await get(live.dataset.live)).json() : null;
+    if (!pulse || pulse.version !== live.dataset.version) await refresh();
+    else for (const id of ["time", "draft"]) showText(id, pulse[id]);
+    contact?.replaceChildren();
   } catch {
-    // The server may be busy or gone. The page stays as it is.
+    const warning = "No contact with the dashboard, so this page may be out of date. Trying again.";
+    if (contact && !contact.textContent) contact.textContent = warning;
   }
-  setTimeout(follow, POLL_MS);
+  const isRunning = !contact?.textContent && document.querySelector(".state.running");
+  setTimeout(follow, isRunning ? POLL_MS.running : POLL_MS.waiting);
 }
 
+/** @param {string | URL} address */
+async function get(address) {
+  const reply = await fetch(address, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (!reply.ok) throw new Error(`status ${reply.status}`);
+  return reply;
+}
+
+let refreshes = 0;
+
 async function refresh() {
-  const html = await (await fetch(location.href)).text();
-  const fresh = new DOMParser().parseFromString(html, "text/html");
-  for (const { id } of document.querySelectorAll("details[open]")) {
-    fresh.getElementById(id)?.setAttribute("open", "");
-  }
-  const focused = document.activeElement;
-  document.body.replaceChildren(...fresh.body.children);
-  if (focused) successorOf(focused)?.focus({ preventScroll: true });
+  const [address, number] = [new URL(location.href), ++refreshes];
+  if (document.querySelector("[data-live='']")) address.searchParams.set("shown", followedRuns().join());
+  const fresh = new DOMParser().parseFromString(await (await get(address)).text(), "text/html");
+  // A sign-in proxy may have sent its own page.
+  if (!fresh.getElementById("contact")) throw new Error("the page is not the dashboard's");
+  if (number !== refreshes) return;
+  updateCards(fresh);
+  merge(document.body, fresh.body);
 }
 
 /**
- * Never a button: the new one may decide on a call that the reader has not seen.
- * @param {Element} old
+ * @param {string} id
+ * @param {string} text
  */
-function successorOf(old) {
-  const row = old.closest("details");
-  if (row) return document.getElementById(row.id)?.querySelector("summary");
-  return [...document.links].findLast((link) => link.isEqualNode(old));
+function showText(id, text) {
+  const element = document.getElementById(id);
+  if (element?.firstChild instanceof Text) setText(element.firstChild, text);
+  else if (text) element?.append(text);
 }
+
+/** @param {SubmitEvent} event */
+async function submit(event) {
+  const form = event.target;
+  if (!(form instanceof HTMLFormElement) || form.method !== "post") return;
+  if (form.matches("#cards > form")) {
+    event.preventDefault();
+    await decide(form, event.submitter);
+    await refresh().catch(() => undefined);
+  } else if (sent.has(form)) {
+    event.preventDefault();
+  } else {
+    sent.add(form);
+  }
+}
+
+/** The forms that are on their way, so that a double click sends none twice. */
+const sent = new Set();
 
 /**
  * A chart is one stop for Tab, and the arrow keys move between its bars.
@@ -52,4 +86,10 @@ function moveBetweenBars(event) {
 }
 
 document.addEventListener("keydown", moveBetweenBars);
-setTimeout(follow, POLL_MS);
+document.addEventListener("submit", submit);
+// After Back, a browser may show what was typed, beside a list that was made without it.
+window.addEventListener("pageshow", () => {
+  sent.clear();
+  for (const form of document.forms) if (form.role === "search") form.reset();
+});
+setTimeout(follow, POLL_MS.running);

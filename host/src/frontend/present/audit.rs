@@ -1,4 +1,4 @@
-//! `bulkhead inspect` of a whole project, as a person reads it.
+//! What a whole project can reach, as a person reads it.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -6,32 +6,51 @@ use std::fmt::Display;
 use console::style;
 use serde_json::{Map, Value};
 
-use crate::frontend::present::text::line;
+use super::text::line;
 use crate::{Audit, Party, Rules, ToolRule};
 
 fn joined(items: impl IntoIterator<Item = impl Display>) -> String {
     line(&items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", "))
 }
 
-pub fn audit(it: &Audit) -> String {
-    fn who(title: &str, by_stake: &BTreeMap<impl Display, Vec<String>>) -> String {
+/// One part of it. All is safe to print.
+pub struct Block {
+    pub title: String,
+    /// What follows the title on its line.
+    pub aside: Option<String>,
+    pub rows: Vec<String>,
+}
+
+pub fn blocks(it: &Audit) -> Vec<Block> {
+    fn who(title: &str, by_stake: &BTreeMap<impl Display, Vec<String>>) -> Block {
         let row = |(stake, names): (_, &Vec<String>)| {
             format!(
-                "\n  {}: {}",
+                "{}: {}",
                 joined([stake]),
                 if names.is_empty() { "nobody".to_owned() } else { joined(names) }
             )
         };
-        let rows: String = by_stake.iter().map(row).collect();
-        format!("{}{}", style(title).bold(), if rows.is_empty() { "\n  nobody" } else { &rows })
+        let rows = if by_stake.is_empty() {
+            vec!["nobody".to_owned()]
+        } else {
+            by_stake.iter().map(row).collect()
+        };
+        Block { title: title.to_owned(), aside: None, rows }
     }
-    let mut blocks: Vec<String> = it.parties.iter().map(party).collect();
-    blocks.extend([
+    let stakes = [
         who("who can write memory", &it.memory_writers),
         who("who can reach an origin", &it.origins),
         who("who can use a key", &it.keys),
-    ]);
-    blocks.extend(rules(&it.rules));
+    ];
+    it.parties.iter().map(party).chain(stakes).chain(rules(&it.rules)).collect()
+}
+
+pub fn as_text(it: &Audit) -> String {
+    let block = |Block { title, aside, rows }| {
+        let aside = aside.map(|it| format!(" ({it})")).unwrap_or_default();
+        format!("{}{aside}\n  {}", style(title).bold(), rows.join("\n  "))
+    };
+    let mut blocks: Vec<String> = blocks(it).into_iter().map(block).collect();
     blocks.extend((!it.unsandboxed.is_empty()).then(|| {
         format!(
             "{} {}\nTo confine one, give its table sandbox = true",
@@ -42,7 +61,7 @@ pub fn audit(it: &Audit) -> String {
     blocks.join("\n\n")
 }
 
-fn party(it: &Party) -> String {
+fn party(it: &Party) -> Block {
     let limits = it.sandbox.iter().flat_map(|it| {
         let threads = it.max_threads.map_or("no limit on processes here".to_owned(), |most| {
             format!("{most} processes and threads")
@@ -83,20 +102,18 @@ fn party(it: &Party) -> String {
         ),
         ("bound", joined(it.bound.iter().map(|(name, binding)| format!("{name} = {binding}")))),
     ];
-    let rows: Vec<String> = facts
+    let mut rows: Vec<String> = facts
         .iter()
         .filter(|(_, text)| !text.is_empty())
-        .map(|(label, text)| format!("  {label}: {text}"))
+        .map(|(label, text)| format!("{label}: {text}"))
         .collect();
-    let rows = if rows.is_empty() {
-        "  no memory, origin, folder or key".to_owned()
-    } else {
-        rows.join("\n")
-    };
-    format!("{} ({})\n{rows}", style(line(&it.name)).bold(), it.kind)
+    if rows.is_empty() {
+        rows.push("no memory, origin, folder or key".to_owned());
+    }
+    Block { title: line(&it.name), aside: Some(it.kind.to_owned()), rows }
 }
 
-fn rules(it: &Rules) -> impl Iterator<Item = String> {
+fn rules(it: &Rules) -> impl Iterator<Item = Block> {
     fn keys<'a>(table: &'a Map<String, Value>, indent: &'a str) -> impl Iterator<Item = String> {
         table.iter().map(move |(key, value)| line(&format!("{indent}{key}: {}", plain(value))))
     }
@@ -107,18 +124,18 @@ fn rules(it: &Rules) -> impl Iterator<Item = String> {
             None if it.rule.contains_key("if") => "by its arguments",
             None => "by its class",
         };
-        let head = line(&format!("  {}{class}: {verdict}", it.name));
-        [head].into_iter().chain(keys(&it.rule, "    ")).collect::<Vec<_>>()
+        let head = line(&format!("{}{class}: {verdict}", it.name));
+        [head].into_iter().chain(keys(&it.rule, "  ")).collect::<Vec<_>>()
     };
     let blocks: [(_, Vec<_>); 5] = [
-        ("policy", keys(&it.policy, "  ").collect()),
+        ("policy", keys(&it.policy, "").collect()),
         ("each tool's verdict", it.tools.iter().flat_map(tool).collect()),
-        ("warnings", it.warnings.iter().map(|it| line(&format!("  {it}"))).collect()),
-        ("budgets", keys(&it.budgets, "  ").collect()),
-        ("webhooks", it.webhooks.iter().flat_map(|it| keys(it, "  ")).collect()),
+        ("warnings", it.warnings.iter().map(|it| line(it)).collect()),
+        ("budgets", keys(&it.budgets, "").collect()),
+        ("webhooks", it.webhooks.iter().flat_map(|it| keys(it, "")).collect()),
     ];
     let blocks = blocks.into_iter().filter(|(_, rows)| !rows.is_empty());
-    blocks.map(|(title, rows)| format!("{}\n{}", style(title).bold(), rows.join("\n")))
+    blocks.map(|(title, rows)| Block { title: title.to_owned(), aside: None, rows })
 }
 
 /// Much as a manifest has it.

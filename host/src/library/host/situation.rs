@@ -1,0 +1,229 @@
+//! What a run has asked of people and what came of it, for whoever is about to decide.
+
+use super::Host;
+use crate::base::error::Result;
+use crate::base::types::{StopReason, ToolStatus, WaitKind};
+use crate::run::{Recording, Waiting};
+use crate::storage::record::{
+    Delegated, Record, Stop, Target, ToolResult, ToolStarted, Wait, WaitEnded, split_call_id,
+};
+
+const CUT_SHORT: &str = "the run was cut short while this call was under way";
+
+/// A run's holds and writes, with those of its delegates. It is not masked.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Situation {
+    /// Absent while the run is going on.
+    pub stop_reason: Option<StopReason>,
+    /// The oldest first.
+    pub holds: Vec<Hold>,
+    pub writes: Vec<Write>,
+}
+
+/// One time that a run turned to a person.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Hold {
+    /// Unique in its run. A call that is held again gets another.
+    pub key: String,
+    pub call_id: String,
+    pub state: HoldState,
+    /// How the call came out, once it has.
+    pub result: Option<ToolStatus>,
+}
+
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum HoldState {
+    /// It can be decided now. With `was_cut_short`, the run has to be resumed first.
+    #[non_exhaustive]
+    Open {
+        waiting: Box<Waiting>,
+        targets: Vec<Target>,
+        was_cut_short: bool,
+    },
+    /// It is not decided, and the run is at other work.
+    Pending,
+    Decided(WaitEnded),
+    /// The run was resumed, by this person if any.
+    Resumed(Option<String>),
+    /// It ended with no decision, for this reason.
+    Lapsed(String),
+}
+
+/// A call of a write tool that has begun.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Write {
+    pub run_id: String,
+    pub call_id: String,
+    pub tool: String,
+    /// Absent while it is under way or in doubt.
+    pub status: Option<ToolStatus>,
+}
+
+/// A root, and then the runs below it.
+struct Tree(Vec<Recording>);
+
+#[derive(Default)]
+struct Holds(Vec<Hold>);
+
+impl Host {
+    /// What a root has asked of people, and the writes that its tree has begun.
+    pub async fn situation(&self, run: &str) -> Result<Situation> {
+        let store = self.store_or_empty().await?;
+        let root = self.unsealed(&store.run(run).await?).await?;
+        let below = root.below(&store, self.redactor().await?).await?;
+        let tree = Tree(
+            [root].into_iter().chain(below).map(|it| self.scrubbed(it)).collect::<Result<_>>()?,
+        );
+        let (root, writes) = (&tree.0[0], tree.0.iter().flat_map(writes).collect::<Vec<_>>());
+
+        let mut holds = Holds::of(root);
+        let waits = root.last_stop().and_then(|it| it.read::<Stop>().ok()).map(|it| it.waiting);
+        for mut waiting in root.waiting(waits.unwrap_or_default()) {
+            if !waiting.totals.is_empty() {
+                waiting.bring_totals_up_to_date(&store, root).await?;
+            }
+            let ruling = tree.owner_of(&waiting.call_id).and_then(|(run, id)| run.ruling(id));
+            let targets = ruling.and_then(|it| it.flow).map(|it| it.targets).unwrap_or_default();
+            if let Some(hold) = holds.pending(&waiting.call_id) {
+                hold.state =
+                    HoldState::Open { waiting: Box::new(waiting), targets, was_cut_short: false };
+            }
+        }
+        if let Some(write) = writes.iter().find(|it| it.status.is_none()) {
+            match root.stop_reason {
+                Some(StopReason::Interrupted) => holds.add_cut(tree.cut_short(write)),
+                Some(reason) if reason.is_final() => {
+                    holds.add_cut(HoldState::Lapsed(why_it_ended(root)))
+                }
+                _ => {}
+            }
+        }
+        for hold in &mut holds.0 {
+            hold.result = tree.owner_of(&hold.call_id).and_then(|(run, id)| status(run, id));
+        }
+        Ok(Situation { stop_reason: root.stop_reason, holds: holds.0, writes })
+    }
+
+    /// Fails as going on with the run would, where its manifest, a key or a tool is missing. It changes nothing.
+    pub async fn check_can_go_on(&self, run: &str) -> Result<()> {
+        let (host, stored) = (self.for_run(run).await?, self.store().await?.run(run).await?);
+        let start = host.unsealed(&stored).await?.start()?;
+        let (_, agent) = Box::pin(host.as_recorded(&stored, &start)).await?;
+        match agent {
+            Some(agent) => Box::pin(host.prepare_delegates(&agent)).await,
+            None => Ok(()),
+        }
+    }
+}
+
+fn status(run: &Recording, call_id: &str) -> Option<ToolStatus> {
+    run.each::<ToolResult>().find(|it| it.call_id == call_id).map(|it| it.status)
+}
+
+fn writes(run: &Recording) -> Vec<Write> {
+    let mut writes = Vec::<Write>::new();
+    for line in &run.lines {
+        if let Ok(Record::ToolStarted(ToolStarted { call_id, tool })) = line.record()
+            && writes.last().is_none_or(|it| it.call_id != call_id)
+        {
+            writes.push(Write { run_id: run.id.clone(), call_id, tool, status: None });
+        } else if let Some(write) = writes.last_mut()
+            && let Ok(Record::ToolResult(result)) = line.record()
+            && result.call_id == write.call_id
+        {
+            write.status = Some(result.status);
+        }
+    }
+    writes
+}
+
+fn why_it_ended(run: &Recording) -> String {
+    let why = run.each::<Stop>().next_back().and_then(|it| it.why);
+    why.unwrap_or_else(|| "the run has ended".to_owned())
+}
+
+impl Tree {
+    /// The run whose own call this is, and the id that it has there.
+    fn owner_of<'a>(&self, mut call_id: &'a str) -> Option<(&Recording, &'a str)> {
+        let mut run = &self.0[0];
+        while let Some((own, rest)) = split_call_id(call_id) {
+            let child = run.each::<Delegated>().find(|it| it.call_id == own)?.child_run_id;
+            (run, call_id) = (self.0.iter().find(|it| it.id == child)?, rest);
+        }
+        Some((run, call_id))
+    }
+
+    fn cut_short(&self, write: &Write) -> HoldState {
+        let wait = Wait {
+            call_id: write.call_id.clone(),
+            kind: WaitKind::InDoubt,
+            why: CUT_SHORT.to_owned(),
+            expires_at: None,
+            child: None,
+        };
+        let run = self.0.iter().find(|it| it.id == write.run_id);
+        run.and_then(|it| it.waiting(vec![wait]).pop()).map_or(HoldState::Pending, |waiting| {
+            HoldState::Open { waiting: Box::new(waiting), targets: Vec::new(), was_cut_short: true }
+        })
+    }
+}
+
+impl Holds {
+    /// None of them is open yet.
+    fn of(run: &Recording) -> Self {
+        let mut holds = Self::default();
+        for record in run.lines.iter().filter_map(|line| line.record().ok()) {
+            match record {
+                Record::Stop(stop) if stop.reason == StopReason::Blocked => {
+                    holds.lapse(
+                        |id| stop.waiting.iter().all(|it| it.call_id != id),
+                        "it no longer waits",
+                    );
+                    for Wait { call_id, .. } in stop.waiting {
+                        if holds.pending(&call_id).is_none() {
+                            holds.add(call_id, HoldState::Pending);
+                        }
+                    }
+                }
+                Record::WaitEnded(ended) => {
+                    if let Some(hold) = holds.pending(&ended.call_id) {
+                        hold.state = HoldState::Decided(ended);
+                    }
+                }
+                Record::ToolResult(it) => holds.lapse(|id| id == it.call_id, &it.content),
+                Record::Resumed(it) => holds.add_cut(HoldState::Resumed(it.by)),
+                _ => {}
+            }
+        }
+        if run.stop_reason.is_some_and(StopReason::is_final) && run.outage().is_none() {
+            holds.lapse(|_| true, &why_it_ended(run));
+        }
+        holds
+    }
+
+    fn add(&mut self, call_id: String, state: HoldState) {
+        let earlier = self.0.iter().filter(|it| it.call_id == call_id).count();
+        self.0.push(Hold { key: format!("{call_id}-{earlier}"), call_id, state, result: None });
+    }
+
+    /// A break in the run is the hold of no call, so that the resumption which ends it has the same key.
+    fn add_cut(&mut self, state: HoldState) {
+        self.add(String::new(), state);
+    }
+
+    fn pending(&mut self, call_id: &str) -> Option<&mut Hold> {
+        self.0.iter_mut().find(|it| it.call_id == call_id && matches!(it.state, HoldState::Pending))
+    }
+
+    fn lapse(&mut self, is_meant: impl Fn(&str) -> bool, why: &str) {
+        for hold in &mut self.0 {
+            if matches!(hold.state, HoldState::Pending) && is_meant(&hold.call_id) {
+                hold.state = HoldState::Lapsed(why.to_owned());
+            }
+        }
+    }
+}
