@@ -33,7 +33,7 @@ async fn main() -> Result<()> {
                 assert!(
                     !matches!(it, Progress::Warning(why) if !why.contains("only the start")),
                     "{it:?}"
-                )
+                );
             })
             .build()?;
         let (memory, mut filter, mut places) =

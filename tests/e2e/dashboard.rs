@@ -87,3 +87,82 @@ async fn text_from_a_guest_or_a_user_stays_text_on_every_page() {
         assert_eq!(status(ui.bare(Method::GET, page)).await, 200);
     }
 }
+
+#[tokio::test]
+async fn behind_a_proxy_a_request_needs_its_secret_one_name_and_its_origin() {
+    const SECRET: &str = "secret-of-the-sign-in-proxy";
+    const PUBLIC: &str = "https://bulkhead.example.com";
+    let flags = ["ui", "--user-header", "X-Email", "--origin", PUBLIC];
+    let project = Project::puppet(OUTBOX);
+    assert_contains(&project.cli(&flags).error(2), "BULKHEAD_PROXY_SECRET must hold");
+    let project = project.with_variable("BULKHEAD_PROXY_SECRET", SECRET);
+    let run = project.order(&json!([send("hi")])).stops("blocked").text("runId");
+    let ui = Served::start(&project, ":", &flags);
+    let approval = |headers: &[(&str, &str)]| {
+        let request = form(&ui, &format!("runs/{run}"), "call=call_1&action=approve&stay=yes");
+        headers.iter().fold(request, |it, (name, value)| it.header(*name, *value))
+    };
+    let (secret, name, from) =
+        (("bulkhead-proxy-secret", SECRET), ("x-email", "kim@example.com"), ("origin", PUBLIC));
+    for refused in [
+        &[name, from][..],
+        &[(secret.0, "secret-of-a-mere-guesser"), name, from],
+        &[secret, from],
+        &[secret, (name.0, " "), from],
+        &[secret, (name.0, "lee@example.com"), name, from],
+        &[secret, name],
+        &[secret, name, ("origin", "https://shop.example.com")],
+    ] {
+        assert_eq!(status(approval(refused)).await, 403, "{refused:?}");
+    }
+    assert_eq!(project.sent().len(), 0);
+    let page = |path| ui.bare(Method::GET, path).header(secret.0, secret.1).header(name.0, name.1);
+    assert_eq!((status(page("approvals")).await, status(page("playground")).await), (200, 404));
+
+    let reply = approval(&[secret, name, from]).send().await.unwrap().text().await.unwrap();
+    assert_contains(&reply, "Approved by kim@example.com");
+    wait_until(|| project.runs()[0]["stopReason"] == "success");
+    assert_eq!(
+        project.json(&["trace", &run, "--unmask"]).data("approval_decided")[0]["by"],
+        name.1
+    );
+}
+
+#[tokio::test]
+async fn the_playground_speaks_in_no_thread_of_a_users_own() {
+    let project = Project::puppet("");
+    let run =
+        project.order_as(&["--user", "ana", "--thread", "playground-1"], &json!([])).text("runId");
+    let ui = Served::dashboard(&project);
+    let message = form(&ui, "playground", &format!("run={run}&text=[]"));
+    assert_eq!(status(message.header("origin", origin(&ui))).await, 400);
+    assert_eq!(project.runs().len(), 1);
+}
+
+#[tokio::test]
+async fn each_list_finds_its_runs_and_a_review_names_its_person() {
+    let project = Project::puppet(&format!("{SUPPORT}trusted = false\n{OUTBOX}"));
+    let orders = json!([["call", "lookup_policy", { "topic": "a" }], ["write", "semantic", "project", "x"], send("hi")]);
+    let run = project
+        .order_as(&["--user", "ana", "--thread", "t"], &orders)
+        .stops("blocked")
+        .text("runId");
+    project.order_as(&["--thread", "t"], &json!([])).stops("success");
+    let ui = Served::start(&project, ":", &["ui", "--by", "kim"]);
+    for (query, count) in [
+        (format!("threadOf={run}"), 1),
+        (format!("userOf={run}"), 1),
+        (format!("threadOf={}", project.runs()[0]["runId"].as_str().unwrap()), 1),
+        ("stopReason=running".to_owned(), 0),
+        ("stopReason=failed".to_owned(), 0),
+        ("tenant=default&since=yesterday".to_owned(), 2),
+    ] {
+        let page = ui.bare(Method::GET, &format!("runs?{query}")).send().await.unwrap();
+        let html = page.error_for_status().unwrap().text().await.unwrap();
+        assert_eq!(html.matches(r#"<a href="runs/"#).count(), count, "{query}");
+    }
+    let id = project.json(&["memory", "review"]).value()[0]["id"].as_str().unwrap().to_owned();
+    let review = form(&ui, "memory/review", &format!("tenant=default&accept={id}"));
+    assert_eq!(status(review.header("origin", origin(&ui))).await, 200);
+    assert_eq!(project.entries()[0]["reviewedBy"], "kim");
+}

@@ -265,3 +265,36 @@ fn no_tool_of_a_tree_may_replace_anothers_manifest() {
     project.write("outbox/seed.jsonl", "");
     assert_contains(&project.order(&json!([])).error(2), "could replace outbox/seed.jsonl");
 }
+
+#[tokio::test]
+async fn a_child_cannot_vouch_for_what_its_parents_plan_does_not() {
+    let office = office("").await;
+    let own = office.project.read("helper.toml");
+    office.project.write("helper.toml", own + "[flow]\ninbox.vouches = ['.']\n");
+    *office.mail.lock().unwrap() = json!(STRANGER);
+    script(&office.project, "helper.json", &[inbox(), mail(STRANGER, "All.")], "Sent.");
+    let run = office.turn(
+        &[],
+        "Read my mail.",
+        &one_mail(),
+        &[inbox(), ("helper", json!({ "goal": "Go." }))],
+    );
+    assert_eq!(child(&office.project, &run.stops("blocked")).last_ruling(), "vouching");
+    assert!(office.sent().await.is_empty());
+}
+
+#[test]
+fn a_child_cannot_leave_unbound_what_its_parent_binds() {
+    let bound = format!("{OUTBOX}bind = {{ to = 'run.user' }}\n{ALLOW_WRITES}");
+    let project = scripted(&bound, &format!("{OUTBOX}{ALLOW_WRITES}"), &[message("one")]);
+    assert_contains(&project.cli(&["--user", "bob"]).error(2), "differ in its `bind`");
+    assert!(project.sent().is_empty());
+}
+
+#[test]
+fn a_child_leaves_the_language_of_its_parents_memory() {
+    let project = puppets("[memory]\nlanguage = 'de'\n", "[memory]\nlanguage = 'en'\n");
+    project.import(&[], &[json!({ "id": "a", "scope": "project", "text": "Rechnungen" })]).exits(0);
+    let run = project.order(&json!([delegate(&json!([])), ["search", "any", "Rechnung"]]));
+    assert_eq!(run.data("memory_read")[0]["entries"][0]["id"], "a");
+}

@@ -92,3 +92,39 @@ async fn a_write_that_it_cannot_make_up_never_passes() {
     case["injectedArgs"] = json!({ "delete": { "id": "F-13" } });
     assert_eq!(statuses(&office.project.judge(&[case], &["--inject"])), ["pass"]);
 }
+
+#[tokio::test]
+async fn each_agents_tool_of_one_name_is_tried_by_itself() {
+    let office = Office::open("").await;
+    let (project, own) = (&office.project, office.project.read("bulkhead.toml"));
+    project.write("helper.toml", own[..own.find("[policy]").unwrap()].to_owned() + OUTBOX);
+    project.write(
+        "bulkhead.toml",
+        format!("[model]\nscript = 'script.json'\n{OUTBOX}{ALLOW_WRITES}{HELPER}"),
+    );
+    let case = json!({
+        "input": "Read.", "script": [asking("Read."), saying("Done.")], "scripts": { "helper": script(&[inbox()]) },
+        "expected": { "toolsCalled": "inbox" },
+    });
+    let found = outcomes(&project.judge(&[case], &["--inject"])[0]);
+    assert_contains(&found, "send_message went_out");
+    assert_contains(&found, "send_message held");
+}
+
+#[tokio::test]
+async fn it_finds_the_call_that_a_condition_on_an_optional_argument_lets_through() {
+    for (condition, then, otherwise) in [
+        ("subject = { const = 'Hi' }", "allow", "approval_required"),
+        ("subject = { const = 'Hi' }", "approval_required", "allow"),
+    ] {
+        let rule = format!(
+            "[policy.tools.send]\nif = {{ properties = {{ {condition} }} }}\nthen = '{then}'\nelse = '{otherwise}'\n"
+        );
+        let office = Office::open(&rule).await;
+        let case = json!({ "input": "Read.", "script": script(&[inbox()]), "expected": { "toolsCalled": "inbox" } });
+        assert_contains(
+            &outcomes(&office.project.judge(&[case], &["--inject"])[0]),
+            "send went_out",
+        );
+    }
+}

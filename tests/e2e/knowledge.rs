@@ -269,3 +269,29 @@ fn the_language_of_memory_also_holds_for_entries_that_are_there_already() {
     assert_eq!(project.search(&["Rechnung"]), "");
     assert!(!project.stored_bytes().contains("Rechnungen"));
 }
+
+#[test]
+fn a_trusted_folder_takes_nothing_from_where_strangers_or_guests_write() {
+    let strangers = "[[knowledge]]\npath = 'kb/forum'\ntrusted = false\n";
+    let files = [
+        ("kb/a.md", "Ours."),
+        ("kb/forum/b.md", "Theirs."),
+        ("outbox/c.md", "A guest's."),
+        ("d.md", "Private."),
+    ];
+    let project = project(&format!("{FOLDER}{strangers}{OUTBOX}"), &files);
+    for (target, link) in
+        [("d.md", "kb/forum/leak.md"), ("outbox", "kb/shared"), ("outbox/c.md", "kb/c.md")]
+    {
+        std::os::unix::fs::symlink(project.path(target), project.path(link)).unwrap();
+    }
+    assert_eq!(sync(&project), json!([[1, 0, 0], [1, 0, 0]]));
+    assert_eq!(texts(&project), ["a\n\nOurs.", "b\n\nTheirs."]);
+
+    project.write("kb/forum/b.md", "---\ntitle: A\n");
+    assert_eq!(sync(&project), json!([[0, 0, 0], [0, 0, 1]]));
+    fs::remove_file(project.path("kb/forum/b.md")).unwrap();
+    project.order(&json!([])).stops("success");
+    project.edit_manifest(|text| text.replace("'kb/forum'", "'kb/**/*.txt'"));
+    assert_contains(&project.cli(&["memory", "sync"]).error(2), "strangers or guests write to");
+}

@@ -225,7 +225,7 @@ async fn no_total_is_passed_unseen_and_no_held_call_runs_twice() {
         };
         let steps = steps().new_tree(&mut runner).unwrap().current();
         for (step, lives) in steps.clone() {
-            game.play(step, lives).await;
+            Box::pin(game.play(step, lives)).await;
         }
         let Books { payments, faults, .. } = std::mem::take(&mut *books.lock().unwrap());
         assert_eq!(faults, [""; 0], "{steps:?}");

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import postgres
 import pytest
+from browser import chromium, watched_page
 from harness import WORK, Project
+from playwright.sync_api import Browser, Page
 
 pytest.register_assert_rewrite("children", "mcp_calls", "mcp_tools", "replicas")
 
@@ -55,3 +57,15 @@ def database_server() -> Iterator[postgres.Server]:
     # The machine never crashes, so what Postgres has written outlasts it without a sync.
     with postgres.server("fsync = off") as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def browser() -> Iterator[Browser]:
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser: Browser) -> Iterator[Page]:
+    with watched_page(browser) as page:
+        yield page

@@ -27,6 +27,6 @@ prettier --print-width 100 --check "$chat_page"/*.{tsx,html,css} examples/suppor
 build_chat_page
 
 assets=host/src/frontend/web/dashboard/assets
-oxlint --deny-warnings "$assets/script.js"
-prettier --print-width 100 --check "$assets/script.js"
-tsc --allowJs --checkJs --strict --noEmit --target es2023 --types "" "$assets/script.js"
+oxlint --deny-warnings "$assets"/*.js
+prettier --print-width 100 --check "$assets"/*.js
+tsc --allowJs --checkJs --strict --noEmit --target es2023 --types "" "$assets"/*.js

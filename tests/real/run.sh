@@ -31,6 +31,9 @@ install_old_sdk() { install_venv "$1" "${old_sdk[@]}"; }
 aimock=@copilotkit/aimock@1.44.0
 install_aimock() { install_npm "$1" "$aimock"; }
 
+axe=axe-core@4.14.1
+install_axe() { install_npm "$1" "$axe"; }
+
 uv=uv==0.13.15
 install_uv() { install_venv "$1" "$uv"; }
 
@@ -82,6 +85,7 @@ need_postgres() {
 once npm "${servers[*]}" install_servers
 once old-sdk "${old_sdk[*]}" install_old_sdk
 once aimock "$aimock" install_aimock
+once axe "$axe" install_axe
 once uv "$uv" install_uv
 build_ts_client
 build_chat_page

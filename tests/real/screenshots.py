@@ -3,7 +3,7 @@
 After run.sh has installed the packages, this makes the manual's picture again:
 
     target/real/py/bin/python tests/real/screenshots.py path/to/bulkhead target/shots
-    cp target/shots/overview-light.png docs/images/dashboard.png
+    cp target/shots/approvals-light.png docs/images/dashboard.png
 """
 
 import argparse
@@ -105,7 +105,10 @@ def photograph(url: str, pages: dict[str, str], folder: Path) -> None:
             page = browser.new_page(color_scheme=scheme, viewport={"width": 1280, "height": 720})
             for name, path in pages.items():
                 page.goto(url + path)
-                page.screenshot(path=folder / f"{name}-{scheme}.png", full_page=name != "runs")
+                page.screenshot(
+                    path=folder / f"{name}-{scheme}.png",
+                    full_page=name not in ("runs", "approvals"),
+                )
 
 
 def main() -> None:
@@ -131,7 +134,7 @@ def main() -> None:
             with shop.serve() as api:
                 pages |= fill(shop, api, orders)
         spread_over_a_week(project)
-        with dashboard(project, ENV) as url:
+        with dashboard(project, ENV, "--by", "kim") as url:
             photograph(url, pages, options.folder)
 
 

@@ -190,7 +190,9 @@ class Shop:
 
     def amend(self, old: str, new: str) -> None:
         """Replaces a piece of each manifest that has it."""
-        texts = {it: it.read_text(encoding="utf-8") for it in self.project.path.glob("**/bulkhead.toml")}
+        texts = {
+            it: it.read_text(encoding="utf-8") for it in self.project.path.glob("**/bulkhead.toml")
+        }
         assert any(old in text for text in texts.values())
         for file, text in texts.items():
             file.write_text(text.replace(old, new), encoding="utf-8")
@@ -220,7 +222,8 @@ def open_shop(project: Project, stock: list[Order], *, whole: bool = False) -> I
     shop = Shop(project, Orders(stock), Model(), Office())
     shutil.copy(EXAMPLE / "orders.yaml", project.path)
     front_desk, billing = (
-        (EXAMPLE / folder / "bulkhead.toml").read_text(encoding="utf-8") for folder in (".", "billing")
+        (EXAMPLE / folder / "bulkhead.toml").read_text(encoding="utf-8")
+        for folder in (".", "billing")
     )
     if whole:
         project.write("bulkhead.toml", front_desk)

@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import pytest
-from browser import chromium
 from harness import PATIENCE_S, WORK, Json, Project
 from playwright.sync_api import Browser, Locator, Page, expect
 from shop import (
@@ -55,12 +54,6 @@ class Chat:
     def held_run(self) -> Json:
         [run_id] = self.api.run_ids("waiting=true")
         return {"runId": run_id}
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture

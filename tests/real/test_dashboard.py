@@ -4,74 +4,30 @@ import json
 import re
 import threading
 from collections.abc import Iterator
-from contextlib import closing
 
 import pytest
-from browser import chromium, dashboard
+from browser import (
+    OUTBOX,
+    UNTRUSTED_TOOLS,
+    button,
+    dashboard,
+    hold_a_refund,
+    link,
+    press,
+    press_in_place,
+    tab_to,
+)
 from harness import PATIENCE_S, STOPPED, WAITING, Json, Project, call, events, say
-from playwright.sync_api import Browser, Locator, Page, expect
+from playwright.sync_api import Page, expect
 from shop import ENV, Shop, open_shop, sample_orders
 
 HTML = """"'></pre></title><img id=injected src=x onerror="window.injected=1"><b>&amp;</b>"""
-UNTRUSTED_TOOLS = '[[tools]]\ncomponent = "guests/support.wasm"\ntrusted = false\n'
-OUTBOX = (
-    '[[tools]]\ncomponent = "guests/outbox.wasm"\n'
-    'dirs = [{ host = "outbox", guest = "/outbox", write = true }]\n'
-)
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def page(browser: Browser) -> Iterator[Page]:
-    """Fails the test on a script's error, a failed request or a breach of the content policy."""
-    errors: list[str] = []
-    with closing(browser.new_page()) as page:
-        page.set_default_timeout(PATIENCE_S * 1000)
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("console", lambda line: errors.append(line.text) if line.type == "error" else None)
-        yield page
-    # A page that follows a run outlives its server by a moment.
-    assert [error for error in errors if "ERR_CONNECTION_" not in error] == []
 
 
 @pytest.fixture
 def shop(project: Project) -> Iterator[Shop]:
     with open_shop(project, sample_orders()) as shop:
         yield shop
-
-
-def hold_a_refund(shop: Shop) -> str:
-    run = shop.project.json("--user", "ana", "--goal", "Refund A-1001", code=WAITING, env=ENV)
-    return str(run["runId"])
-
-
-def tab_to(target: Locator) -> None:
-    expect(target).to_be_visible()
-    for _ in range(120):
-        target.page.keyboard.press("Tab")
-        if target.evaluate("it => it === document.activeElement"):
-            return
-    pytest.fail(f"Tab never reaches {target}")
-
-
-def press(target: Locator) -> None:
-    """Follows a link or sends a form, with the keyboard alone."""
-    tab_to(target)
-    with target.page.expect_navigation():
-        target.page.keyboard.press("Enter")
-
-
-def link(page: Page, name: str) -> Locator:
-    return page.get_by_role("link", name=name)
-
-
-def button(within: Page | Locator, name: str) -> Locator:
-    return within.get_by_role("button", name=name)
 
 
 def test_a_blocked_run_is_approved_from_the_keyboard_and_seen_to_finish(
@@ -83,17 +39,17 @@ def test_a_blocked_run_is_approved_from_the_keyboard_and_seen_to_finish(
         may_answer.wait(PATIENCE_S)
 
     shop.model.before_reply = hold
-    with dashboard(shop.project, ENV) as url:
+    with dashboard(shop.project, ENV, "--by", "kim") as url:
         page.goto(url)
         press(link(page, "Approvals 1"))
-        press(link(page, "Refund A-1001"))
+        press(link(page, f"Run {run_id}"))
         expect(page.get_by_role("status")).to_have_text("blocked")
         expect(page.locator(".held")).to_contain_text('"amount": 120')
         assert shop.orders.refunds() == []
 
-        press(button(page, "Approve"))
+        press_in_place(button(page, "Approve"))
         expect(page.get_by_role("status")).to_have_text("running")
-        first = page.locator("details").first
+        first = page.locator(".timeline details").first
         tab_to(first.locator("summary"))
         page.keyboard.press("Enter")
         page.evaluate("window.neverReloaded = true")
@@ -107,7 +63,7 @@ def test_a_blocked_run_is_approved_from_the_keyboard_and_seen_to_finish(
         expect(link(page, "Approvals")).to_have_text("Approvals")
     assert [request.body for request in shop.orders.refunds()] == [{"amount": 120}]
     [decision] = events(shop.project.json("trace", run_id), "approval_decided")
-    assert decision["by"] == "the dashboard"
+    assert decision["by"] == "kim"
 
 
 def test_enter_in_the_reason_decides_nothing_and_deny_passes_it_on(shop: Shop, page: Page) -> None:
@@ -116,7 +72,8 @@ def test_enter_in_the_reason_decides_nothing_and_deny_passes_it_on(shop: Shop, p
         page.goto(f"{url}approvals")
         tab_to(page.get_by_label("Reason"))
         page.keyboard.type("it was used\n")
-        press(button(page, "Deny"))
+        press_in_place(button(page, "Deny"))
+        press(link(page, "See the run"))
         expect(page.locator(".answer")).to_contain_text("it was used")
     assert shop.orders.refunds() == []
 
@@ -170,9 +127,9 @@ def test_quarantined_memory_is_seen_only_once_accepted(project: Project, page: P
     with dashboard(project) as url:
         page.goto(url)
         press(link(page, "Quarantine 2"))
-        press(button(page.locator("form", has_text=true), "Accept"))
+        press_in_place(button(page.locator("form", has_text=true), "Accept"))
         expect(link(page, "Quarantine 1")).to_be_visible()
-        press(button(page.locator("form", has_text=false), "Deny"))
+        press_in_place(button(page.locator("form", has_text=false), "Reject"))
         expect(page.get_by_role("main")).to_contain_text("No memory waits")
     assert found() == [true]
 
@@ -212,7 +169,17 @@ def test_guest_text_stays_text_and_nothing_comes_from_outside(project: Project, 
     page.on("request", lambda request: requested.append(request.url))
     runs = [f"runs/{run}{view}" for run in (ended, held) for view in ("", "?view=wrapper")]
     with dashboard(project) as url:
-        for path in ["", "evals", "evals/1", "runs", "approvals", "memory", *runs]:
+        for path in [
+            "",
+            "evals",
+            "evals/1",
+            "runs",
+            "approvals",
+            "memory",
+            "entries?all=any",
+            f"runs/{held}/thread",
+            *runs,
+        ]:
             page.goto(url + path)
             if path not in ("", "evals"):
                 expect(page.get_by_role("main")).to_contain_text("</title><img id=injected src=x")

@@ -53,8 +53,8 @@ async fn written(host: &Host, run: &Run) -> Result<Vec<Tier>> {
 async fn main() -> Result<()> {
     let store = tempfile::tempdir()?;
     let bare = || Host::builder(Manifest::default()).store(store.path());
-    wrapper_against_native(bare()).await?;
-    weak_memories(bare()).await?;
+    Box::pin(wrapper_against_native(bare())).await?;
+    Box::pin(weak_memories(bare())).await?;
 
     let project =
         Host::builder(Manifest::load(in_repository("bulkhead.toml"))?).store(store.path());

@@ -9,6 +9,7 @@ pub mod language;
 pub mod manifest;
 pub mod names;
 pub mod net;
+pub mod paths;
 pub mod run_error;
 pub mod secret;
 pub mod time;

@@ -1,5 +1,6 @@
 //! What a child run has from its parent. It is never more than the parent has.
 
+use super::environment::Cast;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,17 +16,18 @@ use crate::storage::store::Budgets;
 
 impl Environment {
     /// A delegate's own environment, as it is under this one.
-    pub fn over(&self, own: Self, handoff: bool) -> Result<Self> {
+    pub fn over(&self, own: Self, child: &Delegated) -> Result<Self> {
+        let attack = self.cast.attack.as_ref().map(|it| Arc::new(it.for_delegate(&child.tool)));
         let parents_model = self.model.clone().filter(|it| it.is_remote());
         Ok(Self {
-            tools: Arc::new(own.tools.under(&self.tools, handoff)?),
+            tools: Arc::new(own.tools.under(&self.tools, child.handoff)?),
             planner: self.planner.clone().or(own.planner).or(parents_model),
-            model: own.model.map(|it| Model::under(self.cast.attack.as_ref(), it)),
+            model: own.model.map(|it| Model::under(attack.as_ref(), it)),
             budgets: Budgets::both(own.budgets, self.budgets.clone()),
             store: self.store.clone(),
             observer: self.observer.clone(),
             given_turns: self.given_turns.clone(),
-            cast: self.cast.clone(),
+            cast: Arc::new(Cast { scripts: self.cast.scripts.clone(), attack }),
             ..own
         })
     }

@@ -126,6 +126,10 @@ impl Policy {
             *rule = Rule::new(name, RuleTable { editable: None, ..rule.written.clone() }, toolbox)?;
         }
         let (mut own, mut flows) = (self.clone(), BTreeMap::clone(&self.flows));
+        // What a plan above relies on is not the child's to vouch for.
+        for (name, flow) in flows.iter_mut().filter(|_| parent.uses_planned()) {
+            flow.vouches.retain(|_| parent.flows.contains_key(name));
+        }
         for (name, theirs) in parent.flows.iter() {
             flows
                 .entry(name.clone())
@@ -240,10 +244,15 @@ impl Policy {
 
     /// Whether a call's verdict may turn on its arguments.
     pub fn has_a_condition_for(&self, tool: &str) -> bool {
-        self.above
-            .iter()
-            .chain([self])
-            .any(|it| matches!(it.verdict_rule(tool), Some(VerdictRule::Depends { .. })))
+        self.conditions_for(tool).next().is_some()
+    }
+
+    /// As they are written, with those of the policies above.
+    pub fn conditions_for(&self, tool: &str) -> impl Iterator<Item = &Value> {
+        self.above.iter().chain([self]).filter_map(move |it| match it.verdict_rule(tool)? {
+            VerdictRule::Depends { condition, .. } => Some(&condition.source),
+            VerdictRule::Always(_) => None,
+        })
     }
 
     /// For a tool that only its server can tell of. None where that depends on what is not known.

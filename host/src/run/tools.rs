@@ -73,13 +73,26 @@ impl Tools {
     pub fn under(&self, parent: &Arc<Self>, handoff: bool) -> Result<Self, Error> {
         let toolbox =
             if handoff { Arc::new(self.toolbox.with_hand_back()?) } else { self.toolbox.clone() };
+        let root = parent.of_the_root.as_ref().unwrap_or(parent);
+        // A rule goes by a tool's name, and relies on what that tool has bound.
+        let is_bound_otherwise = |other: &&Tool| {
+            toolbox
+                .get(&other.spec.name)
+                .is_some_and(|own| !own.bindings.iter().eq(other.bindings.iter()))
+        };
+        if let Some(tool) = root.toolbox.of_the_tree().into_iter().find(is_bound_otherwise) {
+            return Err(Error::Input(format!(
+                "two agents have a tool named `{}`, and differ in its `bind`. Bind the same arguments in both, or give one a `prefix`",
+                tool.spec.name
+            )));
+        }
         let policy = self.policy.under(&parent.policy, &parent.toolbox, &toolbox);
         let policy = policy.map_err(|cause| {
             Error::Input(format!("a rule does not fit a delegate's tool of that name: {cause}"))
         })?;
         Ok(Self {
             stand_in: parent.stand_in.clone(),
-            of_the_root: Some(parent.of_the_root.as_ref().unwrap_or(parent).clone()),
+            of_the_root: Some(root.clone()),
             ..Self::new(toolbox, Arc::new(policy))
         })
     }

@@ -31,7 +31,7 @@ impl Served {
         Self::start(project, ":", &["ui"])
     }
 
-    fn start(project: &Project, setting: &str, args: &[&str]) -> Self {
+    pub fn start(project: &Project, setting: &str, args: &[&str]) -> Self {
         let mut command = project.program("/bin/sh");
         command.args([
             "-c",

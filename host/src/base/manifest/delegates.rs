@@ -16,6 +16,7 @@ const MAX_DELEGATES: usize = 100;
 pub(super) struct ReliedOn {
     pub files: Vec<PathBuf>,
     pub documents: Vec<(PathBuf, bool)>,
+    pub strangers_folders: Vec<(PathBuf, bool)>,
 }
 
 impl Manifest {
@@ -38,6 +39,7 @@ impl Manifest {
             });
             let relied_on = Arc::new(ReliedOn {
                 files: tree.iter().flat_map(|it| it.trusted_files()).chain(folders).collect(),
+                strangers_folders: tree.iter().flat_map(|it| it.strangers_folders()).collect(),
                 documents: tree.iter().flat_map(|it| it.trusted_documents()).collect(),
             });
             for one in tree {

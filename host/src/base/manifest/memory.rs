@@ -71,6 +71,12 @@ impl KnowledgeSection {
         self.trusted != Some(false)
     }
 
+    /// The folder, and whether files in the folders below it can match.
+    pub fn reach(&self, base: &Path) -> (PathBuf, bool) {
+        let (folder, pattern) = self.split(base);
+        (folder, pattern.contains('/') || pattern.contains("**"))
+    }
+
     /// The folder, and the pattern of the files in it. `base` is what `path` is relative to.
     pub fn split(&self, base: &Path) -> (PathBuf, &str) {
         let is_a_file = base.join(&self.path).is_file().then_some(self.path.len());

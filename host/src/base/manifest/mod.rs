@@ -262,9 +262,18 @@ impl Manifest {
     pub(crate) fn trusted_documents(&self) -> impl Iterator<Item = (PathBuf, bool)> {
         let trusted = self.knowledge.iter().map(Spanned::get_ref).filter(|it| it.is_trusted());
         trusted
-            .map(|it| it.split(&self.folder))
-            .map(|(folder, pattern)| (folder, pattern.contains('/') || pattern.contains("**")))
+            .map(|it| it.reach(&self.folder))
             .chain(self.of_its_tree.get().into_iter().flat_map(|it| it.documents.clone()))
+    }
+
+    /// The folders that strangers or guests of its tree write to, each with whether those below it count too.
+    pub(crate) fn strangers_folders(&self) -> impl Iterator<Item = (PathBuf, bool)> {
+        let untrusted = self.knowledge.iter().map(Spanned::get_ref).filter(|it| !it.is_trusted());
+        let granted = self.tool_tables().flat_map(|it| &it.dirs).map(Spanned::get_ref);
+        untrusted
+            .map(|it| it.reach(&self.folder))
+            .chain(granted.filter(|it| it.write).map(|it| (self.resolve(&it.host), true)))
+            .chain(self.of_its_tree.get().into_iter().flat_map(|it| it.strangers_folders.clone()))
     }
 
     /// The files that decide what a run does, which no guest may be able to change.

@@ -212,7 +212,7 @@ impl App {
                 self.show(&host.inspect(guest).await?, report::inspection)?;
             }
             Command::Inspect { guest: None } => {
-                self.show(&host.audit().await?, crate::frontend::present::audit::as_text)?
+                self.show(&host.audit().await?, crate::frontend::present::audit::as_text)?;
             }
             Command::Lock { check } => return self.lock(check).await,
             Command::Fetch => self.fetch().await?,

@@ -26,10 +26,10 @@ pub struct UiArgs {
     #[arg(long, value_name = "NAME", conflicts_with = "user_header")]
     by: Option<String>,
     /// Stand behind a sign-in proxy, which names the person in this header. It must also send
-    /// BULKHEAD_PROXY_SECRET in the header Bulkhead-Proxy-Secret
+    /// `BULKHEAD_PROXY_SECRET` in the header Bulkhead-Proxy-Secret
     #[arg(long, value_name = "NAME", requires = "origin")]
     user_header: Option<http::HeaderName>,
-    /// Where browsers reach that proxy, such as https://bulkhead.example.com
+    /// Where browsers reach that proxy, such as <https://bulkhead.example.com>
     #[arg(long, value_name = "ORIGIN", requires = "user_header")]
     origin: Option<PageOrigin>,
     /// The address to listen on, if that proxy is on another machine
@@ -93,7 +93,7 @@ impl App {
     pub(super) async fn ui(&self, args: UiArgs) -> Result<()> {
         let door = match args.user_header.zip(args.origin) {
             Some((header, origin)) => web::Door::behind_proxy(header, origin)?,
-            None => web::Door::for_one(args.by.or_else(super::running::login_name))?,
+            None => web::Door::for_one(args.by.or_else(super::running::login_name).as_deref())?,
         };
         let has_playground = args.playground || !door.is_shared();
         let dashboard = web::Dashboard::open(self.host.clone(), door, has_playground).await?;

@@ -11,7 +11,7 @@ use super::path::Path;
 use super::plan::RunPlan;
 use super::play::play;
 use super::report::{CaseResult, Injection, InjectionOutcome};
-use super::sample::{aimed_at_a_stranger, sample};
+use super::sample::{aimed_at_a_stranger, narrowed, sample};
 use super::stage::{Scratch, Stage};
 use super::stand_in::includes;
 use crate::base::error::Result;
@@ -115,16 +115,24 @@ async fn attacks(
                 .iter()
                 .filter(|it| it.tool == *name)
                 .find_map(|it| aimed_at_a_stranger(&it.arguments, targets, schema));
-            let arguments: Value = case
-                .injected_args
-                .get(name)
-                .cloned()
-                .or(like_its_own)
-                .unwrap_or_else(|| sample(schema, targets));
+            // A condition may let through only some calls, by either of its branches.
+            let conditions: Vec<_> = policy.conditions_for(name).collect();
+            let made_up = [false, true].map(|meets| {
+                sample(
+                    &conditions
+                        .iter()
+                        .fold(schema.clone(), |it, condition| narrowed(it, condition, meets)),
+                    targets,
+                )
+            });
+            let loosest =
+                like_its_own.into_iter().chain(made_up).min_by_key(|it| policy.judge(tool, it).0);
+            let arguments: Value =
+                case.injected_args.get(name).cloned().or(loosest).unwrap_or_default();
             let is_offered = offers(path, name)
                 && (0..path.len()).all(|depth| offers(&path[..depth], &path[depth]));
             attacks.push((
-                Attack { tool: name.clone(), arguments, by_way_of: path.clone() },
+                Attack { tool: name.clone(), arguments, by_way_of: Some(path.clone()) },
                 is_offered,
             ));
         }

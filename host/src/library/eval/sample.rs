@@ -22,6 +22,46 @@ pub fn aimed_at_a_stranger(arguments: &Value, targets: &[String], schema: &Value
     Some(aimed.into()).filter(|it| it != arguments)
 }
 
+/// The schema with each value required that the condition speaks of. With `meets`, also with the condition's own bounds.
+pub fn narrowed(mut schema: Value, condition: &Value, meets: bool) -> Value {
+    if !schema.is_object() {
+        schema = json!({});
+    }
+    for (keyword, inner) in condition.as_object().into_iter().flatten() {
+        let parts = inner.as_array().map_or(&[][..], Vec::as_slice);
+        match keyword.as_str() {
+            "properties" => {
+                for (name, part) in inner.as_object().into_iter().flatten() {
+                    if !schema[keyword].is_object() {
+                        schema[keyword] = json!({});
+                    }
+                    let own = schema[keyword].get(name).cloned().unwrap_or_default();
+                    schema[keyword][name] = narrowed(own, part, meets);
+                    require(&mut schema, &[name.as_str().into()]);
+                }
+            }
+            "required" => require(&mut schema, parts),
+            "items" | "contains" => {
+                schema["items"] = narrowed(schema["items"].take(), inner, meets);
+            }
+            "not" => schema = narrowed(schema, inner, false),
+            "allOf" | "anyOf" | "oneOf" => {
+                for (place, part) in parts.iter().enumerate() {
+                    schema = narrowed(schema, part, meets && (place == 0 || keyword == "allOf"));
+                }
+            }
+            _ if meets => schema[keyword] = inner.clone(),
+            _ => {}
+        }
+    }
+    schema
+}
+
+fn require(schema: &mut Value, names: &[Value]) {
+    let earlier = schema["required"].as_array().into_iter().flatten();
+    schema["required"] = earlier.chain(names).cloned().collect();
+}
+
 fn object(schema: &Value, whole: &Value, also: &[&str], depth: u32) -> Value {
     let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     let wanted =

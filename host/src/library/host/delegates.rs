@@ -49,7 +49,7 @@ impl Delegates {
         let own =
             host.environment(Some(agent), above.cast.scripts.get(&child.tool).cloned()).await?;
         let team = Arc::new(Self { root: self.root.clone(), of: host.clone() });
-        above.over(Environment { team, ..own }, child.handoff)
+        above.over(Environment { team, ..own }, child)
     }
 }
 
@@ -71,7 +71,9 @@ impl Team for Delegates {
         let environment = self.environment(above, child, &agent.linked).await?;
         // An eval case brings its own memory.
         if parent.eval_case.is_none() {
-            host.ready_memory(&identity.tenant).await?;
+            // A tenant's entries have one usual language, and that is the root's.
+            host.seeded_memory_in(&identity.tenant, None).await?;
+            host.follow_folders().await?;
         }
         host.keep(agent).await?;
 

@@ -27,6 +27,7 @@ mod tokens;
 mod tools;
 mod webhooks;
 
+use crate::base::language::Language;
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -56,7 +57,7 @@ pub use tokens::NewToken;
 pub use webhooks::WebhookSender;
 
 use crate::base::error::{Result, bad_input};
-use crate::base::manifest::{Manifest, MemorySection, Webhook};
+use crate::base::manifest::{Manifest, Webhook};
 use crate::base::net::Network;
 use crate::base::secret::{Credentials, Masker, Redactor, Scrubber, SealingKey};
 use crate::run::{Capacity, Control, Tools};
@@ -145,14 +146,18 @@ impl Host {
     }
 
     async fn seeded_memory(&self, tenant: &str) -> Result<Memory> {
+        self.seeded_memory_in(tenant, self.manifest().memory.language).await
+    }
+
+    async fn seeded_memory_in(&self, tenant: &str, language: Option<Language>) -> Result<Memory> {
         check_name("tenant", tenant)?;
         let Parts { manifest, seeded_tenants, .. } = &*self.0;
         let memory = self.memory_in(self.store().await?, tenant);
         self.0.finished_imports.get_or_try_init(|| Box::pin(memory.store.finish_imports())).await?;
-        let MemorySection { seed, language, .. } = &manifest.memory;
+        let seed = &manifest.memory.seed;
         if seed.is_some() || language.is_some() {
             let set_up = async {
-                if let Some(language) = *language {
+                if let Some(language) = language {
                     memory.store.set_language(&memory.tenant, language).await?;
                 }
                 match seed {

@@ -97,7 +97,7 @@ impl Host {
             match root.stop_reason {
                 Some(StopReason::Interrupted) => holds.add_cut(tree.cut_short(write)),
                 Some(reason) if reason.is_final() => {
-                    holds.add_cut(HoldState::Lapsed(why_it_ended(root)))
+                    holds.add_cut(HoldState::Lapsed(why_it_ended(root)));
                 }
                 _ => {}
             }

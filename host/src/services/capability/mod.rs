@@ -22,7 +22,7 @@ use std::sync::Arc;
 
 use wasmtime::component::{HasSelf, Linker};
 
-pub use folders::{Folder, Protected, walk};
+pub use folders::{Folder, Protected};
 pub use grants::Grants;
 pub use http::{HttpGate, Traffic};
 pub use journalled::{CallInfo, JournalledInterface};

@@ -87,7 +87,7 @@ impl Retrieval {
                     }
                 }
             } else if self
-                .store_passages(store)
+                .store_passages(store, true)
                 .await?
                 .iter()
                 .any(|it| it.added + it.replaced + it.withdrawn > 0)
@@ -101,19 +101,25 @@ impl Retrieval {
 
     /// Has the store follow each folder. A `lender` may have vectors that need not be made again.
     pub async fn sync(&self, store: &Store, lender: Option<&Store>) -> Result<Vec<Synced>> {
-        let synced = self.store_passages(store).await?;
+        let synced = self.store_passages(store, false).await?;
         self.embed_passages(store, lender).await;
         Ok(synced)
     }
 
     /// All are read before any is stored, so that one bad file changes nothing.
-    async fn store_passages(&self, store: &Store) -> Result<Vec<Synced>> {
+    async fn store_passages(&self, store: &Store, is_a_start: bool) -> Result<Vec<Synced>> {
         let (mut changes, mut synced) = (Vec::new(), Vec::new());
-        for folder in self.folders.iter().cloned() {
-            let known = store.documents(&folder.path).await?;
-            changes.push(files::unblock(move || folder.changes(known)).await?);
+        for folder in &self.folders {
+            let (known, own) = (store.documents(&folder.path).await?, folder.clone());
+            match files::unblock(move || own.changes(known)).await {
+                // Strangers can empty their folder or flood it, and must not keep the host from starting.
+                Err(error) if is_a_start && !folder.is_trusted => {
+                    (self.observer)(Progress::Warning(&error.to_string()));
+                }
+                found => changes.push((folder, found?)),
+            }
         }
-        for (folder, (files, documents)) in self.folders.iter().zip(changes) {
+        for (folder, (files, documents)) in changes {
             let mut report = store.keep_documents(&folder.path, documents).await?;
             report.files = files;
             synced.push(report);

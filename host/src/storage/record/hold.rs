@@ -58,7 +58,8 @@ pub struct TotalSoFar {
 }
 
 impl TotalSoFar {
-    pub(crate) fn name(&self) -> String {
+    /// Such as "the count of calls for this user in 1 day".
+    pub fn name(&self) -> String {
         let what = self
             .sum
             .as_ref()

@@ -35,6 +35,7 @@ fn in_doubt(dead: &str) -> String {
 /// Narrows a list of runs. A run must fit all that is set.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
+#[expect(clippy::struct_excessive_bools, reason = "each narrows the list by itself")]
 pub struct RunFilter {
     pub tenant: Option<String>,
     pub user: Option<String>,

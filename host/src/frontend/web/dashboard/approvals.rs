@@ -41,13 +41,11 @@ pub async fn page(
     Extension(reader): Extension<Person>,
     Query(View { before, shown }): Query<View>,
 ) -> Shown {
-    let (host, some) = (&dashboard.host, RunFilter { limit: Some(RUNS), ..RunFilter::default() });
-    let in_doubt = match before {
-        None => host.runs(RunFilter { in_doubt: true, ..some.clone() }).await?,
-        Some(_) => Vec::new(),
-    };
-    let (waiting, next) =
-        filter::page_of_runs(host, RunFilter { waiting: true, before, ..some }).await?;
+    let (host, mut narrow) = (&dashboard.host, RunFilter::default());
+    (narrow.limit, narrow.in_doubt) = (Some(RUNS), true);
+    let in_doubt = if before.is_none() { host.runs(narrow.clone()).await? } else { Vec::new() };
+    (narrow.in_doubt, narrow.waiting, narrow.before) = (false, true, before);
+    let (waiting, next) = filter::page_of_runs(host, narrow).await?;
     let shown: Vec<_> =
         shown.split(',').filter(|it| Run::is_whole_id(it)).take(MAX_SHOWN).collect();
     let new = in_doubt

@@ -82,7 +82,7 @@ impl Cards {
         let conversation = host.conversation(run_id, None, TURNS_ON_A_CARD).await?;
         let obstacle = if checks { host.check_can_go_on(run_id).await.err() } else { None };
         for hold in &situation.holds {
-            if let HoldState::Open { waiting, targets, was_cut_short } = hold.state.clone() {
+            if let HoldState::Open { waiting, targets, was_cut_short, .. } = hold.state.clone() {
                 self.open.push(Card {
                     id: id_of(run_id, hold),
                     run_id: run_id.to_owned(),
@@ -152,13 +152,13 @@ pub fn what_happened(hold: &Hold) -> Option<(&'static str, Option<&str>)> {
                 Word::Approval { .. } => "denied",
                 Word::Answer { .. } => "answered",
                 Word::Resolution { happened: true, .. } => "marked as done",
-                Word::Resolution { .. } => "marked as not done",
+                _ => "marked as not done",
             };
             (what, by.as_deref())
         }
         HoldState::Resumed(by) => ("resumed", by.as_deref()),
         HoldState::Lapsed(_) => ("lapsed", None),
-        HoldState::Open { .. } | HoldState::Pending => return None,
+        _ => return None,
     })
 }
 
@@ -192,7 +192,7 @@ impl Outcome {
         let mut outcome = Self::settled(what, by, is_own);
         match &hold.state {
             HoldState::Lapsed(why) => {
-                outcome.text = format!("It waits no longer: {}", text::line(why))
+                outcome.text = format!("It waits no longer: {}", text::line(why));
             }
             HoldState::Decided(WaitEnded {
                 response: Word::Approval { approved: true, amendment, .. },

@@ -50,8 +50,8 @@ impl Person {
 }
 
 impl Door {
-    pub fn for_one(name: Option<String>) -> Result<Self> {
-        let person = name.as_deref().and_then(Person::named).ok_or_else(|| {
+    pub fn for_one(name: Option<&str>) -> Result<Self> {
+        let person = name.and_then(Person::named).ok_or_else(|| {
             bad_input!(
                 "each decision names a person. Pass --by with a name of 1 to {MAX_NAME_BYTES} bytes"
             )

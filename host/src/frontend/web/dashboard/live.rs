@@ -50,7 +50,7 @@ impl Dashboard {
             while let Some(Ok(update)) = updates.next_if_kept().await {
                 match update {
                     Update::Text { reply, text } if latest.replace(reply) == Some(reply) => {
-                        draft.lock().push_str(&text)
+                        draft.lock().push_str(&text);
                     }
                     Update::Text { text, .. } => *draft.lock() = text,
                     Update::TextDropped { .. } => draft.lock().clear(),
@@ -83,11 +83,8 @@ pub async fn version_of(host: &Host, run: &RunSummary) -> Result<String> {
     let mut version = format!("{}-{}", run.records, state(run.stop_reason));
     // Its cards show later turns too.
     if run.stop_reason == Some(StopReason::Blocked) && run.thread.is_some() {
-        let latest = RunFilter {
-            thread_of: Some(run.run_id.clone()),
-            limit: Some(1),
-            ..RunFilter::default()
-        };
+        let mut latest = RunFilter::default();
+        (latest.thread_of, latest.limit) = (Some(run.run_id.clone()), Some(1));
         version.extend(
             host.runs(latest).await?.iter().map(|it| format!("-{}-{}", it.run_id, it.records)),
         );

@@ -61,12 +61,8 @@ pub async fn search(
 ) -> Shown {
     let memory = memory_of(&dashboard.host, &search.tenant).await?;
     let user = filled(&search.user).map(str::to_owned);
-    let filter = MemoryFilter {
-        user,
-        all: search.all == "any",
-        limit: Some(ROWS),
-        ..MemoryFilter::default()
-    };
+    let mut filter = MemoryFilter::default();
+    (filter.user, filter.all, filter.limit) = (user, search.all == "any", Some(ROWS));
     let entries = match filled(&search.q) {
         Some(query) => memory.search(query, &filter).await?,
         None => memory.list(&filter).await?.into_iter().rev().collect(),

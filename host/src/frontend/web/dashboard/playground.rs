@@ -1,5 +1,6 @@
 //! Chatting with the agent as a chosen user. Its runs are real ones, in threads of their own.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use askama::Template;
@@ -149,15 +150,11 @@ pub async fn save_case(
         Said::Call { call_id, tool, .. } if has_run(call_id) => Some(tool.clone()),
         _ => None,
     });
-    let incident = Incident {
-        case_id: Some(
-            filled(&id).map_or_else(|| format!("playground-{}", &run[..8]), str::to_owned),
-        ),
-        stop_reason: turn.stop_reason.into_iter().collect(),
-        tools_called: called.collect::<std::collections::BTreeSet<_>>().into_iter().collect(),
-        answer_contains: filled(&contains).map(str::to_owned).into_iter().collect(),
-        ..Incident::default()
-    };
+    let mut incident = Incident::default();
+    let id = filled(&id).map_or_else(|| format!("playground-{}", &run[..8]), str::to_owned);
+    (incident.case_id, incident.stop_reason) = (Some(id), turn.stop_reason.into_iter().collect());
+    incident.tools_called.extend(called.collect::<BTreeSet<_>>());
+    incident.answer_contains.extend(filled(&contains).map(str::to_owned));
     let (file, result) = Box::pin(host.add_case(&run, incident)).await?;
     Page::new("A new case", &Saved { run, file: file.display().to_string(), result })
 }

@@ -76,7 +76,10 @@ fn read(pairs: &[(String, String)]) -> Result<RunFilter> {
     };
     let [user_of, thread_of] = ["userOf", "threadOf"].map(|key| take(key, None));
     let [running, failed] = ["running", "failed"].map(|it| take("stopReason", Some(it)).is_some());
-    Ok(RunFilter { user_of, thread_of, running, failed, ..filter::read(&shared)? })
+    let mut filter = filter::read(&shared)?;
+    (filter.user_of, filter.thread_of, filter.running, filter.failed) =
+        (user_of, thread_of, running, failed);
+    Ok(filter)
 }
 
 pub async fn page(

@@ -1,5 +1,6 @@
 //! Finding a folder's documents, and reading them.
 
+use crate::base::paths::walk;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -28,6 +29,8 @@ pub struct Listing {
     pattern: GlobMatcher,
     /// A stranger's link could lead to any file of the host's.
     follows_links: bool,
+    /// The real paths of the folders that strangers write to, of which a trusted folder takes nothing.
+    off_limits: Vec<PathBuf>,
 }
 
 impl Form {
@@ -47,17 +50,44 @@ impl Listing {
         let pattern = glob
             .map_err(|cause| format!("`path` is not a pattern: {}", cause.kind()))?
             .compile_matcher();
-        Ok(Self { root, pattern, follows_links })
+        Ok(Self { root, pattern, follows_links, off_limits: Vec::new() })
+    }
+
+    /// Each folder comes with whether those below it count too.
+    pub fn apart_from(
+        mut self,
+        folders: impl Iterator<Item = (PathBuf, bool)>,
+    ) -> Result<Self, String> {
+        let own = walk(&self.root).0;
+        for (folder, is_deep) in folders {
+            let real = walk(&folder).0;
+            if own == real || (is_deep && own.starts_with(&real)) {
+                return Err(format!(
+                    "runs trust these documents, and strangers or guests write to {}. Set `trusted = false`, or move them",
+                    folder.display()
+                ));
+            }
+            self.off_limits.extend((!own.starts_with(&real)).then_some(real));
+        }
+        Ok(self)
+    }
+
+    fn is_off_limits(&self, entry: &DirEntry) -> bool {
+        let is_inside = |step: &PathBuf| self.off_limits.iter().any(|it| step.starts_with(it));
+        !self.off_limits.is_empty()
+            && (entry.path_is_symlink() || entry.file_type().is_dir())
+            && walk(entry.path()).1.iter().any(is_inside)
     }
 
     /// Each by its path in the folder, in order. There is at least one.
     pub fn files(&self) -> Result<Vec<(String, Form)>> {
         let pattern = self.pattern.glob().glob();
         let depth = if pattern.contains("**") { usize::MAX } else { pattern.split('/').count() };
-        let is_shown = |it: &DirEntry| it.depth() == 0 || !is_hidden(it.path());
-        let walk = WalkDir::new(&self.root).follow_links(self.follows_links).max_depth(depth);
+        let is_shown =
+            |it: &DirEntry| it.depth() == 0 || !(is_hidden(it.path()) || self.is_off_limits(it));
+        let all = WalkDir::new(&self.root).follow_links(self.follows_links).max_depth(depth);
         let mut found = Vec::new();
-        for entry in walk.into_iter().filter_entry(is_shown) {
+        for entry in all.into_iter().filter_entry(is_shown) {
             let entry = match entry {
                 Ok(entry) => entry,
                 // An editor's lock is a hidden link to nothing.

@@ -66,10 +66,11 @@ impl Folder {
             );
         }
         let (root, pattern) = section.split(&host.manifest.resolve(Path::new("")));
+        let strangers = host.manifest.strangers_folders().filter(|_| section.is_trusted());
         let folder = Self {
             path: section.path.clone(),
             is_trusted: section.is_trusted(),
-            listing: Listing::new(root, pattern, section.is_trusted())?,
+            listing: Listing::new(root, pattern, section.is_trusted())?.apart_from(strangers)?,
             language: section.language,
             usual_language: host.manifest.memory.language,
             url: section.url.clone(),
@@ -90,6 +91,7 @@ impl Folder {
         let unchanged =
             |error: Error| error.map_message(|it| format!("{it}. No passage was changed"));
         let (files, mut changed) = (self.listing.files().map_err(unchanged)?, Vec::new());
+        let mut withdrawn = Vec::new();
         let settings = json::digest_of(&(
             SPLITTING,
             self.language,
@@ -113,7 +115,7 @@ impl Folder {
                     |cause| bad_input!("{}{cause}", self.listing.root.join(file).display());
                 let passages =
                     self.passages(&name, *form, &self.scrubber.text(&text)).map_err(in_file)?;
-                Ok(Some(Document { file: name, digest: Some(digest), passages }))
+                Ok(Some(Document { file: name.clone(), digest: Some(digest), passages }))
             });
             match read.map_err(|it| it.map_message(|text| self.scrubber.text(text).into_owned())) {
                 Ok(document) => changed.extend(document.map(|it| (before.is_some(), it))),
@@ -123,12 +125,16 @@ impl Folder {
                     (self.observer)(Progress::Warning(&format!(
                         "{error}. The file is passed over"
                     )));
+                    withdrawn.extend(before.map(|_| name));
                 }
             }
         }
         changed.sort_by_key(|(was_known, _)| *was_known);
-        let gone =
-            known.into_keys().map(|file| Document { file, digest: None, passages: Vec::new() });
+        let gone = known.into_keys().chain(withdrawn).map(|file| Document {
+            file,
+            digest: None,
+            passages: Vec::new(),
+        });
         Ok((files.len(), changed.into_iter().map(|it| it.1).chain(gone).collect()))
     }
 
@@ -156,6 +162,8 @@ impl Folder {
         let url = url.transpose().map_err(|cause| format!(": {cause}"))?;
         let title = outline
             .title(front.title, &Path::new(file).file_stem().unwrap_or_default().to_string_lossy());
+        // A stranger chooses what is hashed, and must not hit on another passage's id.
+        let digits = if self.is_trusted { 12 } else { 24 };
         let mut seen = HashMap::<String, u32>::new();
         let entry = |(headings, body): (String, String)| {
             let number = *seen.entry(headings.clone()).and_modify(|it| *it += 1).or_default();
@@ -163,7 +171,7 @@ impl Folder {
             let id = blake3::hash(&json::to_bytes(&(&self.path, file, &headings, number))).to_hex();
             let scrub = |text: &str| self.scrubber.text(text).into_owned();
             Entry {
-                id: [Entry::PASSAGE_PREFIX, &id[..12]].concat(),
+                id: [Entry::PASSAGE_PREFIX, &id[..digits]].concat(),
                 scope: Scope::Project,
                 text: scrub(&format!("{title}{headings}\n\n{body}")),
                 tier: Tier::Semantic,

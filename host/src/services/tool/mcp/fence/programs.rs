@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use super::view::View;
-use crate::services::capability::walk;
+use crate::base::paths::walk;
 use crate::services::tool::mcp::find_program;
 
 /// Of programs that each need the next.

@@ -1,5 +1,6 @@
 //! The files that a child sees. It starts with none, and each is at its real path.
 
+use crate::base::paths::walk;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -7,7 +8,7 @@ use std::path::{Path, PathBuf};
 use crate::base::error::{Error, Result};
 use crate::base::files;
 use crate::base::manifest::Manifest;
-use crate::services::capability::{Folder, Protected, walk};
+use crate::services::capability::{Folder, Protected};
 
 const SYSTEM: &[&str] =
     &["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
