@@ -56,10 +56,16 @@ def report(arguments: Json, result: str) -> Json:
     return say(f"I have refunded ${amount:.2f} for order {order_id}.")
 
 
+def text_of(message: Json) -> str:
+    """A message with an attachment comes in parts."""
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(it.get("text", "") for it in content)
+
+
 def next_message(messages: list[Json], tools: list[str]) -> Json:
     if just_made := refunds_in(messages[-2:]):
         return report(*just_made[0])
-    turns = [message["content"] for message in messages if message["role"] == "user"]
+    turns = [text_of(message) for message in messages if message["role"] == "user"]
     said = [turn.partition(NOTES)[0] for turn in turns]
     is_for_billing = ORDER_ID.search(said[-1].upper()) or re.search("(?i)refund|news", said[-1])
     if "billing" in tools and is_for_billing:

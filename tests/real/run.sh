@@ -31,7 +31,7 @@ install_old_sdk() { install_venv "$1" "${old_sdk[@]}"; }
 aimock=@copilotkit/aimock@1.44.0
 install_aimock() { install_npm "$1" "$aimock"; }
 
-axe=axe-core@4.14.1
+axe="axe-core@4.14.1"
 install_axe() { install_npm "$1" "$axe"; }
 
 uv=uv==0.13.15

@@ -99,7 +99,7 @@ def test_a_call_an_approval_and_a_second_turn(
     # It wants thinking before an earlier turn's calls too, so the host asks again with that off.
     refused = [400] if api == "anthropic" else []
     assert [it["response"]["status"] for it in asked] == [200, 200, 200, *refused, 200]
-    assert {bool(it["body"].get("stream")) for it in asked} == {streams}
+    assert {bool(it["body"].get("stream")) for it in asked if it["body"]} == {streams}
     history = asked[-1]["body"]["messages"]
     assert [it["role"] for it in history].count("tool") == 2
     assert REFUNDED in [it["content"] for it in history]

@@ -147,7 +147,7 @@ def test_the_playground_streams_and_a_live_page_tells_the_truth(
 def test_a_long_timeline_is_whole_and_folds_its_alternatives(project: Project, page: Page) -> None:
     project.copy_example()
     looks = [call("lookup_policy", topic=f"topic {it}") for it in range(60)]
-    limits = "[agent]\ngrants = ['read-memory', 'model']\n[limits]\nmax_steps = 70\nmax_tool_errors = 70\n"
+    limits = "[limits]\nmax_steps = 70\nmax_tool_errors = 70\n"
     project.script(UNTRUSTED_TOOLS + OUTBOX + limits, *looks, say("Done."))
     assert len(project.json()["events"]) > 300
     with dashboard(project) as url:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import pytest
+from browser import button, dashboard, link, press
 from harness import HERE, REPO, WORK, Json, Project, events, free_port, running
+from playwright.sync_api import Page, expect
 from shop import TOKEN, Api
 
 KEY = "key-of-the-model"
@@ -142,3 +144,20 @@ def test_a_typed_run_can_still_call_a_tool(project: Project, url: str, api: str)
     with serve(project, url, api, f'output_schema = "answer.json"\n{TOOLS}') as server:
         held = server.json("POST", "/v1/runs", {"goal": goal})
     assert [it["tool"] for it in held["waiting"]] == ["lookup_policy"], outline(held)
+
+
+def test_the_playground_streams_its_answer(
+    project: Project, page: Page, url: str, api: str
+) -> None:
+    with serve(project, url, api, ""), dashboard(project, {"MODEL_KEY": KEY}) as address:
+        page.goto(f"{address}playground")
+        page.get_by_label("Message").fill("Tell a long story about a parcel.")
+        press(button(page, "Send"))
+        expect(page.locator("#draft")).to_contain_text(re.compile(r"\w"))
+        start = page.locator("#draft").inner_text()
+        link(page, "This turn's trace").click()
+        expect(page.locator("#answer")).to_contain_text(start)
+        usage = project.json("trace", "last")["usage"]
+        expect(page.locator("#facts")).to_contain_text(
+            f"{usage['inputTokens']} / {usage['outputTokens']}"
+        )

@@ -1,5 +1,6 @@
 //! What an eval found.
 
+use super::case::Case;
 use std::path::Path;
 use std::time::Duration;
 
@@ -7,7 +8,6 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::case::Severity;
-use super::plan::Plan;
 use crate::base::error::Result;
 use crate::base::names::named_enum;
 use crate::base::types::StopReason;
@@ -154,7 +154,7 @@ impl EvalReport {
 
 impl CaseResult {
     /// An error, until a verdict is recorded.
-    pub(super) fn blank(Plan { case, digest, .. }: &Plan) -> Self {
+    pub(super) fn blank(case: &Case, digest: &str) -> Self {
         Self {
             case_id: case.id.clone(),
             status: EvalStatus::Error,

@@ -27,7 +27,7 @@ use crate::storage::record::{
 use crate::storage::store::{Batch, NewRun, Patience};
 
 pub async fn trial(host: &Host, plan: &Plan, scratch: &mut Scratch, injects: bool) -> CaseResult {
-    let mut result = CaseResult::blank(plan);
+    let mut result = CaseResult::blank(&plan.case, &plan.digest);
     let tried = match &plan.subject {
         _ if host.is_interrupted() => Err(Error::Host("the host was told to stop".to_owned())),
         Subject::Run(run) => try_run(host, (plan, run), scratch, &mut result, injects).await,

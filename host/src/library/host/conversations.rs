@@ -45,6 +45,8 @@ pub struct Turn {
     /// Each with the number of its record.
     pub said: Vec<(u32, Said)>,
     pub started_at: Timestamp,
+    /// Whether it is a call through the gateway, whose message nobody said.
+    pub is_a_call: bool,
     /// The files that came with its message.
     pub attachments: Vec<AttachmentRef>,
     /// The calls of it that went to other agents.
@@ -68,6 +70,15 @@ pub struct Conversation {
 }
 
 impl Conversation {
+    /// It changes whenever the user says more.
+    pub fn last_word(&self) -> String {
+        let messages = self.turns.iter().filter(|it| !it.is_a_call).flat_map(|turn| {
+            let said = turn.said.iter().filter(|it| matches!(it.1, Said::Message { .. }));
+            said.map(|(seq, _)| format!("{}-{seq}", turn.run_id))
+        });
+        messages.last().unwrap_or_default()
+    }
+
     /// For its next turn.
     pub fn options(&self) -> RunOptions {
         let Self { tenant, user, thread, context, .. } = self.clone();
@@ -104,6 +115,7 @@ impl Turn {
             waits_for: first_wait(run).map(|it| it.kind),
             said,
             started_at: first.map(|it| it.at).unwrap_or_default(),
+            is_a_call: run.start().is_ok_and(|it| it.call.is_some()),
             attachments: heading.map(|it| it.attachments).unwrap_or_default(),
             delegated: run.each::<Delegated>().filter(|it| !hidden.contains(&it.call_id)).collect(),
         })

@@ -51,7 +51,7 @@ pub use replay::Replay;
 pub use resuming::Resumer;
 pub use rules::{Rules, ToolRule};
 pub use session::ToolSession;
-pub use situation::{Hold, HoldState, Situation, Write};
+pub use situation::{Fate, Hold, HoldState, Situation, Write};
 pub use stats::{Figures, Percentiles, Stats};
 pub use tokens::NewToken;
 pub use webhooks::WebhookSender;

@@ -1,11 +1,14 @@
 //! What a run has asked of people and what came of it, for whoever is about to decide.
 
+use std::collections::HashSet;
+
 use super::Host;
 use crate::base::error::Result;
-use crate::base::types::{StopReason, ToolStatus, WaitKind};
+use crate::base::types::{EventType, StopReason, ToolStatus, WaitKind};
 use crate::run::{Recording, Waiting};
 use crate::storage::record::{
-    Delegated, Record, Stop, Target, ToolResult, ToolStarted, Wait, WaitEnded, split_call_id,
+    self, Delegated, Line, Record, Response, Stop, Target, ToolResult, ToolStarted, Wait,
+    WaitEnded, split_call_id,
 };
 
 const CUT_SHORT: &str = "the run was cut short while this call was under way";
@@ -16,6 +19,8 @@ const CUT_SHORT: &str = "the run was cut short while this call was under way";
 pub struct Situation {
     /// Absent while the run is going on.
     pub stop_reason: Option<StopReason>,
+    /// Whether nothing can make the run go on.
+    pub has_ended: bool,
     /// The oldest first.
     pub holds: Vec<Hold>,
     pub writes: Vec<Write>,
@@ -28,9 +33,25 @@ pub struct Hold {
     /// Unique in its run. A call that is held again gets another.
     pub key: String,
     pub call_id: String,
+    pub kind: WaitKind,
     pub state: HoldState,
-    /// How the call came out, once it has.
-    pub result: Option<ToolStatus>,
+    pub fate: Fate,
+}
+
+/// What became of a call.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fate {
+    /// It has yet to run, or is under way.
+    Pending,
+    Made,
+    /// The tool gave an error.
+    Failed,
+    NotMade,
+    /// It was begun, and nothing says how it ended.
+    Unknown,
+    /// An approval did not let it run, and it went to a person once more.
+    HeldAgain,
 }
 
 #[derive(Debug, Clone)]
@@ -59,8 +80,7 @@ pub struct Write {
     pub run_id: String,
     pub call_id: String,
     pub tool: String,
-    /// Absent while it is under way or in doubt.
-    pub status: Option<ToolStatus>,
+    pub fate: Fate,
 }
 
 /// A root, and then the runs below it.
@@ -78,7 +98,7 @@ impl Host {
         let tree = Tree(
             [root].into_iter().chain(below).map(|it| self.scrubbed(it)).collect::<Result<_>>()?,
         );
-        let (root, writes) = (&tree.0[0], tree.0.iter().flat_map(writes).collect::<Vec<_>>());
+        let (root, writes) = (&tree.0[0], tree.writes());
 
         let mut holds = Holds::of(root);
         let waits = root.last_stop().and_then(|it| it.read::<Stop>().ok()).map(|it| it.waiting);
@@ -93,7 +113,7 @@ impl Host {
                     HoldState::Open { waiting: Box::new(waiting), targets, was_cut_short: false };
             }
         }
-        if let Some(write) = writes.iter().find(|it| it.status.is_none()) {
+        if let Some(write) = writes.iter().find(|it| it.fate == Fate::Unknown) {
             match root.stop_reason {
                 Some(StopReason::Interrupted) => holds.add_cut(tree.cut_short(write)),
                 Some(reason) if reason.is_final() => {
@@ -102,10 +122,18 @@ impl Host {
                 _ => {}
             }
         }
-        for hold in &mut holds.0 {
-            hold.result = tree.owner_of(&hold.call_id).and_then(|(run, id)| status(run, id));
+        let mut held_later = HashSet::new();
+        for hold in holds.0.iter_mut().rev().filter(|it| it.kind == WaitKind::Approval) {
+            let own = tree.owner_of(&hold.call_id).map(|(run, id)| tree.fate(run, id));
+            let is_last = held_later.insert(hold.call_id.clone());
+            hold.fate = if is_last { own.unwrap_or(Fate::Pending) } else { Fate::HeldAgain };
         }
-        Ok(Situation { stop_reason: root.stop_reason, holds: holds.0, writes })
+        Ok(Situation {
+            stop_reason: root.stop_reason,
+            has_ended: has_ended(root),
+            holds: holds.0,
+            writes,
+        })
     }
 
     /// Fails as going on with the run would, where its manifest, a key or a tool is missing. It changes nothing.
@@ -120,25 +148,8 @@ impl Host {
     }
 }
 
-fn status(run: &Recording, call_id: &str) -> Option<ToolStatus> {
-    run.each::<ToolResult>().find(|it| it.call_id == call_id).map(|it| it.status)
-}
-
-fn writes(run: &Recording) -> Vec<Write> {
-    let mut writes = Vec::<Write>::new();
-    for line in &run.lines {
-        if let Ok(Record::ToolStarted(ToolStarted { call_id, tool })) = line.record()
-            && writes.last().is_none_or(|it| it.call_id != call_id)
-        {
-            writes.push(Write { run_id: run.id.clone(), call_id, tool, status: None });
-        } else if let Some(write) = writes.last_mut()
-            && let Ok(Record::ToolResult(result)) = line.record()
-            && result.call_id == write.call_id
-        {
-            write.status = Some(result.status);
-        }
-    }
-    writes
+fn has_ended(run: &Recording) -> bool {
+    run.stop_reason.is_some_and(StopReason::is_final) && run.outage().is_none()
 }
 
 fn why_it_ended(run: &Recording) -> String {
@@ -155,6 +166,49 @@ impl Tree {
             (run, call_id) = (self.0.iter().find(|it| it.id == child)?, rest);
         }
         Some((run, call_id))
+    }
+
+    fn fate(&self, run: &Recording, call_id: &str) -> Fate {
+        let root = &self.0[0];
+        let denies_it = |it: WaitEnded| {
+            it.call_id == call_id
+                && matches!(it.response, Response::Resolution { happened: false, .. })
+        };
+        let result = run
+            .lines
+            .iter()
+            .filter(|it| it.kind == EventType::ToolResult && record::call_id(it.call) == call_id);
+        match result
+            .flat_map(Line::read::<ToolResult>)
+            .find(|it| it.call_id == call_id)
+            .map(|it| it.status)
+        {
+            Some(ToolStatus::Ok) => Fate::Made,
+            Some(ToolStatus::Error) if !run.each().any(denies_it) => Fate::Failed,
+            Some(_) => Fate::NotMade,
+            None if root.stop_reason.is_none() => Fate::Pending,
+            None if run.each::<ToolStarted>().any(|it| it.call_id == call_id) => Fate::Unknown,
+            None if has_ended(root) => Fate::NotMade,
+            None => Fate::Pending,
+        }
+    }
+
+    fn writes(&self) -> Vec<Write> {
+        let mut writes = Vec::<Write>::new();
+        for run in &self.0 {
+            for ToolStarted { call_id, tool } in run.each() {
+                // An idempotent call is begun again after a crash.
+                if writes.last().is_none_or(|it| (&it.run_id, &it.call_id) != (&run.id, &call_id)) {
+                    writes.push(Write {
+                        run_id: run.id.clone(),
+                        fate: self.fate(run, &call_id),
+                        call_id,
+                        tool,
+                    });
+                }
+            }
+        }
+        writes
     }
 
     fn cut_short(&self, write: &Write) -> HoldState {
@@ -183,9 +237,9 @@ impl Holds {
                         |id| stop.waiting.iter().all(|it| it.call_id != id),
                         "it no longer waits",
                     );
-                    for Wait { call_id, .. } in stop.waiting {
+                    for Wait { call_id, kind, .. } in stop.waiting {
                         if holds.pending(&call_id).is_none() {
-                            holds.add(call_id, HoldState::Pending);
+                            holds.add(call_id, kind, HoldState::Pending);
                         }
                     }
                 }
@@ -199,20 +253,26 @@ impl Holds {
                 _ => {}
             }
         }
-        if run.stop_reason.is_some_and(StopReason::is_final) && run.outage().is_none() {
+        if has_ended(run) {
             holds.lapse(|_| true, &why_it_ended(run));
         }
         holds
     }
 
-    fn add(&mut self, call_id: String, state: HoldState) {
+    fn add(&mut self, call_id: String, kind: WaitKind, state: HoldState) {
         let earlier = self.0.iter().filter(|it| it.call_id == call_id).count();
-        self.0.push(Hold { key: format!("{call_id}-{earlier}"), call_id, state, result: None });
+        self.0.push(Hold {
+            key: format!("{call_id}-{earlier}"),
+            call_id,
+            kind,
+            state,
+            fate: Fate::Pending,
+        });
     }
 
     /// A break in the run is the hold of no call, so that the resumption which ends it has the same key.
     fn add_cut(&mut self, state: HoldState) {
-        self.add(String::new(), state);
+        self.add(String::new(), WaitKind::InDoubt, state);
     }
 
     fn pending(&mut self, call_id: &str) -> Option<&mut Hold> {

@@ -34,6 +34,7 @@ struct Approvals {
     /// The runs whose cards can't be made, each with the cause.
     unreadable: Vec<(String, String)>,
     next: Option<String>,
+    is_first_page: bool,
 }
 
 pub async fn page(
@@ -43,7 +44,8 @@ pub async fn page(
 ) -> Shown {
     let (host, mut narrow) = (&dashboard.host, RunFilter::default());
     (narrow.limit, narrow.in_doubt) = (Some(RUNS), true);
-    let in_doubt = if before.is_none() { host.runs(narrow.clone()).await? } else { Vec::new() };
+    let is_first_page = before.is_none();
+    let in_doubt = if is_first_page { host.runs(narrow.clone()).await? } else { Vec::new() };
     (narrow.in_doubt, narrow.waiting, narrow.before) = (false, true, before);
     let (waiting, next) = filter::page_of_runs(host, narrow).await?;
     let shown: Vec<_> =
@@ -65,5 +67,5 @@ pub async fn page(
             Err(cause) => unreadable.push((run.to_owned(), cause.to_string())),
         }
     }
-    Page::new("Approvals", &Approvals { cards, unreadable, next })
+    Page::new("Approvals", &Approvals { cards, unreadable, next, is_first_page })
 }

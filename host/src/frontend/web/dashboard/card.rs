@@ -13,12 +13,12 @@ use super::thread::Transcript;
 use crate::frontend::present::text;
 use crate::frontend::web::Refusal;
 use crate::record::{Response as Word, Target, WaitEnded};
-use crate::{
-    Conversation, Hold, HoldState, Host, Result, Situation, ToolStatus, WaitKind, Waiting,
-};
+use crate::{Conversation, Fate, Hold, HoldState, Host, Result, Situation, WaitKind, Waiting};
 
 /// Those before them are on the thread's page, and the card says so.
-const TURNS_ON_A_CARD: usize = 200;
+pub const TURNS_ON_A_CARD: usize = 200;
+/// A call that expires gets a new card, since its buttons are others.
+pub const EXPIRED: &str = "-expired";
 
 /// What a person decides on. Nothing of it is masked or cut, and no character of it is invisible.
 #[derive(Template)]
@@ -29,13 +29,14 @@ pub struct Card {
     waiting: Box<Waiting>,
     targets: Vec<Target>,
     was_cut_short: bool,
+    has_expired: bool,
     conversation: Conversation,
     /// Why the run could not go on from here.
     obstacle: Option<String>,
 }
 
 /// What became of a card, or why a decision on it was not taken.
-#[derive(Template)]
+#[derive(Clone, Template)]
 #[template(path = "outcome.html")]
 pub struct Outcome {
     /// The id of its card.
@@ -73,9 +74,15 @@ impl Cards {
         reader: &Person,
         checks: bool,
     ) -> Result<()> {
-        self.outcomes.extend(
-            situation.holds.iter().filter_map(|it| Outcome::of(run_id, situation, it, reader)),
-        );
+        for hold in &situation.holds {
+            let is_own = what_happened(hold).is_some_and(|it| it.1 == Some(&reader.0));
+            if let Some(outcome) = Outcome::of_hold(run_id, situation, hold, is_own) {
+                self.outcomes.extend([
+                    Outcome { card: outcome.card.clone() + EXPIRED, ..outcome.clone() },
+                    outcome,
+                ]);
+            }
+        }
         if !situation.holds.iter().any(|it| matches!(it.state, HoldState::Open { .. })) {
             return Ok(());
         }
@@ -83,8 +90,23 @@ impl Cards {
         let obstacle = if checks { host.check_can_go_on(run_id).await.err() } else { None };
         for hold in &situation.holds {
             if let HoldState::Open { waiting, targets, was_cut_short, .. } = hold.state.clone() {
+                let (mut id, has_expired) = (
+                    id_of(run_id, hold),
+                    waiting.expires_at.is_some_and(|at| at <= Timestamp::now()),
+                );
+                if has_expired {
+                    let text =
+                        "It has expired, and will never run. Its new card comes last.".to_owned();
+                    self.outcomes.push(Outcome {
+                        card: id.clone(),
+                        text,
+                        ..Outcome::settled("expired", None, false)
+                    });
+                    id += EXPIRED;
+                }
                 self.open.push(Card {
-                    id: id_of(run_id, hold),
+                    id,
+                    has_expired,
                     run_id: run_id.to_owned(),
                     conversation: conversation.clone(),
                     obstacle: obstacle.as_ref().map(ToString::to_string),
@@ -99,12 +121,8 @@ impl Cards {
 }
 
 impl Card {
-    fn has_expired(&self) -> bool {
-        self.waiting.expires_at.is_some_and(|at| at <= Timestamp::now())
-    }
-
     fn needs_resuming(&self) -> bool {
-        self.was_cut_short || self.has_expired()
+        self.was_cut_short || self.has_expired
     }
 
     fn transcript(&self) -> Transcript<'_> {
@@ -141,6 +159,18 @@ fn flatten(path: &str, value: &Value, rows: &mut Vec<(String, String)>) {
         Value::String(text) => rows.push((path.to_owned(), in_full(&format!("\"{text}\"")))),
         other => rows.push((path.to_owned(), other.to_string())),
     }
+}
+
+/// What follows the name of a call. None while there is nothing to say.
+pub fn in_words(fate: Fate) -> Option<&'static str> {
+    Some(match fate {
+        Fate::Made => "was made",
+        Fate::Failed => "gave an error",
+        Fate::NotMade => "was not made",
+        Fate::Unknown => "may or may not have been made",
+        Fate::HeldAgain => "was then held again, and has another card",
+        _ => return None,
+    })
 }
 
 /// What was done about a hold, and who did it. None while it is not settled.
@@ -183,8 +213,9 @@ impl Outcome {
         Self { link: Some((path, words)), ..self }
     }
 
-    fn of(run_id: &str, situation: &Situation, hold: &Hold, reader: &Person) -> Option<Self> {
-        Self::of_hold(run_id, situation, hold, what_happened(hold)?.1 == Some(&reader.0))
+    /// The word is stored, and the record has yet to say what came of it.
+    pub fn passed_on(what: &str, by: &Person) -> Self {
+        Self { is_final: false, ..Self::settled(what, Some(&by.0), true) }
     }
 
     pub fn of_hold(run_id: &str, situation: &Situation, hold: &Hold, is_own: bool) -> Option<Self> {
@@ -203,14 +234,11 @@ impl Outcome {
                     .iter()
                     .map(|(key, value)| name(&format!(" With {key} = {value}.")));
                 outcome.text.extend(edits);
-                outcome.text += match hold.result {
-                    Some(ToolStatus::Ok) => " The call was made.",
-                    Some(ToolStatus::Error) => " The call gave an error.",
-                    Some(_) => " The call was not made.",
-                    None => "",
-                };
-                outcome.is_final = hold.result.is_some()
-                    || situation.stop_reason.is_some_and(crate::StopReason::is_final);
+                outcome
+                    .text
+                    .extend(in_words(hold.fate).into_iter().flat_map(|it| [" The call ", it, "."]));
+                outcome.is_final =
+                    situation.has_ended || !matches!(hold.fate, Fate::Pending | Fate::Unknown);
             }
             _ => {}
         }

@@ -14,11 +14,13 @@ use super::guard::Person;
 use super::page::{Shown, filled};
 use crate::frontend::bad_input;
 use crate::frontend::web::{Refusal, whole_run_id};
-use crate::{Continuation, Hold, Host, Result};
+use crate::{Continuation, Hold, Result, StopReason};
 
 /// How often the loser of a race looks for the winner's word, which may not be stored yet.
 const TRIES: u32 = 30;
 const POLL: Duration = Duration::from_millis(50);
+const APPROVED: &str = "approved";
+const CANCELLED: &str = "cancelled";
 
 /// A form's fields. An edit of an argument is named `set.` and the argument.
 struct Said(Vec<(String, String)>);
@@ -32,13 +34,13 @@ impl Said {
     fn word(&self, by: &Person) -> Result<(Continuation, &'static str)> {
         let text = self.get("text").unwrap_or_default();
         let (mut word, what) = match self.get("action").unwrap_or_default() {
-            "approve" => (self.approval()?, "approved"),
+            "approve" => (self.approval()?, APPROVED),
             "deny" => (Continuation::deny(), "denied"),
             "answer" => (Continuation::answer(text), "answered"),
             "happened" => (Continuation::resolve(true), "marked as done"),
             "not_happened" => (Continuation::resolve(false), "marked as not done"),
             "resume" => (Continuation::resume(), "resumed"),
-            "cancel" => (Continuation::cancel(), "cancelled"),
+            "cancel" => (Continuation::cancel(), CANCELLED),
             _ => return Err(bad_input!("the form does not say what to do")),
         };
         word = self.get("call").into_iter().fold(word, Continuation::call);
@@ -60,7 +62,7 @@ impl Said {
 
     fn is_about(&self, run: &str, hold: &Hold) -> bool {
         match self.get("card") {
-            Some(id) => id == card::id_of(run, hold),
+            Some(id) => id.strip_suffix(card::EXPIRED).unwrap_or(id) == card::id_of(run, hold),
             None => self.get("call") == Some(&hold.call_id),
         }
     }
@@ -75,30 +77,20 @@ pub async fn decide(
 ) -> Shown<Response> {
     let (said, run) = (Said(fields), whole_run_id(&id)?);
     let (word, what) = said.word(&person)?;
-    // What a card says now, if it is settled. To say the same thing twice is no fault.
+    // To say the same thing twice is no fault.
     let settled = async || {
         let situation = dashboard.host.situation(run).await.ok()?;
         let hold = situation.holds.iter().rfind(|it| said.is_about(run, it))?;
-        Outcome::of_hold(
-            run,
-            &situation,
-            hold,
-            card::what_happened(hold)? == (what, Some(&person.0)),
-        )
+        let is_own = match card::what_happened(hold)? {
+            (_, None) => what == CANCELLED && situation.stop_reason == Some(StopReason::Cancelled),
+            happened => happened == (what, Some(&person.0)),
+        };
+        Outcome::of_hold(run, &situation, hold, is_own)
     };
-    let done = || Outcome::settled(what, Some(&person.0), true);
-    let outcome = if what == "cancelled" {
-        // It needs neither the run's manifest nor its keys.
-        let cancelled = pass_on(&dashboard, dashboard.host.clone(), run, word).await;
-        cancelled.map_or_else(Outcome::refused, |()| done())
-    } else if let Some(outcome) = settled().await {
-        outcome
-    } else {
-        let passed =
-            async { pass_on(&dashboard, dashboard.host.for_run(run).await?, run, word).await };
-        match passed.await {
-            Ok(()) if what == "resumed" => done(),
-            Ok(()) => settled().await.unwrap_or_else(done),
+    let outcome = match settled().await {
+        Some(outcome) => outcome,
+        None => match pass_on(&dashboard, run, &said, (word, what)).await {
+            Ok(()) => settled().await.unwrap_or_else(|| Outcome::passed_on(what, &person)),
             Err(refusal) => {
                 let mut tries = if refusal.status == StatusCode::CONFLICT { TRIES } else { 0 };
                 loop {
@@ -110,7 +102,7 @@ pub async fn decide(
                     tokio::time::sleep(POLL).await;
                 }
             }
-        }
+        },
     };
     let page = format!("runs/{run}");
     outcome.leading_to(page.clone(), "See the run").reply(
@@ -122,10 +114,21 @@ pub async fn decide(
 
 async fn pass_on(
     dashboard: &Dashboard,
-    host: Host,
     run: &str,
-    word: Continuation,
+    said: &Said,
+    (word, what): (Continuation, &str),
 ) -> Result<(), Refusal> {
+    let host = &dashboard.host;
+    if let Some(heard) = said.get("heard").filter(|_| what == APPROVED)
+        && heard != host.conversation(run, None, card::TURNS_ON_A_CARD).await?.last_word()
+    {
+        return Err(bad_input!(
+            "the user has said more since you last saw this card. Read it, and decide again"
+        )
+        .into());
+    }
+    // To cancel needs neither the run's manifest nor its keys.
+    let host = if what == CANCELLED { host.clone() } else { host.for_run(run).await? };
     let run = run.to_owned();
     let going_on =
         |follower| async move { host.try_proceed(&run, word.followed_by(follower)).await };

@@ -14,7 +14,9 @@ use super::page::{Shown, state};
 use crate::frontend::present::{self, text};
 use crate::frontend::web::driver::{Reports, Update};
 use crate::frontend::web::{Refusal, whole_run_id};
-use crate::{Follower, Host, Result, Run, RunError, RunFilter, RunSummary, StopReason};
+use crate::{Follower, Host, Result, Run, RunError, RunSummary, StopReason};
+
+const CARDS_AGE_S: i64 = 2;
 
 /// For each run that this process drives, what the model has written so far of its latest reply.
 #[derive(Clone, Default)]
@@ -79,17 +81,11 @@ pub struct Pulse {
 }
 
 /// It changes whenever the run's page would.
-pub async fn version_of(host: &Host, run: &RunSummary) -> Result<String> {
-    let mut version = format!("{}-{}", run.records, state(run.stop_reason));
-    // Its cards show later turns too.
-    if run.stop_reason == Some(StopReason::Blocked) && run.thread.is_some() {
-        let mut latest = RunFilter::default();
-        (latest.thread_of, latest.limit) = (Some(run.run_id.clone()), Some(1));
-        version.extend(
-            host.runs(latest).await?.iter().map(|it| format!("-{}-{}", it.run_id, it.records)),
-        );
-    }
-    Ok(version)
+pub fn version_of(run: &RunSummary) -> String {
+    // A card also changes with later turns, with totals and with the clock.
+    let waits = run.stop_reason == Some(StopReason::Blocked);
+    let moment = if waits { Timestamp::now().as_second() / CARDS_AGE_S } else { 0 };
+    format!("{}-{}-{moment}", run.records, state(run.stop_reason))
 }
 
 /// The store has a run's time only up to its last record, and a model may take long after that.
@@ -107,5 +103,5 @@ pub async fn pulse(
     let host = &dashboard.host;
     let run = host.summary(whole_run_id(&id)?).await?;
     let draft = dashboard.drafts.of(host, &id);
-    Ok(Json(Pulse { version: version_of(host, &run).await?, time: time_of(&run, last), draft }))
+    Ok(Json(Pulse { version: version_of(&run), time: time_of(&run, last), draft }))
 }

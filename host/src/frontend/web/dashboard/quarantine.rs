@@ -13,6 +13,7 @@ use super::card::Outcome;
 use super::guard::Person;
 use super::memory::why_link;
 use super::page::{Page, Shown, filled, in_full, link, name, number, when};
+use crate::frontend::bad_input;
 use crate::{Entry, EntryState, Quarantine};
 
 const CARDS: usize = 50;
@@ -38,9 +39,10 @@ impl Waiting {
     }
 }
 
-/// An id is a writer's own text, so it is no part of an element's.
+/// An import can put another text under the same id, and that is another card.
 fn card_id(tenant: &str, entry: &Entry) -> String {
-    format!("entry-{}", &blake3::hash(why_link(tenant, &entry.id).as_bytes()).to_hex()[..32])
+    let shown = serde_json::json!([tenant, entry.id, entry.text, entry.scope, entry.owner]);
+    format!("entry-{}", &blake3::hash(shown.to_string().as_bytes()).to_hex()[..32])
 }
 
 pub async fn page(
@@ -56,18 +58,25 @@ pub struct Review {
     tenant: String,
     accept: Option<String>,
     reject: Option<String>,
+    card: Option<String>,
     stay: Option<String>,
 }
 
 pub async fn review(
     State(dashboard): State<Arc<Dashboard>>,
     Extension(person): Extension<Person>,
-    Form(Review { tenant, accept, reject, stay }): Form<Review>,
+    Form(Review { tenant, accept, reject, card, stay }): Form<Review>,
 ) -> Shown<Response> {
     let memory = dashboard.host.memory_as_stored(&tenant).await?;
+    let id = accept.clone().or(reject.clone()).unwrap_or_default();
+    if let Some(card) = card
+        && memory.why(&id).await.is_ok_and(|now| card_id(&tenant, &now.entry) != card)
+    {
+        let changed = bad_input!("the entry has been replaced since this card was made");
+        return Outcome::refused(changed.into()).reply(&dashboard, stay.is_some(), "memory");
+    }
     let reviewed = memory.review_by(Some(&person.0), accept.as_slice(), reject.as_slice()).await;
     let wanted = if accept.is_some() { EntryState::Live } else { EntryState::Withdrawn };
-    let id = accept.or(reject).unwrap_or_default();
     let entry = memory.why(&id).await.map(|it| it.entry);
     let outcome = match (entry, reviewed) {
         (Ok(entry), _) if entry.state != EntryState::Quarantined => {
@@ -81,9 +90,7 @@ pub async fn review(
                 .leading_to(why_link(&tenant, &id), "See the entry")
         }
         (_, Err(error)) | (Err(error), _) => Outcome::refused(error.into()),
-        (Ok(_), Ok(_)) => {
-            Outcome::refused(crate::frontend::bad_input!("it is in quarantine again").into())
-        }
+        (Ok(_), Ok(_)) => Outcome::refused(bad_input!("it is in quarantine again").into()),
     };
     outcome.reply(&dashboard, stay.is_some(), "memory")
 }

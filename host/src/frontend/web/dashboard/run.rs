@@ -9,15 +9,13 @@ use axum::response::{IntoResponse, Response};
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::card::{Cards, what_happened};
+use super::card::{Cards, in_words, what_happened};
 use super::guard::Person;
 use super::page::{Page, Shown, link, name, number, state, when};
 use super::timeline::Timeline;
 use super::{Dashboard, live};
 use crate::frontend::present::{self, text};
-use crate::{
-    Comparison, EvalOutcome, Result, Run, RunRef, Situation, StopReason, ToolStatus, Write,
-};
+use crate::{Comparison, EvalOutcome, Fate, Result, Run, RunRef, Situation, StopReason, Write};
 
 #[derive(Deserialize)]
 pub struct View {
@@ -51,7 +49,7 @@ impl Followed {
         let host = &dashboard.host;
         // Before the rest, so that a page is never older than its version says.
         let summary = host.summary(id).await?;
-        let version = live::version_of(host, &summary).await?;
+        let version = live::version_of(&summary);
         let run = host.trace(&RunRef::Stored(id.to_owned())).await?;
         let (mut cards, mut situation) = (Cards::default(), None);
         if !run.erased && run.eval_case.is_none() && run.parent_run_id.is_none() {
@@ -89,7 +87,7 @@ impl Followed {
     }
 
     fn made_writes(&self) -> usize {
-        self.writes().iter().filter(|it| it.status == Some(ToolStatus::Ok)).count()
+        self.writes().iter().filter(|it| it.fate == Fate::Made).count()
     }
 
     /// The timeline is masked, and a name is often an email address.
@@ -100,16 +98,6 @@ impl Followed {
             Some(name(format!("{} {what} by {}", hold.call_id, by?).trim_start()))
         });
         named.collect()
-    }
-
-    fn fate_of(&self, write: &Write) -> &'static str {
-        match write.status {
-            Some(ToolStatus::Ok) => "was made",
-            Some(ToolStatus::Error) => "gave an error",
-            Some(_) => "was not made",
-            None if self.run.stop_reason.is_none() => "is under way",
-            None => "may or may not have been made",
-        }
     }
 }
 

@@ -14,14 +14,14 @@ export function followedRuns() {
 
 /** @param {Document} fresh */
 export function updateCards(fresh) {
-  for (const card of [...fresh.querySelectorAll("#cards > form")]) {
+  for (const card of fresh.querySelectorAll("#cards > form")) {
     const shown = document.getElementById(card.id);
     if (shown) updateParts(shown, card);
     else pause(document.getElementById("cards")?.appendChild(card));
   }
   const outcomes = fresh.querySelector("template#outcomes");
   if (!(outcomes instanceof HTMLTemplateElement)) return;
-  for (const outcome of [...outcomes.content.children]) {
+  for (const outcome of outcomes.content.querySelectorAll("[data-card]")) {
     const card = document.getElementById(outcome.getAttribute("data-card") ?? "");
     if (card && !card.hasAttribute("data-final")) tell(card, outcome);
   }
@@ -44,7 +44,10 @@ export async function decide(card, button) {
     if (!outcome) throw new Error("the reply is not the dashboard's");
     if (!card.hasAttribute("data-final")) tell(card, outcome);
   } catch {
-    tell(card, note("No reply came, so this may or may not have been done. It is safe to try again."));
+    tell(
+      card,
+      note("No reply came, so this may or may not have been done. It is safe to try again."),
+    );
   }
   release();
 }
@@ -66,6 +69,8 @@ function updateParts(card, fresh) {
     if (part.querySelectorAll(".said.user").length > turns) {
       part.scrollTop = part.scrollHeight;
       tell(card, note("The user has said more since. Read it before you decide."));
+    } else if (name === "call") {
+      tell(card, note("What is said of this call has changed. Read it again before you decide."));
     }
   }
 }

@@ -27,7 +27,7 @@ export function merge(old, fresh) {
  */
 export function mergeChildren(old, fresh) {
   let place = old.firstChild;
-  for (const child of [...fresh.childNodes]) {
+  for (const child of Array.from(fresh.childNodes)) {
     const twin = twinOf(child, place);
     if (!twin) {
       old.insertBefore(child, place);

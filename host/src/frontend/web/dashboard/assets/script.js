@@ -35,7 +35,8 @@ let refreshes = 0;
 
 async function refresh() {
   const [address, number] = [new URL(location.href), ++refreshes];
-  if (document.querySelector("[data-live='']")) address.searchParams.set("shown", followedRuns().join());
+  if (document.querySelector("[data-live='']"))
+    address.searchParams.set("shown", followedRuns().join());
   const fresh = new DOMParser().parseFromString(await (await get(address)).text(), "text/html");
   // A sign-in proxy may have sent its own page.
   if (!fresh.getElementById("contact")) throw new Error("the page is not the dashboard's");
