@@ -102,7 +102,7 @@ def spread_over_a_week(project: Project) -> None:
 def photograph(url: str, pages: dict[str, str], folder: Path) -> None:
     with chromium() as browser:
         for scheme in SCHEMES:
-            page = browser.new_page(color_scheme=scheme, viewport={"width": 1280, "height": 720})
+            page = browser.new_page(color_scheme=scheme, viewport={"width": 1280, "height": 740})
             for name, path in pages.items():
                 page.goto(url + path)
                 page.screenshot(

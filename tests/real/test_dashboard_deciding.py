@@ -294,12 +294,13 @@ def test_a_call_that_expires_on_the_screen_gets_a_card_to_resume(shop: Shop, pag
 
 
 def test_only_the_last_approval_of_a_call_claims_its_payment(shop: Shop, page: Page) -> None:
+    shop.set_daily_total(130)
     run = hold_a_refund(shop)
     with dashboard(shop.project, ENV, "--by", "B") as url:
         page.goto(f"{url}runs/{run}")
         shop.project.run("--user", "ana", "--goal", "Refund A-1002", env=ENV)
-        expect(page.locator(".held")).to_contain_text("18.5 of 100")
-        page.get_by_label("New amount").fill("90")
+        expect(page.locator(".held")).to_contain_text("18.5 of 130")
+        page.get_by_label("New amount").fill("119")
         button(page, "Approve").click()
         expect(page.locator(".held").first).to_contain_text("then held again")
         page.get_by_label("New amount").last.fill("5")

@@ -3,7 +3,7 @@
 use console::{Style, style};
 use serde_json::Value;
 
-use crate::frontend::present::event::{data_of_row, describe, field, in_rows};
+use crate::frontend::present::event::{data_of_row, describe, field, share_a_row};
 use crate::frontend::present::{self, text};
 use crate::{Comparison, Event, EventType, Run, Source};
 
@@ -13,6 +13,8 @@ const LABEL_WIDTH: usize = 9;
 pub struct Timeline {
     run_id: String,
     step: u32,
+    /// The events of a row that may yet get more.
+    open_row: Vec<Event>,
 }
 
 /// A stored run, from its start.
@@ -26,14 +28,14 @@ pub fn whole(run: &Run) -> String {
     }
     lines.extend(run.parent_run_id.iter().map(|id| row("part of", &text::line(id))));
     lines.extend(run.eval_case.iter().map(|case| row("eval case", &text::line(case))));
-    let mut rows = in_rows(&run.events).peekable();
-    while let Some(events) = rows.next() {
-        let data = data_of_row(events);
-        if events[0].kind == EventType::Stop && rows.peek().is_some() {
-            lines.push(row("stopped", &field(&data["stopReason"])));
+    for (index, event) in run.events.iter().enumerate() {
+        if event.kind == EventType::Stop && index + 1 < run.events.len() {
+            lines.extend(timeline.end_row());
+            lines.push(row("stopped", &field(&event.data()["stopReason"])));
         }
-        lines.extend(timeline.lines(&events[0], &data));
+        lines.extend(timeline.event(event));
     }
+    lines.extend(timeline.end_row());
     lines.join("\n") + "\n"
 }
 
@@ -64,7 +66,19 @@ impl Timeline {
     }
 
     pub fn event(&mut self, event: &Event) -> Option<String> {
-        self.lines(event, &event.data())
+        let goes_on = self.open_row.last().is_some_and(|last| share_a_row(last, event));
+        let mut lines = Vec::from_iter((!goes_on).then(|| self.end_row()).flatten());
+        if event.kind == EventType::AlternativeRejected {
+            self.open_row.push(event.clone());
+        } else {
+            lines.extend(self.lines(event, &event.data()));
+        }
+        (!lines.is_empty()).then(|| lines.join("\n"))
+    }
+
+    fn end_row(&mut self) -> Option<String> {
+        let row = std::mem::take(&mut self.open_row);
+        self.lines(row.first()?, &data_of_row(&row))
     }
 
     fn lines(&mut self, event: &Event, data: &Value) -> Option<String> {

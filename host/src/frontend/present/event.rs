@@ -54,11 +54,10 @@ pub fn describe(event: &Event, data: &Value) -> Option<(&'static str, Vec<String
     Some((if event.source == Source::Inferred { "inferred" } else { label }, lines))
 }
 
-/// The events in rows: each by itself, but the alternatives that were inferred for one decision together.
-pub fn in_rows(events: &[Event]) -> impl Iterator<Item = &[Event]> {
-    let folds =
-        |it: &Event| it.source == Source::Inferred && it.kind == EventType::AlternativeRejected;
-    events.chunk_by(move |one, next| folds(one) && folds(next))
+/// Alternatives that are passed over for one reason would repeat for each tool at each step, so they share a row.
+pub fn share_a_row(one: &Event, next: &Event) -> bool {
+    [one, next].iter().all(|it| it.kind == EventType::AlternativeRejected)
+        && (one.source, &one.data()["why"]) == (next.source, &next.data()["why"])
 }
 
 /// The data of a row's first event, with the tools of them all.
@@ -67,7 +66,6 @@ pub fn data_of_row(row: &[Event]) -> Value {
     if row.len() > 1 && data["tool"].is_string() {
         data["tool"] =
             row.iter().map(|it| field(&it.data()["tool"])).collect::<Vec<_>>().join(", ").into();
-        data["why"] = "they were offered, and not called".into();
     }
     data
 }

@@ -3,7 +3,7 @@
 use askama::Template;
 use serde_json::Value;
 
-use crate::frontend::present::event::{data_of_row, describe, field, in_rows};
+use crate::frontend::present::event::{data_of_row, describe, field, share_a_row};
 use crate::frontend::present::{self, text};
 use crate::{Event, EventType, Run};
 
@@ -42,7 +42,7 @@ struct Row {
 impl Timeline {
     /// With no `from`, it ends with the latest event, so that a live page goes on showing what is new.
     pub fn new(run: &Run, from: Option<usize>) -> Self {
-        let events: Vec<_> = in_rows(&run.events).collect();
+        let events: Vec<_> = run.events.chunk_by(share_a_row).collect();
         let from = from.unwrap_or(events.len().saturating_sub(ROWS_ON_A_PAGE));
         Self {
             run_id: run.run_id.clone(),
