@@ -151,7 +151,7 @@ def test_the_playground_streams_its_answer(
 ) -> None:
     with serve(project, url, api, ""), dashboard(project, {"MODEL_KEY": KEY}) as address:
         page.goto(f"{address}playground")
-        page.get_by_label("Message").fill("Tell a long story about a parcel.")
+        page.get_by_label("Message").fill("In two sentences, what is a parcel?")
         press(button(page, "Send"))
         expect(page.locator("#draft")).to_contain_text(re.compile(r"\w"))
         start = page.locator("#draft").inner_text()

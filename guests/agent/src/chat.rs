@@ -34,7 +34,8 @@ impl Chat {
             self.goal_at = self.messages.len();
             self.messages.push(Message::User(context.goal.clone()));
             self.messages.extend(attached(&context.attachments));
-            let (mut goals, mut for_a_cut) = (notes::goals(context), notes::goals_for_a_cut(context));
+            let (mut goals, mut for_a_cut) =
+                (notes::goals(context), notes::goals_for_a_cut(context));
             // The turn went straight to a delegate, and that has given it back.
             for goal in goals.last_mut().into_iter().chain(for_a_cut.last_mut()) {
                 goal.extend(context.observations.iter().flat_map(|it| ["\n\n", &it.content]));
