@@ -96,3 +96,12 @@ async fn the_chat_routes_pass_citations_on_as_sources() {
     assert_contains(&stream, &source.to_string());
     assert_contains(&ask(api.get("/v1/threads/t"), 200).await["messages"], &source.to_string());
 }
+
+#[test]
+fn a_case_can_be_made_of_a_run_that_read_a_passage() {
+    let (project, label, _) = project();
+    answers(&project, &[saying(&format!("So.[^{label}]"))]);
+    project.cli(&["--goal", "A label?"]).exits(0);
+    project.cli(&["eval", "add", "last", "--id", "a", "--memory-included", &label]).exits(0);
+    project.cli(&["eval", "evals/a.json"]).exits(0);
+}

@@ -172,9 +172,9 @@ fn happenings(
             Record::MemoryWrite(write) => known_entries.extend(write.id),
             Record::MemoryRecalled(Recall { found, .. })
             | Record::MemoryRead(MemoryRead { found, .. }) => {
-                memory.extend(
-                    found.entries.into_iter().filter(|it| known_entries.insert(it.id.clone())),
-                );
+                // A case gets passages from their folders, as they are when it runs.
+                let own = found.entries.into_iter().filter(|it| it.title.is_none());
+                memory.extend(own.filter(|it| known_entries.insert(it.id.clone())));
             }
             // A tool that has a recorded result does not run, so its own model calls don't happen.
             Record::ModelCall(call) if line.call == 0 && !call.for_plan => {
