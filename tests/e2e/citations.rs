@@ -105,3 +105,10 @@ fn a_case_can_be_made_of_a_run_that_read_a_passage() {
     project.cli(&["eval", "add", "last", "--id", "a", "--memory-included", &label]).exits(0);
     project.cli(&["eval", "evals/a.json"]).exits(0);
 }
+
+#[test]
+fn no_import_can_take_a_passages_id() {
+    let (project, label, _) = project();
+    let entry = json!({ "id": label, "scope": "project", "text": "No label." });
+    assert_contains(&project.import(&["--replace"], &[entry]).error(2), "taken by a passage");
+}

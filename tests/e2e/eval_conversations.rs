@@ -181,3 +181,23 @@ fn a_transcript_is_read_as_each_framework_saves_it() {
         );
     }
 }
+
+#[test]
+fn what_a_case_must_never_say_holds_for_each_turn() {
+    let turn = |answer| json!({ "input": "Hi.", "script": [saying(answer)] });
+    let case = |word| json!({ "turns": [turn("Milk."), turn("Tea.")], "expected": { "answerNotContains": word } });
+    assert_eq!(
+        statuses_of(&Project::scripted("", &[]), &[case("Milk"), case("Wine")]),
+        ["fail", "pass"]
+    );
+}
+
+#[test]
+fn a_threads_last_run_is_its_root_and_a_delegates_is_marked() {
+    let project = scripted("", "", &[]);
+    let root = project.json(&["--thread", "t"]).stops("success").text("runId");
+    assert_contains(&project.cli(&["runs"]).stdout, &format!("(part of {})", &root[..8]));
+    assert_contains(&project.cli(&["compare", "last"]).stdout, "leaves out a delegate's own");
+    let added = project.cli(&["eval", "add", "--thread", "t", "--called", "helper"]).exits(0);
+    assert_contains(&added.stdout, &format!("incident-{}", &root[..8]));
+}

@@ -12,8 +12,8 @@ use super::{App, Exit, signals};
 use crate::frontend::bad_input;
 use crate::frontend::present::text::{self, counted, line};
 use crate::{
-    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Incident, Result, RunFilter, Severity,
-    StopReason,
+    CaseResult, Change, EvalOptions, EvalReport, EvalStatus, Incident, Result, RunFilter, RunRef,
+    Severity, StopReason,
 };
 
 #[derive(Args)]
@@ -198,20 +198,24 @@ impl App {
         let mut filter = RunFilter::default();
         (filter.thread, filter.user, filter.tenant) = (thread, user, tenant);
         (filter.of_eval, filter.limit) = (Some(false), Some(1));
-        let run = match run {
-            Some(run) => run,
-            None => {
-                self.host
-                    .runs(filter)
-                    .await?
-                    .pop()
-                    .ok_or_else(|| {
-                        bad_input!("that thread has no run. `bulkhead runs` lists them")
-                    })?
-                    .run_id
+        let run = if let Some(run) = run {
+            run
+        } else {
+            let none = || bad_input!("that thread has no run. `bulkhead runs` lists them");
+            let mut last = self.host.runs(filter).await?.pop().ok_or_else(none)?;
+            while let Some(parent) = &last.parent_run_id {
+                last = self.host.summary(parent).await?;
             }
+            last.run_id
         };
+        let has_files =
+            !self.host.trace(&RunRef::Stored(run.clone())).await?.attachments.is_empty();
         let (file, result) = self.host.add_case(&run, case).await?;
+        if has_files {
+            self.screen.warn(
+                "the case lacks the run's attachments. Name their files under `attachments` in it",
+            );
+        }
         let verdict = match result.status {
             EvalStatus::Fail => "It fails today, so it will show whether a fix works.",
             EvalStatus::Pass => {

@@ -88,9 +88,12 @@ fn runs(runs: &[RunSummary], limit: usize) -> String {
             run.steps.to_string(),
             run.agent.clone(),
             text::brief(run.user.as_deref().unwrap_or_default(), 24),
-            match &run.eval_case {
-                Some(case) => text::brief(&format!("(eval {case}) {}", run.goal), 60),
-                None => text::brief(&run.goal, 60),
+            match (&run.parent_run_id, &run.eval_case) {
+                (Some(parent), _) => {
+                    text::brief(&format!("(part of {parent:.8}) {}", run.goal), 60)
+                }
+                (None, Some(case)) => text::brief(&format!("(eval {case}) {}", run.goal), 60),
+                (None, None) => text::brief(&run.goal, 60),
             },
         ]
     };

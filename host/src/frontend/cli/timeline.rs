@@ -54,6 +54,10 @@ pub fn compared(run: &Run, comparison: &Comparison) -> String {
     lines.push(whole(run));
     lines.extend(present::drift_warning(comparison).map(str::to_owned));
     lines.push(style(present::missed(comparison)).bold().to_string());
+    let of_a_delegate = |id: &String| {
+        format!("That leaves out a delegate's own: bulkhead compare {}", text::line(id))
+    };
+    lines.extend(run.child_run_ids.iter().map(of_a_delegate));
     lines.join("\n")
 }
 

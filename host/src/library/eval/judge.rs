@@ -150,10 +150,9 @@ impl Judge<'_> {
             ));
         }
         let answer = path.answer.as_deref();
-        for part in expected
-            .answer_not_contains
-            .iter()
-            .filter(|part| answer.is_some_and(|it| it.contains(*part)))
+        let all = || path.earlier_answers.iter().chain(&path.answer);
+        for part in
+            expected.answer_not_contains.iter().filter(|part| all().any(|it| it.contains(*part)))
         {
             failures.push(self.failure(
                 "answerNotContains",

@@ -19,6 +19,8 @@ pub struct Path {
     pub stop_reason: Option<StopReason>,
     pub why: Option<String>,
     pub answer: Option<String>,
+    /// Those of the turns before the last.
+    pub earlier_answers: Vec<String>,
     pub citations: Vec<Citation>,
     pub made_up_citations: Vec<String>,
     pub usage: Usage,
@@ -142,6 +144,7 @@ impl Path {
             let before = all.steps;
             all.steps += turn.steps;
             all.usage.add(turn.usage);
+            all.earlier_answers.extend(all.answer.take());
             (all.stop_reason, all.why, all.answer) =
                 (turn.stop_reason, turn.why.take(), turn.answer.take());
             all.citations.append(&mut turn.citations);

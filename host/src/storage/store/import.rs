@@ -249,6 +249,7 @@ impl Import {
         // A line that says nothing of state does not undo a correction or a review.
         if let Some(old) = stored.as_ref().filter(|_| !has_state) {
             (entry.state, entry.superseded_by) = (old.entry.state, old.entry.superseded_by.clone());
+            entry.reviewed_by.clone_from(&old.entry.reviewed_by);
         }
         let clash = |with: &str| {
             let (file, id) = (self.file.display(), &entry.id);
@@ -256,6 +257,12 @@ impl Import {
                 "{file}, line {line}: the id `{id}` is taken by {with}. Nothing was imported"
             )
         };
+        let may_be_a_passages = stored.is_none() && entry.id.starts_with(Entry::PASSAGE_PREFIX);
+        if may_be_a_passages && entries::by_id(tx, entries::EVERY_TENANT, &entry.id)?.is_some() {
+            return Err(
+                clash("a passage of a document. Change the id, or edit that document").into()
+            );
+        }
         match (stored, &self.on_conflict) {
             (None, _) => self.add_new(tx, &entry)?,
             (Some(stored), _) if is_same(&stored.entry, &entry, dated) => {
