@@ -16,7 +16,7 @@ use crate::base::run_error::RunError;
 use crate::base::types::{StopReason, ToolStatus};
 use crate::storage::journal::Halt;
 use crate::storage::record::{
-    ChildStopped, ChildsWait, Decision, Delegated, Record, Stop, ToolResult, Usage, Wait,
+    ChildStopped, ChildsWait, Decision, Delegated, Record, Row, Stop, ToolResult, Usage, Wait,
     WaitEnded, split_call_id,
 };
 use crate::storage::store::{Counts, LedgerEntry, StoredRun};
@@ -54,8 +54,7 @@ impl Delegator for Environment {
             Recording::unsealed(&stored, &self.redactor)?,
             child.last_stop.as_ref().map_or(0, |it| it.records),
         );
-        let stop =
-            run.last_stop().map(super::super::storage::record::Row::read::<Stop>).transpose()?;
+        let stop = run.last_stop().map(Row::read::<Stop>).transpose()?;
         let stop = stop
             .unwrap_or_else(|| Stop::new(StopReason::Interrupted, "its stop could not be stored"));
         if stored.summary.records != known || has_had_a_word {

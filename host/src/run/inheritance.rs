@@ -1,10 +1,9 @@
 //! What a child run has from its parent. It is never more than the parent has.
 
-use super::environment::Cast;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::environment::{Environment, Inherited};
+use super::environment::{Cast, Environment, Inherited};
 use crate::base::error::Result;
 use crate::base::types::EventType;
 use crate::services::capability::{OwnWrites, RunContext};
