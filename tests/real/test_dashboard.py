@@ -98,7 +98,8 @@ def test_the_switch_shows_what_a_wrapper_misses(project: Project, page: Page) ->
     main, reason = page.get_by_role("main"), "The policy text has the answer"
     with dashboard(project) as url:
         page.goto(f"{url}runs/{run['runId']}")
-        expect(page.locator(".timeline details")).to_have_count(len(run["events"]))
+        # The two tools that it passed over share a row.
+        expect(page.locator(".timeline details")).to_have_count(len(run["events"]) - 1)
         expect(main).to_contain_text(reason)
         expect(page.locator(".included").first).to_contain_text("mem_")
         expect(page.locator(".omitted").first).to_contain_text("mem_3")
