@@ -72,5 +72,5 @@ pub mod input {
 }
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/embedding.md")]
+#[doc = include_str!("../../docs/guides/embedding.md")]
 struct EmbeddingGuide;

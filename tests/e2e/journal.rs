@@ -15,7 +15,7 @@ fn rewrite(project: &Project, mut change: impl FnMut(&str, &mut Value)) {
     }
 }
 
-/// As `docs/trace.md` writes it down.
+/// As `docs/reference/trace.md` writes it down.
 fn chat_digest(text: &str) -> String {
     let chat = json!({ "messages": [{ "user": text }], "tools": [] });
     blake3::hash(chat.to_string().as_bytes()).to_hex().to_string()

@@ -114,7 +114,7 @@ named_enum! {
 }
 
 named_enum! {
-    /// What happened. `docs/trace.md` gives the data of each.
+    /// What happened. `docs/reference/trace.md` gives the data of each.
     #[non_exhaustive]
     pub enum EventType as "event type" {
         /// What the run was started with. Kept for replay, and not listed among a run's events.

@@ -32,7 +32,7 @@ impl Manifest {
 }
 
 impl ManifestBuilder {
-    /// Sets any key of `docs/manifest.md`, by its dotted path.
+    /// Sets any key of `docs/reference/manifest.md`, by its dotted path.
     pub fn set(self, key: &str, value: impl Serialize) -> Self {
         self.change(key.split('.'), value, |place, value| *place = value)
     }

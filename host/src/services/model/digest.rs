@@ -1,4 +1,4 @@
-//! The digest by which a chat is known in the journal. `docs/trace.md` writes its encoding down.
+//! The digest by which a chat is known in the journal. `docs/reference/trace.md` writes its encoding down.
 //!
 //! These types are that encoding, and never change. So a `Chat` can gain a field, and a stored run
 //! still catches up.

@@ -1,4 +1,4 @@
-//! What catching up compares. `docs/trace.md` writes the encoding down.
+//! What catching up compares. `docs/reference/trace.md` writes the encoding down.
 //!
 //! Each fact is named here one by one, so neither a new field of a record nor a new wording of the
 //! host's changes what a stored run is held to. To compare anything else takes a new [`ENCODING`],

@@ -1,7 +1,7 @@
 //! What a run's journal holds, as types. This is the one place that writes and reads their JSON.
 //!
 //! A record's JSON is a released format. A field may be added, with a default for the records that lack
-//! it. Catching up compares only the facts that `docs/trace.md` lists, so that changes nothing for them.
+//! it. Catching up compares only the facts that `docs/reference/trace.md` lists, so that changes nothing for them.
 
 mod arguments;
 mod call;
