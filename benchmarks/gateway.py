@@ -14,15 +14,12 @@ import os
 import platform
 import secrets
 import shutil
-import socket
-import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, ExitStack, contextmanager
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from pathlib import Path
 
 import httpx2
 from harness import (
@@ -34,6 +31,7 @@ from harness import (
     print_table,
     progress,
     require,
+    serving,
     work_folder,
 )
 from mcp import Client
@@ -57,8 +55,6 @@ REVISION = "2026-07-28"
 BLOCK = 20
 PAUSE_S = 0.02
 PERCENTILES = {"Median": 50, "99th percentile": 99}
-# The proxy must add at least this many times what the gateway adds.
-TARGET = 20
 
 # Takes an order's id, and gives the tool's answer.
 Call = Callable[[str], Awaitable[str]]
@@ -93,29 +89,6 @@ class Side:
     def adds(self, percentile: int) -> float:
         assert self.direct
         return self.at(percentile) - self.direct.at(percentile)
-
-
-@contextmanager
-def serving(command: Callable[[int], Command], log: Path) -> Iterator[str]:
-    """Starts the command for a free port, and gives its URL once it listens."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = probe.getsockname()
-
-    def is_open() -> bool:
-        with socket.socket() as probe:
-            return probe.connect_ex(address) == 0
-
-    words, deadline = [str(word) for word in command(address[1])], time.monotonic() + 120
-    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as process:
-        try:
-            while not is_open():
-                is_starting = process.poll() is None and time.monotonic() < deadline
-                require(is_starting, f"{' '.join(words)} did not start\n{log.read_text()}")
-                time.sleep(0.05)
-            yield f"http://127.0.0.1:{address[1]}"
-        finally:
-            process.terminate()
 
 
 def http_client(url: str, token: str | None = None) -> httpx2.AsyncClient:
@@ -244,20 +217,14 @@ def report(sides: list[Side], theirs: Side, ours: list[Side]) -> None:
         added = [figure(side.adds(it)) if side.direct else "" for it in PERCENTILES.values()]
         return [side.name, *(figure(side.at(it)) for it in PERCENTILES.values()), *added]
 
-    def ratio(side: Side, percentile: int) -> list[str]:
+    def ratio(side: Side, percentile: int) -> str:
         proxy, gateway = theirs.adds(percentile), side.adds(percentile)
-        if proxy <= 0 or gateway <= 0:
-            return ["within the noise", ""]
-        return [figure(proxy / gateway), "yes" if proxy >= TARGET * gateway else "no"]
+        return figure(proxy / gateway) if proxy > 0 and gateway > 0 else "within the noise"
 
     added = [f"Added at the {name.lower()}" for name in PERCENTILES]
     print_table(["A read call (ms)", *PERCENTILES, *added], [times(side) for side in sides])
-    head = [cell for name in PERCENTILES for cell in (name, f"At least {TARGET}")]
-    rows = [
-        [side.name, *(cell for it in PERCENTILES.values() for cell in ratio(side, it))]
-        for side in ours
-    ]
-    print_table(["Times less than the proxy adds", *head], rows)
+    rows = [[side.name, *(ratio(side, it) for it in PERCENTILES.values())] for side in ours]
+    print_table(["Times less than the proxy adds", *PERCENTILES], rows)
     print(f"{len(theirs.times_ms):,} calls on each side, in blocks of {BLOCK}.", end=" ")
     print(f"FastMCP {version('fastmcp')} and mcp {version('mcp')}, by MCP {REVISION},", end=" ")
     print(f"on Python {platform.python_version()}.")

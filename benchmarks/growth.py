@@ -27,6 +27,7 @@ from harness import (
     execute_with_peak,
     figure,
     hardware,
+    message,
     print_table,
     progress,
     require,
@@ -216,12 +217,6 @@ class SlowModel:
         return {"choices": [{"message": FINAL if has_result else LOOKUP}]}
 
 
-def message(head: str, content: Any) -> bytes:
-    body = json.dumps(content)
-    headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}"
-    return f"{head}\r\n{headers}\r\n\r\n{body}".encode()
-
-
 async def post_run(url: SplitResult, user: str) -> Any:
     reader, writer = await asyncio.open_connection(url.hostname, url.port)
     with closing(writer):
@@ -303,6 +298,10 @@ def main() -> None:
                 [row, figure(value), figure(large[row]), figure(large[row] / value)]
                 for row, value in small.items()
             ]
+            if measure is serve:
+                # The difference leaves out what an idle server takes.
+                added_kb = (large["Peak memory (MB)"] - small["Peak memory (MB)"]) * 1024
+                rows.append(["Memory for each run (kB)", "", figure(added_kb / (9 * size)), ""])
             print_table([title, f"{size:,}", f"{10 * size:,}", "Ratio"], rows)
     print(hardware())
 

@@ -5,18 +5,22 @@ import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
 MANIFEST = ROOT / "benchmarks/project/bulkhead.toml"
+PEER_PYTHON = ROOT / "target/peers/langgraph/bin/python"
+USER = "ana"
 GOAL = "What is the refund policy?"
 ANSWER = "done"
 ENTRIES = ["mem_1", "mem_2", "mem_3"]
@@ -45,9 +49,9 @@ def work_folder() -> Iterator[Path]:
 
 
 @contextmanager
-def scratch() -> Iterator[Path]:
+def scratch(bench: bool = True) -> Iterator[Path]:
     """Sets the variables that runs need, and gives a folder for their stores and cache."""
-    for name in ("BULKHEAD", "BULKHEAD_BASELINE"):
+    for name in ["BULKHEAD", "BULKHEAD_BASELINE"] if bench else ["BULKHEAD"]:
         found = shutil.which(os.environ.get(name, ""))
         require(found, f"{name} names no executable. Use benchmarks/run.sh")
     require(shutil.which("time"), "GNU time is missing. Install the package `time`")
@@ -93,6 +97,35 @@ def execute_with_peak(command: Command) -> tuple[Finished, float]:
         return finished, int(peak.read()) / 1024
 
 
+@contextmanager
+def serving(command: Callable[[int], Command], log: Path) -> Iterator[str]:
+    """Starts the command for a free port, and gives its URL once it listens."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = probe.getsockname()
+
+    def is_open() -> bool:
+        with socket.socket() as probe:
+            return probe.connect_ex(address) == 0
+
+    words, deadline = [str(word) for word in command(address[1])], time.monotonic() + 120
+    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as process:
+        try:
+            while not is_open():
+                is_starting = process.poll() is None and time.monotonic() < deadline
+                require(is_starting, f"{' '.join(words)} did not start\n{log.read_text()}")
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{address[1]}"
+        finally:
+            process.terminate()
+
+
+def message(head: str, content: Any) -> bytes:
+    body = json.dumps(content)
+    headers = f"Content-Type: application/json\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n{headers}\r\n\r\n{body}".encode()
+
+
 @dataclass
 class Project:
     store: Path | str
@@ -105,10 +138,13 @@ class Project:
     def call(self, *arguments: str | int | Path) -> Finished:
         return execute(self.command(*arguments))
 
-    def bench(self, runs: int, *user: str) -> tuple[Any, float]:
-        """Makes runs through the library. Gives the bench's report, and its peak memory."""
+    def bench(self, runs: int, *more: str | int) -> tuple[Any, float]:
+        """Makes runs through the library. Gives the bench's report, and its peak memory.
+
+        `more` is a user, and the turns in each thread.
+        """
         bench = os.environ["BULKHEAD_BASELINE"]
-        finished, peak = execute_with_peak([bench, self.manifest, self.store, runs, *user])
+        finished, peak = execute_with_peak([bench, self.manifest, self.store, runs, *more])
         require(finished.last["runs"] == runs, f"the bench did not make {runs} runs")
         return finished.last, peak
 
@@ -139,6 +175,11 @@ def check_run(run: Any, steps: int = 2, tools: int = 3) -> None:
 def figure(value: float) -> str:
     """Three significant digits, or all that come before the point."""
     return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median and the range."""
+    return f"{figure(median(values))} ({figure(min(values))} to {figure(max(values))})"
 
 
 def print_table(head: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

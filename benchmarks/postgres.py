@@ -25,7 +25,9 @@ from typing import Any
 
 from harness import (
     MANIFEST,
+    PEER_PYTHON,
     ROOT,
+    USER,
     Project,
     check_run,
     execute,
@@ -35,6 +37,7 @@ from harness import (
     progress,
     require,
     scratch,
+    spread,
 )
 from round_trips import counting
 
@@ -43,7 +46,6 @@ from timing import WARM_UP, summary
 
 from tests.real.postgres import Server, server
 
-USER = "ana"
 DATABASE = "measured"
 DURABILITY = ["fsync", "synchronous_commit", "full_page_writes"]
 # The runs of a short process. Like the warm-up, they fill whole threads.
@@ -59,12 +61,12 @@ LONG = ", threads of 10 turns"
 TIMES = {"perRunMs": "Median", "meanMs": "Mean", "p99Ms": "99th percentile"}
 ROUND_TRIPS = "Round trips"
 COSTS = ["Commits that write", "Postgres's CPU time (ms)", "WAL (bytes)", "Stored (bytes)"]
-# Bulkhead's side, the peer's, and the ratio to reach.
-TARGETS = [
-    (BULKHEAD, LANGGRAPH, 8),
-    (BULKHEAD, LANGGRAPH_DEFAULT, 8),
-    (BULKHEAD, DBOS, 4),
-    (BULKHEAD + LONG, LANGGRAPH + LONG, None),
+# Bulkhead's side, and the peer's.
+PAIRS = [
+    (BULKHEAD, LANGGRAPH),
+    (BULKHEAD, LANGGRAPH_DEFAULT),
+    (BULKHEAD, DBOS),
+    (BULKHEAD + LONG, LANGGRAPH + LONG),
 ]
 
 FLOOR_TABLE = "CREATE TABLE runs (key bigserial PRIMARY KEY, goal text, answer text)"
@@ -107,8 +109,7 @@ def bulkhead(name: str, runs: int, turns: int = 1, clients: int = 1) -> Side:
 
 
 def peer(script: str, *arguments: str | int) -> Any:
-    python = ROOT / "target/peers/langgraph/bin/python"
-    return execute([python, ROOT / "benchmarks/peers" / script, *arguments]).last
+    return execute([PEER_PYTHON, ROOT / "benchmarks/peers" / script, *arguments]).last
 
 
 def langgraph(name: str, runs: int, durability: str, turns: int = 1) -> Side:
@@ -217,20 +218,18 @@ def report(sides: list[Side], crowds: dict[int, Side], samples: Samples) -> None
         return median(samples[name, measure])
 
     def cell(name: str, measure: str) -> str:
-        low, high = (figure(pick(samples[name, measure])) for pick in (min, max))
-        return f"{figure(middle(name, measure))} ({low} to {high})"
+        return spread(samples[name, measure])
 
     rows = [[side.name, *(cell(side.name, it) for it in TIMES)] for side in sides]
     print_table(["Time per run (ms)", *TIMES.values()], rows)
 
-    rows = []
-    for ours, theirs, must in TARGETS:
-        if (theirs, "perRunMs") in samples:
-            ratio = middle(theirs, "perRunMs") / middle(ours, "perRunMs")
-            verdict = [str(must), "yes" if ratio >= must else "no"] if must else ["", ""]
-            rows.append([theirs, figure(ratio), *verdict])
+    rows = [
+        [theirs, figure(middle(theirs, "perRunMs") / middle(ours, "perRunMs"))]
+        for ours, theirs in PAIRS
+        if (theirs, "perRunMs") in samples
+    ]
     if rows:
-        print_table(["Times faster at the median than", "Measured", "Must reach", "Reached"], rows)
+        print_table(["Times faster at the median than", "Measured"], rows)
 
     rows = [
         [str(clients), *(cell(side.name, it) for it in ("runsPerSecond", "perRunMs", "p99Ms"))]

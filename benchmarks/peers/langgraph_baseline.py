@@ -10,6 +10,8 @@ import statistics
 import sys
 import time
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -113,8 +115,9 @@ def measure(saver: SqliteSaver, store: SqliteStore, runs: int) -> None:
     print(json.dumps({"version": version("langgraph"), "runs": runs, "perRunMs": per_run}))
 
 
-def main() -> None:
-    file = Path(sys.argv[1], "runs.db")
+@contextmanager
+def on_sqlite(folder: str) -> Iterator[tuple[SqliteSaver, SqliteStore]]:
+    file = Path(folder, "runs.db")
     file.parent.mkdir(exist_ok=True)
     is_new = not file.exists()
     with (
@@ -128,6 +131,11 @@ def main() -> None:
         if is_new:
             for number, text in enumerate(ENTRIES, 1):
                 store.put(("u",), f"mem_{number}", {"text": text})
+        yield saver, store
+
+
+def main() -> None:
+    with on_sqlite(sys.argv[1]) as (saver, store):
         measure(saver, store, int(sys.argv[2]))
 
 
