@@ -50,3 +50,9 @@ fn each_template_has_its_wit_its_eval_and_its_build_command() {
         }
     }
 }
+
+#[test]
+fn the_manifests_schema_is_printed_beside_a_broken_manifest_too() {
+    let schema = Project::new("not toml").cli(&["schema"]).exits(0).value();
+    assert!(schema["properties"]["policy"].is_object());
+}

@@ -8,6 +8,7 @@ use serde_json::Number;
 
 /// Zero or more. It comes from a JSON number, so it has a few hundred digits at most.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "Number", into = "Number")]
 pub struct Decimal(BigDecimal);
 

@@ -10,6 +10,7 @@ use super::error::{Error, bad_input};
 
 /// A language, by its ISO 639-1 code. It parses from `de`, `de-AT` or `German`, in any case.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Language(&'static str);
 
 macro_rules! stemmed {

@@ -7,9 +7,12 @@ use super::{Amount, Limit};
 use crate::base::time::Age;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct BudgetsSection {
+    #[cfg_attr(test, schemars(with = "Option<Allowance>"))]
     user: Option<Spanned<Allowance>>,
+    #[cfg_attr(test, schemars(with = "Option<Allowance>"))]
     tenant: Option<Spanned<Allowance>>,
 }
 
@@ -22,6 +25,7 @@ impl BudgetsSection {
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a budget, such as { runs = 500, window = \"1 day\" }")]
 pub struct Allowance {
     #[serde(skip_serializing_if = "Option::is_none")]

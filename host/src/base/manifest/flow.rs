@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 /// Each name is a dotted path, which passes through lists.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct FlowSection {
     /// The arguments that say where something goes, or what is hit. Empty says that it has none.

@@ -12,6 +12,7 @@ use crate::base::language::Language;
 use crate::base::types::Scope;
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct MemorySection {
     pub seed: Option<PathBuf>,
@@ -42,8 +43,10 @@ impl Default for MemorySection {
 
 /// A model that helps a search.
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct SearchModelSection {
+    #[cfg_attr(test, schemars(with = "String"))]
     pub base_url: Spanned<String>,
     pub name: String,
     pub api_key_env: Option<EnvName>,
@@ -57,6 +60,7 @@ pub struct SearchModelSection {
 }
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct KnowledgeSection {
     /// A folder, a file or a pattern.

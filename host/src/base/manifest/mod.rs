@@ -10,6 +10,8 @@ mod limits;
 mod memory;
 mod models;
 mod policy;
+#[cfg(test)]
+mod schema;
 mod sections;
 mod tools;
 mod webhooks;
@@ -46,21 +48,42 @@ const MAX_MIB: usize = 4;
 
 /// A project's configuration. The default is an empty one: no tools, no model and no seed.
 #[derive(Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct Manifest {
+    /// What a run does when it is given no goal.
     pub(crate) goal: Option<String>,
+    /// The agent: its component, instructions and grants.
     pub(crate) agent: AgentSection,
+    /// The model that the agent asks.
+    #[cfg_attr(test, schemars(with = "Option<ModelSection>"))]
     pub(crate) model: Option<Spanned<ModelSection>>,
+    /// More models by name, such as a planner or a judge.
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, ModelSection>"))]
     pub(crate) models: BTreeMap<String, Spanned<ModelSection>>,
+    /// What a run recalls, and how memory is searched.
     pub(crate) memory: MemorySection,
+    /// Folders of documents to answer from.
+    #[cfg_attr(test, schemars(with = "Vec<KnowledgeSection>"))]
     pub(crate) knowledge: Vec<Spanned<KnowledgeSection>>,
+    /// Each is a component, an MCP server, a REST request, an OpenAPI file or another agent.
+    #[cfg_attr(test, schemars(with = "Vec<ToolSection>"))]
     pub(crate) tools: Vec<Spanned<ToolSection>>,
+    /// Which calls run, wait for a person, or are denied.
     pub(crate) policy: PolicySection,
+    /// By tool: where its calls go, and what its results vouch for.
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, FlowSection>"))]
     pub(crate) flow: BTreeMap<String, Spanned<FlowSection>>,
+    /// What one run may spend.
     pub(crate) limits: Limits,
+    /// What all runs of a user or a tenant may spend.
     pub(crate) budgets: BudgetsSection,
+    /// Who is told when a run waits or has finished.
+    #[cfg_attr(test, schemars(with = "Vec<Webhook>"))]
     pub(crate) webhooks: Vec<Spanned<Webhook>>,
+    /// How long traces and entries are kept.
     pub(crate) retention: RetentionSection,
+    /// More text to mask or scrub.
     pub(crate) redaction: RedactionSection,
     #[serde(skip)]
     path: Option<PathBuf>,
@@ -83,6 +106,9 @@ pub struct Manifest {
 impl Manifest {
     /// The name that a manifest has unless another is given.
     pub const FILE_NAME: &str = "bulkhead.toml";
+
+    /// The JSON Schema of a manifest's keys and types, by which an editor completes them.
+    pub const JSON_SCHEMA: &str = include_str!("../../../../docs/reference/manifest.schema.json");
 
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {

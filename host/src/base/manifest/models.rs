@@ -25,9 +25,11 @@ named_enum! {
 }
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct ModelSection {
     pub api: Option<ModelApi>,
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub base_url: Option<Spanned<String>>,
     pub name: Option<String>,
     pub api_key_env: Option<EnvName>,
@@ -45,6 +47,7 @@ pub struct ModelSection {
     pub cache: bool,
     /// Whether to give the provider an answer's schema.
     pub structured_output: bool,
+    #[cfg_attr(test, schemars(with = "Vec<ModelSection>"))]
     pub fallback: Vec<Spanned<Self>>,
 }
 
@@ -72,6 +75,7 @@ impl Default for ModelSection {
 
 /// For a million tokens, in any currency.
 #[derive(Debug, Clone, Copy, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Price {
     pub input: Amount,

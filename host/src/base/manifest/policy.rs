@@ -14,6 +14,7 @@ use crate::base::time::Age;
 use crate::base::types::Verdict;
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct PolicySection {
     pub read: Verdict,
@@ -23,7 +24,9 @@ pub struct PolicySection {
     /// How long a call stays held, unless its tool's rule says otherwise.
     pub expires: Option<Age>,
     /// The name of the model that makes plans, in place of `[model]`.
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub planner: Option<Spanned<String>>,
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, WrittenRule>"))]
     pub tools: BTreeMap<String, Spanned<WrittenRule>>,
 }
 
@@ -55,6 +58,7 @@ pub type WrittenRule = Either<Verdict, Box<RuleTable>>;
 
 /// One tool's rule. With neither `verdict` nor `if`, the tool's class gives the verdict.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct RuleTable {
     pub verdict: Option<Verdict>,
@@ -133,6 +137,7 @@ impl WrittenRule {
 
 /// A limit on what a tool's calls add up to.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields, expecting = "a total, such as { per = \"user\", max = 3 }")]
 pub struct Total {
     /// The argument that is added up. Absent: the calls are counted.

@@ -9,10 +9,12 @@ use toml::Spanned;
 use crate::base::time::Age;
 
 #[derive(Debug, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct AgentSection {
     pub component: Option<PathBuf>,
     pub instructions: String,
+    #[cfg_attr(test, schemars(with = "Option<Vec<String>>"))]
     pub grants: Option<Vec<Spanned<String>>>,
     pub context_tokens: u32,
     pub output_schema: Option<PathBuf>,
@@ -35,6 +37,7 @@ impl Default for AgentSection {
 
 /// A sum of money.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "f64")]
 pub struct Amount(pub f64);
 
@@ -52,6 +55,7 @@ impl TryFrom<f64> for Amount {
 
 /// How long each kind of thing is kept. Absent: for ever.
 #[derive(Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct RetentionSection {
     pub traces: Option<Age>,
@@ -61,9 +65,11 @@ pub struct RetentionSection {
 }
 
 #[derive(Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct RedactionSection {
     /// Regular expressions, by the name that their masks carry.
+    #[cfg_attr(test, schemars(with = "BTreeMap<String, String>"))]
     pub patterns: BTreeMap<String, Spanned<String>>,
     /// More variables whose values are to be scrubbed.
     pub secret_env: Vec<EnvName>,
@@ -71,6 +77,7 @@ pub struct RedactionSection {
 
 /// The name of an environment variable.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
 pub struct EnvName(String);
 

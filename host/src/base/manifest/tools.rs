@@ -16,14 +16,18 @@ use super::auth::with_credentials;
 use super::limits::Seconds;
 use super::{Auth, Basic, Binding, EnvName, OAuth};
 use crate::base::names::named_enum;
-use crate::base::types::SideEffect;
+use crate::base::types::{SideEffect, ToolSpec};
 
 #[derive(Debug, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(default, deny_unknown_fields)]
 pub struct ToolSection {
     pub component: Option<PathBuf>,
+    #[cfg_attr(test, schemars(with = "Vec<String>"))]
     pub grants: Vec<Spanned<String>>,
+    #[cfg_attr(test, schemars(with = "Vec<DirGrant>"))]
     pub dirs: Vec<Spanned<DirGrant>>,
+    #[cfg_attr(test, schemars(with = "Vec<HttpGrant>"))]
     pub http: Vec<Spanned<HttpGrant>>,
 
     pub mcp: Option<Either<Vec<String>, McpEndpoint>>,
@@ -182,6 +186,11 @@ impl ToolSection {
         })
     }
 
+    /// That of a server's tool or an API's operation. Those may have dots and be longer, and models' APIs allow neither.
+    pub fn tool_name(&self, own: &str) -> String {
+        ToolSpec::valid_name(&format!("{}{own}", self.prefix.as_deref().unwrap_or_default()))
+    }
+
     /// The class that `side_effect` gives this tool, if any.
     pub fn class_of(&self, tool: &str) -> Option<SideEffect> {
         match self.side_effect.as_ref()? {
@@ -244,6 +253,7 @@ impl ToolSection {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct DirGrant {
     pub host: PathBuf,
@@ -303,6 +313,7 @@ with_credentials! {
 
 /// A value with a short form, which is a text or a list, and a long one.
 #[derive(Debug, Clone, Serialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
 pub enum Either<Short, Table> {
     Short(Short),

@@ -8,6 +8,7 @@ use crate::base::json;
 use crate::base::names::named_enum;
 
 #[derive(Debug, Clone, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub struct Webhook {
     pub url: ReceiverUrl,
@@ -36,8 +37,9 @@ fn every_topic() -> Vec<Topic> {
 }
 
 #[derive(Debug, Clone, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(try_from = "String")]
-pub struct ReceiverUrl(pub Url);
+pub struct ReceiverUrl(#[cfg_attr(test, schemars(with = "String"))] pub Url);
 
 impl TryFrom<String> for ReceiverUrl {
     type Error = &'static str;

@@ -176,6 +176,9 @@ pub enum Command {
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(bulkhead completions bash)")]
     Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of a manifest, by which an editor completes its keys
+    #[command(after_help = "Example:\n  bulkhead schema > bulkhead.schema.json")]
+    Schema,
     /// Import, search, review, correct and forget memory
     Memory {
         #[command(subcommand)]
