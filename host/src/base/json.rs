@@ -121,6 +121,12 @@ pub fn without_lone_halves(text: &str) -> Cow<'_, str> {
     with_lone_halves(text, |_| char::REPLACEMENT_CHARACTER)
 }
 
+/// What the value of a schema's `$ref` points to, if that is in `root`.
+pub fn referred<'a>(root: &'a Value, reference: &Value) -> Option<&'a Value> {
+    let pointer = percent_encoding::percent_decode_str(reference.as_str()?.strip_prefix('#')?);
+    root.pointer(&pointer.decode_utf8_lossy())
+}
+
 /// About how many values the text would parse into.
 pub fn count_values(text: &str) -> usize {
     Shape::of(text).values
@@ -173,6 +179,12 @@ pub fn to_value(value: &impl Serialize) -> Value {
 
 pub fn to_raw(value: &impl Serialize) -> Arc<RawValue> {
     serde_json::value::to_raw_value(value).expect("the host's types serialise as JSON").into()
+}
+
+/// One object with the fields of both. None unless each is an object that has some.
+pub fn join(first: &RawValue, second: &RawValue) -> Option<Arc<RawValue>> {
+    let fields = [first.get().strip_suffix('}')?, second.get().strip_prefix('{')?];
+    RawValue::from_string(fields.join(",")).ok().map(Into::into)
 }
 
 pub fn to_bytes(value: &impl Serialize) -> Vec<u8> {

@@ -17,7 +17,7 @@ mod stream;
 pub use credentials::{Credentials, Exposed};
 pub use mask::Masker;
 pub use placeholders::{is_masking_of, same_but_for_secrets};
-pub use redact::{Payload, Redacted, Redactor};
+pub use redact::{Parts, Payload, Redacted, Redactor};
 pub use run_credentials::RunCredentials;
 pub use scrub::{Learned, Scrubbed, Scrubber};
 pub use seal::SealingKey;

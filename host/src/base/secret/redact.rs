@@ -8,7 +8,7 @@ use serde_json::value::RawValue;
 
 use super::{Masker, RunCredentials, Scrubbed, Scrubber, SealingKey};
 use crate::base::error::{Result, bad_input};
-use crate::base::json::to_raw;
+use crate::base::json::{self, to_raw};
 
 /// An event's data as it is stored.
 #[derive(Debug, Clone)]
@@ -17,9 +17,35 @@ pub struct Payload {
     pub shown: Arc<RawValue>,
     /// The original, where masking changed anything.
     pub sealed: Option<Arc<[u8]>>,
+    /// Set where it is stored as two. Each is then sealed by itself.
+    pub parts: Option<Arc<Parts>>,
+}
+
+/// The fields of one object, of which the last are the same in many.
+#[derive(Debug)]
+pub struct Parts {
+    pub own: Payload,
+    pub common: Payload,
+    /// Names the common part, which is sealed for that name.
+    pub digest: String,
 }
 
 impl Payload {
+    pub fn new(shown: Arc<RawValue>, sealed: Option<Vec<u8>>) -> Self {
+        Self { shown, sealed: sealed.map(Into::into), parts: None }
+    }
+
+    /// None unless both parts are objects that have fields.
+    pub fn of_parts(parts: Parts) -> Option<Self> {
+        let shown = json::join(&parts.own.shown, &parts.common.shown)?;
+        Some(Self { shown, sealed: None, parts: Some(parts.into()) })
+    }
+
+    pub fn has_masks(&self) -> bool {
+        let in_a_part = |it: &Arc<Parts>| it.own.has_masks() || it.common.has_masks();
+        self.sealed.is_some() || self.parts.as_ref().is_some_and(in_a_part)
+    }
+
     pub fn original_bytes(&self) -> usize {
         let sealed = self.sealed.as_ref().map(|it| it.len().saturating_sub(SealingKey::OVERHEAD));
         sealed.unwrap_or(self.shown.get().len())
@@ -75,17 +101,42 @@ impl Redactor {
 
     /// Masks what is sensitive, and seals the original for the row named by `place`.
     pub fn payload(&self, data: &Scrubbed, place: impl FnOnce() -> String) -> Redacted<Payload> {
-        let original = data.text();
+        Redacted(self.mask_and_seal(data.text(), |_| place()))
+    }
+
+    /// As [`payload`](Self::payload), in two parts. The common one starts at the field `tools`.
+    pub fn payload_in_parts(&self, data: &Scrubbed, place: &str) -> Redacted<Payload> {
+        let in_parts = split_at_tools(data.text()).and_then(|(own, common)| {
+            let masked = self.mask_and_seal(&common, |shown| self.key.name(shown.get()));
+            Payload::of_parts(Parts {
+                own: self.mask_and_seal(&own, |_| place.to_owned()),
+                digest: match masked.sealed {
+                    Some(_) => self.key.name(masked.shown.get()),
+                    None => json::digest(common.get().as_bytes()),
+                },
+                common: masked,
+            })
+        });
+        in_parts.map_or_else(|| self.payload(data, || place.to_owned()), Redacted)
+    }
+
+    /// `place` is given the masked data.
+    fn mask_and_seal(
+        &self,
+        original: &Arc<RawValue>,
+        place: impl FnOnce(&RawValue) -> String,
+    ) -> Payload {
         if self.masker.may_find_in_json(original.get()) {
             // What can't be read can't be checked, and so is not shown.
             let (mut tree, is_unread) =
                 serde_json::from_str(original.get()).map_or((Value::Null, true), |it| (it, false));
             if self.mask_json(&mut tree) || is_unread {
-                let sealed = self.key.seal(original.get().as_bytes(), &place());
-                return Redacted(Payload { shown: to_raw(&tree), sealed: Some(sealed.into()) });
+                let shown = to_raw(&tree);
+                let sealed = self.key.seal(original.get().as_bytes(), &place(&shown));
+                return Payload::new(shown, Some(sealed));
             }
         }
-        Redacted(Payload { shown: original.clone(), sealed: None })
+        Payload::new(original.clone(), None)
     }
 
     /// For data whose `field` is always sealed, since no pattern can tell what it holds.
@@ -95,7 +146,7 @@ impl Redactor {
             *text = format!("[sealed:{}]", self.key.tag(text));
         }
         let sealed = self.key.seal(data.text().get().as_bytes(), place);
-        Redacted(Payload { shown: to_raw(&shown), sealed: Some(sealed.into()) })
+        Redacted(Payload::new(to_raw(&shown), Some(sealed)))
     }
 
     /// For text that is only listed, and so needs no original.
@@ -118,6 +169,12 @@ impl Redactor {
 
     /// The data as it was before masking. Known secrets stay destroyed.
     pub fn original(&self, payload: &Payload, place: &str) -> Result<Arc<RawValue>> {
+        if let Some(Parts { own, common, digest }) =
+            payload.parts.as_deref().filter(|_| payload.has_masks())
+        {
+            let (own, common) = (self.original(own, place)?, self.original(common, digest)?);
+            return json::join(&own, &common).ok_or_else(|| bad_input!("{place} is damaged"));
+        }
         let Some(sealed) = &payload.sealed else { return Ok(payload.shown.clone()) };
         let opened =
             self.key.open(sealed, place).and_then(|bytes| serde_json::from_slice(&bytes).ok());
@@ -165,6 +222,21 @@ impl Redactor {
     }
 }
 
+/// The fields before `tools`, and the rest, each as an object.
+fn split_at_tools(object: &RawValue) -> Option<(Arc<RawValue>, Arc<RawValue>)> {
+    #[derive(serde::Deserialize)]
+    struct Found<'a> {
+        #[serde(borrow)]
+        tools: &'a RawValue,
+    }
+    let text = object.get();
+    let value = serde_json::from_str::<Found>(text).ok()?.tools.get();
+    let before =
+        text[..value.as_ptr().addr() - text.as_ptr().addr()].strip_suffix(r#","tools":"#)?;
+    let raw = |text| RawValue::from_string(text).ok().map(Arc::from);
+    raw([before, "}"].concat()).zip(raw(["{", &text[before.len() + 1..]].concat()))
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -192,6 +264,32 @@ mod tests {
         assert_eq!(stored.get().original_bytes(), original.get().len());
         assert!(door.original(stored.get(), "run/2").is_err());
         assert!(redactor().original(stored.get(), "run/1").is_err());
+    }
+
+    #[test]
+    fn data_in_parts_comes_back_whole_and_shares_only_what_is_the_same() {
+        let door = redactor();
+        let store = |goal: &str, tool: &str| {
+            let data = json!({ "goal": goal, "labels": { "a": 1, "tools": [] }, "tools": [tool], "z": { "tools": 1 } });
+            let stored = door.payload_in_parts(&door.scrubber().clean(&data), "run/0");
+            assert!(!stored.get().shown.get().contains('@'));
+            assert_eq!(door.original(stored.get(), "run/0").unwrap().get(), data.to_string());
+            assert_eq!(stored.get().has_masks(), data.to_string().contains('@'));
+            let parts = stored.get().parts.clone().unwrap();
+            assert!(parts.own.shown.get().contains("labels"));
+            parts.digest.clone()
+        };
+        for tool in ["plain", "ana@example.com"] {
+            assert_eq!(store("hello", tool), store("bo@example.com", tool));
+            assert_ne!(store("hello", tool), store("hello", "cy@example.com"));
+        }
+
+        let key = SealingKey::throwaway().with_tags_of(&door.key);
+        let data = door.scrubber().clean(&json!({ "goal": "", "tools": ["ana@example.com"] }));
+        let [own, rotated] = [&door, &Redactor::new(Arc::default(), Arc::default(), key)]
+            .map(|it| it.payload_in_parts(&data, "run/0").0.parts.unwrap());
+        assert_eq!(own.common.shown.get(), rotated.common.shown.get());
+        assert_ne!(own.digest, rotated.digest);
     }
 
     #[test]

@@ -33,7 +33,9 @@ impl fmt::Debug for RunCredentials {
 impl RunCredentials {
     pub fn set(&mut self, name: String, value: &str) {
         let old = self.by_name.insert(name, value.trim().into());
-        self.replaced.splice(..0, old.filter(|it| it.expose_secret() != value.trim()));
+        // One that is replaced before it was checked may be too short to scrub.
+        let was_a_secret = |old: &str| old != value.trim() && Scrubber::covers(old);
+        self.replaced.splice(..0, old.filter(|it| was_a_secret(it.expose_secret())));
         self.replaced.truncate(MAX_COUNT);
     }
 

@@ -17,6 +17,7 @@ const PLACE_OF_THE_PROOF: &str = "proof";
 pub struct SealingKey {
     cipher: XChaCha20Poly1305,
     tag_key: [u8; 32],
+    name_key: [u8; 32],
 }
 
 impl SealingKey {
@@ -31,6 +32,7 @@ impl SealingKey {
                 &blake3::derive_key("bulkhead sealed originals v1", key).into(),
             ),
             tag_key: blake3::derive_key("bulkhead mask tags v1", key),
+            name_key: blake3::derive_key("bulkhead names of shared values v1", key),
         }
     }
 
@@ -112,6 +114,11 @@ impl SealingKey {
     /// Tells values apart. It is keyed, so that a guess can't be checked against it.
     pub(super) fn tag(&self, value: &str) -> String {
         blake3::keyed_hash(&self.tag_key, value.as_bytes()).to_hex()[..12].to_owned()
+    }
+
+    /// For a sealed value that is stored once. Under another key, which could not open it, it has another name.
+    pub(super) fn name(&self, masked: &str) -> String {
+        blake3::keyed_hash(&self.name_key, masked.as_bytes()).to_hex().to_string()
     }
 
     /// `place` ties the result to one row, so that it can't be moved to another.

@@ -91,8 +91,7 @@ impl Host {
         if stored.summary.stop_reason.is_none() {
             return Err(bad_input!("run {id} is still going on. Export it once it has stopped"));
         }
-        let masked_records =
-            stored.records.iter().filter(|record| record.data.sealed.is_some()).count();
+        let masked_records = stored.records.iter().filter(|record| record.data.has_masks()).count();
         let original = match (masked_records, with_originals) {
             (0, _) => Some(masked.clone()),
             (_, true) => Some(self.scrubbed(self.unsealed(stored).await?)?),

@@ -25,7 +25,7 @@ use tokio_util::sync::CancellationToken;
 pub use budget::Budget;
 pub use cursor::Cursor;
 pub use event::{Event, Span, span_id};
-pub use infer::with_inferred;
+pub use infer::Inference;
 pub use meter::Meter;
 pub use progress::{Follower, Observer, Progress, Reporter, nobody};
 pub use recorder::{Effects, Recorder, Writer, masked, originals};

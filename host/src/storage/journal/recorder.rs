@@ -142,10 +142,15 @@ impl Batch {
             Record::AttachmentStored(_) => {
                 redactor.sealed_payload(clean, "data", &place(run_id, seq))
             }
+            Record::RunStarted(_) => redactor.payload_in_parts(clean, &place(run_id, seq)),
             _ => redactor.payload(clean, || place(run_id, seq)),
         };
         let row = Row { seq, step, call, kind, at, duration, data };
-        let kept = row.with(row.data.get().clone());
+        let mut kept = row.with(row.data.get().clone());
+        if !kept.data.has_masks() {
+            // Only the store needs them, and a run keeps its rows for as long as it goes on.
+            kept.data.parts = None;
+        }
         self.records.push(row);
         kept
     }

@@ -94,7 +94,7 @@ impl Postgres {
     }
 
     /// Ends once nothing is owed.
-    pub async fn catch_up(&self) {
+    pub async fn pay_what_is_owed(&self) {
         while self.pool.is_owed_anything() {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

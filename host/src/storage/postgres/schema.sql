@@ -99,6 +99,7 @@ CREATE TABLE runs (
     expires_us bigint,
     unvetted boolean NOT NULL DEFAULT false,
     credentials bytea,
+    setup text COLLATE "C",
     parent text COLLATE "C",
     root text COLLATE "C" REFERENCES runs (id) ON DELETE CASCADE
 ) WITH (fillfactor = 85);
@@ -132,6 +133,11 @@ DO $$ BEGIN
     ALTER TABLE records ALTER data SET COMPRESSION lz4;
 EXCEPTION WHEN feature_not_supported THEN NULL;
 END $$;
+
+CREATE TABLE setups (digest text COLLATE "C" PRIMARY KEY, data text NOT NULL, sealed bytea);
+CREATE VIEW whole_records AS
+SELECT records.*, digest AS setup, setups.data AS setup_data, setups.sealed AS setup_sealed
+FROM records LEFT JOIN setups ON digest = CASE WHEN seq = 0 THEN (SELECT setup FROM runs WHERE key = run) END;
 
 -- What a process has asked of the one that is driving a run.
 CREATE TABLE cancellations (

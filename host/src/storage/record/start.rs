@@ -61,14 +61,16 @@ pub struct Start {
     /// The earlier turns, where its caller keeps them in place of a thread. Nothing says that they are true.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<Turn>,
+    /// The agent's random numbers follow from this.
+    pub seed: String,
+    /// A child's go by what its parent has left.
+    pub limits: Limits,
     pub agent: AgentVersion,
     /// Those that the agent is told of.
+    // From here on it is the run's setup, which is stored once and outlives an erasure. Nothing of a user's may follow.
     pub tools: Arc<[ToolSpec]>,
     pub packet: PacketSize,
     pub context_tokens: u32,
-    pub limits: Limits,
-    /// The agent's random numbers follow from this.
-    pub seed: String,
     pub versions: Versions,
 }
 

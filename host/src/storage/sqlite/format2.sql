@@ -246,6 +246,13 @@ ALTER TABLE runs ADD COLUMN parent TEXT;
 ALTER TABLE runs ADD COLUMN root TEXT REFERENCES runs (id) ON DELETE CASCADE;
 CREATE INDEX runs_by_root ON runs (root) WHERE root IS NOT NULL;
 
+-- The end of a run's first record, which many runs share: its tools and versions. A run of format 1 has none.
+CREATE TABLE setups (digest TEXT PRIMARY KEY, data TEXT NOT NULL, sealed BLOB) STRICT;
+ALTER TABLE runs ADD COLUMN setup TEXT;
+CREATE VIEW whole_records AS
+SELECT records.*, digest AS setup, setups.data AS setup_data, setups.sealed AS setup_sealed
+FROM records LEFT JOIN setups ON digest = CASE WHEN seq = 0 THEN (SELECT setup FROM runs WHERE key = run) END;
+
 -- The idempotency keys of chat messages that answered a run's question, and so started none.
 CREATE TABLE answer_keys (
     request_key BLOB PRIMARY KEY,

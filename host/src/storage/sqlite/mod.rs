@@ -50,7 +50,7 @@ impl Sqlite {
     pub fn in_memory() -> Result<Self> {
         let place =
             Arc::new(Place { process: liveness::ProcessLock::sole().into(), ..Place::default() });
-        let worker = Worker::without_thread(open::in_memory(|_| Ok(()))?, place.clone());
+        let worker = Worker::without_thread(open::in_memory()?, place.clone());
         Ok(Self { readers: None, worker, place })
     }
 

@@ -137,12 +137,12 @@ pub fn start_wal(db: &Connection) {
     drop(db.execute("UPDATE sqlite_sequence SET seq = seq + 1 WHERE name = 'runs'", []));
 }
 
-pub fn in_memory(reindex: Reindex) -> Result<Connection> {
+pub fn in_memory() -> Result<Connection> {
     let make = || -> anyhow::Result<Connection> {
         let mut connection = Connection::open_in_memory()?;
         keep_statements(&connection)?;
         connection.execute_batch("PRAGMA foreign_keys = ON")?;
-        migrate::to_latest(&mut connection, reindex)?;
+        migrate::to_latest(&mut connection, |_| Ok(()))?;
         serve_keyed(&connection, Secret::default())?;
         Ok(connection)
     };

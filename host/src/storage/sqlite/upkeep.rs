@@ -74,7 +74,7 @@ impl Sqlite {
     /// Others can write in each `pause`.
     pub async fn merge_index(&self, pause: Duration) -> Done {
         let merge = |pages: i64| {
-            self.transact(move |tx| {
+            self.write(move |tx| {
                 let changes = || tx.one::<i64>("SELECT total_changes()", &[]);
                 let before = changes()?;
                 tx.run(

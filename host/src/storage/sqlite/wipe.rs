@@ -144,11 +144,11 @@ mod tests {
             }
             Ok(())
         };
-        store.transact(churn).await.unwrap();
-        store.transact(|tx| tx.run("DELETE FROM rows WHERE key % 7 = 0", &[])).await.unwrap();
+        store.write(churn).await.unwrap();
+        store.write(|tx| tx.run("DELETE FROM rows WHERE key % 7 = 0", &[])).await.unwrap();
         store.sweep().await.unwrap();
         let rewrite = "UPDATE rows SET text = replace(text, 'filler', 'FILLER')";
-        store.transact(move |tx| tx.run(rewrite, &[])).await.unwrap();
+        store.write(move |tx| tx.run(rewrite, &[])).await.unwrap();
 
         let check = store.read(|db| db.one::<String>("PRAGMA integrity_check", &[]));
         assert_eq!(check.await.unwrap(), "ok");

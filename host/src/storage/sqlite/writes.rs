@@ -43,7 +43,7 @@ impl Sqlite {
         Either::Right(ticket.wait(patience, replied))
     }
 
-    pub(super) async fn transact<T: Send + 'static>(
+    pub(super) async fn write<T: Send + 'static>(
         &self,
         work: impl FnOnce(&dyn Db) -> Done<T> + Send + 'static,
     ) -> Done<T> {
@@ -58,7 +58,7 @@ impl Sqlite {
     }
 
     /// Ends once what is queued is done, and what is owed has been tried.
-    pub async fn catch_up(&self) {
+    pub async fn pay_what_is_owed(&self) {
         drop(self.submit(|writer| Ok(worker::pay(writer))).await);
     }
 
@@ -127,7 +127,7 @@ mod tests {
         let written = store.queue(Weight::Small, Patience::of(Duration::ZERO), write, |_| ());
         assert!(written.await.is_err());
         drop(stalled);
-        assert_eq!(store.transact(write).await.unwrap(), 1);
+        assert_eq!(store.write(write).await.unwrap(), 1);
     }
 
     #[tokio::test]

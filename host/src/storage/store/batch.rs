@@ -6,7 +6,7 @@ use jiff::Timestamp;
 
 use super::{
     Account, Counts, Entry, LedgerEntry, NewNotice, Owner, PlanUse, Spent, departures, entries,
-    ledger, notices, plans, trees,
+    ledger, notices, plans, setups, trees,
 };
 use crate::base::error::Error;
 use crate::base::secret::{Payload, Redacted};
@@ -125,10 +125,10 @@ pub(super) fn no_longer_held() -> StoreError {
     Error::Host(why.to_owned()).into()
 }
 
-pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
+pub(super) fn insert(tx: &dyn Db, run: &NewRun, first: &Batch, holder: &str) -> Done {
     let sql = r#"INSERT INTO runs (id, component, eval_case, agent, goal, tenant, task, "user", thread, labels,
-            tenant_key, user_key, thread_key, request_key, request, served, started_us, holder, parent, root)
-        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, keyed(?11), keyed(?12), keyed(?13), keyed(?14), keyed(?15), ?16, ?17, ?18, ?19, ?20)
+            tenant_key, user_key, thread_key, request_key, request, served, started_us, holder, parent, root, setup)
+        VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, keyed(?11), keyed(?12), keyed(?13), keyed(?14), keyed(?15), ?16, ?17, ?18, ?19, ?20, ?21)
         ON CONFLICT DO NOTHING"#;
     let [case, task, user, thread] = [&run.eval_case, &run.task, &run.user, &run.thread]
         .map(|it| it.as_ref().map(Redacted::get));
@@ -138,6 +138,9 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
     let Owner { tenant: tenant_key, user: user_key, thread: thread_key } = run.owner;
     let (agent, goal, tenant) = (run.agent.get(), run.goal.get(), run.tenant.get());
     let (parent, root) = run.above.clone().unzip();
+    let parts = first.records.first().and_then(|it| it.data.get().parts.as_deref());
+    parts.into_iter().try_for_each(|it| setups::keep(tx, it))?;
+    let setup = parts.map(|it| it.digest.as_str());
     let values = values![
         run.id,
         run.agent_digest,
@@ -159,6 +162,7 @@ pub(super) fn insert(tx: &dyn Db, run: &NewRun, holder: &str) -> Done {
         holder,
         parent,
         root,
+        setup,
     ];
     tx.must_change(sql, values, key_is_taken)
 }
@@ -279,27 +283,28 @@ fn advance(tx: &dyn Db, run: &str, holder: &str, batch: &Batch) -> Done {
 fn add_records(tx: &dyn Db, run: &str, records: &[Row<Redacted<Payload>>]) -> Done {
     let texts: Vec<_> = records
         .iter()
-        .map(|it| (it.kind.as_str(), it.data.get().shown.get(), it.data.get().sealed.as_deref()))
+        .map(|it| {
+            let own = it.data.get().parts.as_ref().map_or(it.data.get(), |parts| &parts.own);
+            (it.kind.as_str(), own.shown.get(), own.sealed.as_deref())
+        })
         .collect();
-    let (mut values, mut rows) = (vec![run.value()], Vec::new());
+    let mut values = vec![run.value()];
     for (record, (kind, shown, sealed)) in records.iter().zip(&texts) {
-        let own = values![
-            record.seq,
-            record.step,
-            record.call,
-            *kind,
-            record.at,
-            record.duration,
-            *shown,
-            *sealed
-        ];
-        let places = (1..=own.len()).map(|place| format!("?{}", values.len() + place));
-        rows.push(format!("({})", places.collect::<Vec<_>>().join(", ")));
-        values.extend_from_slice(own);
+        let Row { seq, step, call, at, duration, .. } = record;
+        values
+            .extend_from_slice(values![*seq, *step, *call, *kind, *at, *duration, *shown, *sealed]);
     }
+    if records.len() == 1 {
+        // SQLite keeps a journal for each statement that may add several.
+        let sql = "INSERT INTO records VALUES ((SELECT key FROM runs WHERE id = ?1), ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9)";
+        return tx.run(sql, &values);
+    }
+    let places: Vec<_> = (2..=values.len()).map(|place| format!("?{place}")).collect();
+    let rows: Vec<_> =
+        places.chunks(places.len() / records.len()).map(|it| it.join(", ")).collect();
     let sql = format!(
-        "INSERT INTO records SELECT key, added.* FROM runs, (VALUES {}) AS added WHERE id = ?1",
-        rows.join(", ")
+        "INSERT INTO records SELECT key, added.* FROM runs, (VALUES ({})) AS added WHERE id = ?1",
+        rows.join("), (")
     );
     tx.run(&sql, &values)
 }

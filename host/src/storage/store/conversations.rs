@@ -33,7 +33,7 @@ impl Store {
         before: Option<&str>,
         limit: usize,
     ) -> Result<Vec<StoredThread>> {
-        let values = values(owner, before, limit);
+        let (values, before) = (values(owner, before, limit), before.map(str::to_owned));
         let sql = format!(
             "SELECT runs.*, turns, (SELECT id FROM runs AS earliest WHERE earliest.key = first) AS first_id, first FROM runs JOIN (
                 SELECT min(key) AS first, max(key) AS last, count(*) AS turns FROM {TURNS} AND {OF_AN_AGENT} AND thread_key = coalesce(keyed(?3), thread_key)
@@ -42,6 +42,7 @@ impl Store {
         );
         self.read(move |db| {
             db.snapshot()?;
+            runs::check_cursor(db, before.as_deref())?;
             let found = db.all(&sql, &values, |row| {
                 Ok((
                     (row.get("turns")?, row.get("first_id")?, runs::summary(row, &[])?),
@@ -50,7 +51,7 @@ impl Store {
             })?;
             let (found, each): (Vec<_>, Vec<_>) = found.into_iter().unzip();
             let firsts = db.all_for_each(
-                "SELECT * FROM records WHERE run = ?1 AND seq = 0",
+                "SELECT * FROM whole_records WHERE run = ?1 AND seq = 0",
                 &each,
                 runs::record,
             )?;
@@ -89,7 +90,7 @@ impl Store {
         before: Option<&str>,
         limit: usize,
     ) -> Result<Vec<StoredTurn>> {
-        let values = values(owner, before, limit);
+        let (values, before) = (values(owner, before, limit), before.map(str::to_owned));
         // The `+ 0` keeps Postgres from going through all runs by their keys.
         let sql = format!(
             "SELECT * FROM {TURNS} AND {condition} AND thread_key = keyed(?3) AND (?4 = '' OR key /* + 0 */ < {CURSOR}) ORDER BY key /* + 0 */ DESC LIMIT ?5"
@@ -97,9 +98,10 @@ impl Store {
         self.read(move |db| {
             let dead = runs::dead_processes(db)?;
             db.snapshot()?;
+            runs::check_cursor(db, before.as_deref())?;
             let found = db.all(&sql, &values, |row| Ok((runs::summary(row, &dead)?, owned![row.get::<i64>("key")?])))?;
             let (summaries, each): (Vec<_>, Vec<_>) = found.into_iter().unzip();
-            let records = "SELECT * FROM records WHERE run = ?1
+            let records = "SELECT * FROM whole_records WHERE run = ?1
                 AND type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided', 'delegated', 'stop') ORDER BY seq";
             Ok(summaries.into_iter().zip(db.all_for_each(records, &each, runs::record)?).collect())
         })

@@ -11,9 +11,10 @@ use crate::base::error::{Error, Result, bad_input};
 use crate::storage::sql::{Db, Done, Value, Weight, values};
 
 /// Each comes after those that it refers to, and says whether its rows are numbered. The index of words is made anew.
-const TABLES: [(&str, bool); 29] = [
+const TABLES: [(&str, bool); 30] = [
     ("settings", false),
     ("components", false),
+    ("setups", false),
     ("runs", true),
     ("records", false),
     ("evals", true),
@@ -135,8 +136,13 @@ impl Store {
 
 fn read(db: &dyn Db, table: &'static str, send: &dyn Fn(Page) -> Done) -> Done {
     let (mut columns, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0);
-    // A free page of the copy has nothing to wipe.
-    let rest = if table == "settings" { "WHERE name != 'needs_vacuum'" } else { "" };
+    let rest = match table {
+        // A free page of the copy has nothing to wipe.
+        "settings" => "WHERE name != 'needs_vacuum'",
+        // A child refers to its root.
+        "runs" => "ORDER BY key",
+        _ => "",
+    };
     db.stream(&format!("SELECT * FROM {table} {rest}"), &[], &mut |row| {
         if columns.is_empty() {
             columns = row.names();
@@ -157,11 +163,11 @@ fn is_not_empty(name: &str) -> Error {
     bad_input!("the store in {name} is not empty, so nothing was copied. Name a new one")
 }
 
-/// A store that was only opened has no more than its settings and its agents.
+/// A store that was only opened has no more than its settings, and what its deleted runs shared.
 fn clear(tx: &dyn Db, name: &str) -> Done {
     sealing::check_is_unused(tx, name)?;
     for (table, _) in TABLES {
-        if ["settings", "components"].contains(&table) {
+        if ["settings", "components", "setups"].contains(&table) {
             tx.run(&format!("DELETE FROM {table}"), &[])?;
         } else if tx.has(table, &[])? {
             return Err(is_not_empty(name).into());

@@ -99,6 +99,13 @@ pub struct Kept {
 }
 
 impl Entry {
+    /// For an imported line that says nothing of state, which must not undo a correction or a review.
+    pub(super) fn keep_state_of(&mut self, old: &Self) {
+        self.state = old.state;
+        self.superseded_by.clone_from(&old.superseded_by);
+        self.reviewed_by.clone_from(&old.reviewed_by);
+    }
+
     /// How the id of each passage starts.
     pub(crate) const PASSAGE_PREFIX: &str = "kb_";
 

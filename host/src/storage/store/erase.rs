@@ -113,6 +113,7 @@ impl Store {
             tx.run("DELETE FROM evals WHERE ended_us < ?1", values![runs_before])
         })
         .await?;
+        self.drop_unused_setups().await?;
         self.clear_copies().await.map(|()| Pruned { dry_run, runs, entries, kept_waiting })
     }
 

@@ -1,6 +1,8 @@
 //! Moving finished runs from a private store to the durable one.
 
-use super::Store;
+use std::collections::BTreeMap;
+
+use super::{Store, setups};
 use crate::base::error::Result;
 use crate::storage::sql::{Value, Weight, values};
 
@@ -12,6 +14,7 @@ pub struct Finished {
     run_columns: Vec<String>,
     record_columns: Vec<String>,
     runs: Vec<(String, Cells, Vec<Cells>)>,
+    setups: Vec<(String, Cells)>,
 }
 
 impl Store {
@@ -30,18 +33,23 @@ impl Store {
                 run_columns = run.names();
                 Ok((run.get("id")?, run.to_values()?, records))
             })?;
-            for sql in ["DELETE FROM runs", "DELETE FROM ledger", "DELETE FROM spending"] {
-                db.run(sql, &[])?;
+            let setups =
+                db.all("SELECT * FROM setups", &[], |row| Ok((row.get(0)?, row.to_values()?)))?;
+            for table in ["runs", "setups", "ledger", "spending"] {
+                db.run(&format!("DELETE FROM {table}"), &[])?;
             }
-            Ok(Finished { run_columns, record_columns, runs })
+            Ok(Finished { run_columns, record_columns, runs, setups })
         })
         .await
     }
 
     /// All in one transaction. A run's key, which is the first column of both tables, is made anew.
-    pub async fn add_finished(&self, cases: Vec<Finished>) -> Result<()> {
+    pub async fn add_finished(&self, mut cases: Vec<Finished>) -> Result<()> {
+        // In one order, or two workers could each wait for the other's.
+        let setups: BTreeMap<_, _> = cases.iter_mut().flat_map(|it| it.setups.drain(..)).collect();
         self.write(Weight::Large, move |tx| {
-            for Finished { run_columns, record_columns, runs } in cases {
+            setups.values().try_for_each(|setup| tx.run(setups::KEEP, setup))?;
+            for Finished { run_columns, record_columns, runs, .. } in cases {
                 for (id, mut run, records) in runs {
                     let digests = run_columns
                         .iter()

@@ -246,10 +246,8 @@ impl Import {
             return Ok(());
         }
         let stored = self.as_it_will_be(tx, &entry.id)?;
-        // A line that says nothing of state does not undo a correction or a review.
         if let Some(old) = stored.as_ref().filter(|_| !has_state) {
-            (entry.state, entry.superseded_by) = (old.entry.state, old.entry.superseded_by.clone());
-            entry.reviewed_by.clone_from(&old.entry.reviewed_by);
+            entry.keep_state_of(&old.entry);
         }
         let clash = |with: &str| {
             let (file, id) = (self.file.display(), &entry.id);

@@ -133,10 +133,10 @@ impl Store {
     }
 
     /// Gives what is owed a moment to be stored, since a read does not wait for it.
-    pub async fn catch_up(&self) {
+    pub async fn pay_what_is_owed(&self) {
         let caught_up = match &self.0.engine {
-            Engine::Sqlite(it) => Either::Left(it.catch_up()),
-            Engine::Postgres(it) => Either::Right(it.catch_up()),
+            Engine::Sqlite(it) => Either::Left(it.pay_what_is_owed()),
+            Engine::Postgres(it) => Either::Right(it.pay_what_is_owed()),
         };
         drop(tokio::time::timeout(STOP_GRACE, caught_up).await);
     }
@@ -154,7 +154,7 @@ impl Store {
         if let Engine::Postgres(it) = &self.0.engine
             && Arc::strong_count(&self.0.holdings) == 1
         {
-            self.catch_up().await;
+            self.pay_what_is_owed().await;
             it.leave().await;
         }
     }

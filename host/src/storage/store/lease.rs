@@ -89,9 +89,9 @@ impl Store {
     ) -> Result<Lease, RunError> {
         let thread = Thread::of_new(&run, self.secret());
         let id = run.id.clone();
-        let take = move |tx: &dyn Db, holder: &str| {
+        let take = move |tx: &dyn Db, first: &Batch, holder: &str| {
             run.token.map(|digest| tokens::check(tx, digest)).transpose()?;
-            insert(tx, &run, holder)?;
+            insert(tx, &run, first, holder)?;
             let Some(Admission { account, turns_away }) = &admission else {
                 return Ok(Taken::default());
             };
@@ -139,7 +139,7 @@ impl Store {
         let was_idle = run.summary.stop_reason.is_some();
         let thread = Thread::of_stored(run).filter(|_| first.stop.is_none());
         let own = thread.clone();
-        let take = move |tx: &dyn Db, holder: &str| {
+        let take = move |tx: &dyn Db, _: &Batch, holder: &str| {
             let is_late = own.as_ref().map_or(Ok(false), |thread| thread.has_gone_on(tx))?;
             let sql = "UPDATE runs SET holder = ?1, served = served OR ?4, restored = false, overtaken = overtaken OR ?5,
                 tries = iif(?6, tries + 1, 0) WHERE id = ?2 AND records = ?3 RETURNING overtaken";
@@ -159,7 +159,7 @@ impl Store {
         first: Batch,
         thread: Option<Thread>,
         patience: Patience,
-        take: impl Fn(&dyn Db, &str) -> Done<Taken> + Send + Sync + 'static,
+        take: impl Fn(&dyn Db, &Batch, &str) -> Done<Taken> + Send + Sync + 'static,
     ) -> Result<Lease, RunError> {
         let (weight, progress) = (first.weight(), first.progress());
         let (lane, holding) = (Lane::default(), self.0.holdings.clone());
@@ -173,7 +173,7 @@ impl Store {
                 let ((first, thread, take, sealing), holder) = (&*work, tx.holder()?);
                 sealing::check_once(tx, sealing, &holder)?;
                 thread.iter().try_for_each(|it| it.lock(tx))?;
-                let taken = take(tx, &holder)?;
+                let taken = take(tx, first, &holder)?;
                 thread.iter().try_for_each(|it| it.check_is_free(tx))?;
                 write(tx, &own.run_id, &holder, first)?;
                 own.progress.lock().holder = Some(holder);

@@ -141,7 +141,7 @@ impl Store {
     /// The ids of the open runs of format 1 whose calls are not in the ledger yet.
     pub async fn runs_before_the_ledger(&self) -> Result<Vec<String>> {
         self.read_quickly(|db| {
-            let sql = format!("SELECT id FROM before_the_ledger JOIN runs ON key = run WHERE {IS_OPEN} ORDER BY key");
+            let sql = format!("SELECT id FROM runs WHERE key IN (SELECT run FROM before_the_ledger) AND {IS_OPEN} ORDER BY key");
             db.column(&sql, &[])
         })
         .await

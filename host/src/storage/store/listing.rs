@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 
 use super::{RunSummary, Store, owner, quarantine, runs};
-use crate::base::error::{Result, bad_input};
+use crate::base::error::Result;
 use crate::base::json;
 use crate::base::types::StopReason;
 use crate::storage::sql::{Param, Value, values};
@@ -159,20 +159,24 @@ impl Store {
     /// The newest first. The labels' values must be masked as the runs' are.
     pub async fn runs(&self, filter: RunFilter) -> Result<Vec<RunSummary>> {
         self.read(move |db| {
-            // An empty page would say that there are no more.
-            if let Some(id) = &filter.before
-                && !db.has("runs WHERE id = ?1", values![id])?
-            {
-                return Err(bad_input!("`before` names no run, or one that was deleted since. Start from the first page").into());
-            }
+            runs::check_cursor(db, filter.before.as_deref())?;
             let (dead, limit) = (runs::dead_processes(db)?, filter.limit.unwrap_or(usize::MAX));
             // Or Postgres may go through all runs by their keys.
-            let key = if filter.thread.is_some() || filter.thread_of.is_some() { "key /* + 0 */" } else { "key" };
+            let key = if filter.thread.is_some() || filter.thread_of.is_some() {
+                "key /* + 0 */"
+            } else {
+                "key"
+            };
             let (conditions, mut values) = filter.conditions(&dead);
             values.push(limit.value().into_owned());
-            let sql = format!("SELECT * FROM runs WHERE {conditions} ORDER BY {key} DESC LIMIT ?{}", values.len());
+            let sql = format!(
+                "SELECT * FROM runs WHERE {conditions} ORDER BY {key} DESC LIMIT ?{}",
+                values.len()
+            );
             let mut found = Vec::new();
-            db.stream(&sql, &values, &mut |row| runs::summary(row, &dead).map(|it| found.push(it)))?;
+            db.stream(&sql, &values, &mut |row| {
+                runs::summary(row, &dead).map(|it| found.push(it))
+            })?;
             Ok(found)
         })
         .await

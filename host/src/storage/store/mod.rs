@@ -32,6 +32,7 @@ mod sealing;
 mod search;
 mod segments;
 mod selection;
+mod setups;
 mod spending;
 mod staging;
 mod threads;

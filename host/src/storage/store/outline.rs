@@ -21,7 +21,7 @@ pub(super) fn erase_run(tx: &dyn Db, id: &str) -> Done {
     // Taking the lease away stops a process that is driving the run, before it stores any more.
     let end = format!(
         r#"UPDATE runs SET erased = true, goal = '', task = NULL, "user" = NULL, thread = NULL, labels = NULL, holder = NULL,
-         expires_us = NULL, credentials = NULL, records = records + 1, stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"#
+         expires_us = NULL, credentials = NULL, setup = NULL, records = records + 1, stop_reason = iif({IS_OPEN}, 'refused', stop_reason) WHERE id = ?1"#
     );
     let quotes = "UPDATE eval_results SET reasons = NULL WHERE run_id = ?1 AND reasons IS NOT NULL";
     let notices = format!("DELETE FROM notices WHERE run = {THE_RUN}");

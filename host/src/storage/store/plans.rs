@@ -65,7 +65,7 @@ impl Store {
             check_token(tx, token)?;
             let sql = "INSERT INTO shared_plans SELECT keyed(?1), iif(?3 IS NULL, key, NULL), ?3, ?4, ?5 FROM runs WHERE id = ?2 AND NOT erased
                 ON CONFLICT DO NOTHING";
-            let Payload { shown, sealed } = plan.get();
+            let Payload { shown, sealed, .. } = plan.get();
             tx.run(sql, values![request, run_id, token, shown.get(), sealed.as_deref()])?;
             shared(tx, request)
         })
@@ -92,7 +92,7 @@ impl Store {
                     AND (eval_case IS NULL) = (SELECT eval_case IS NULL FROM runs WHERE id = ?1)
                     AND {key} < (SELECT key FROM runs WHERE id = ?1) ORDER BY {key} DESC LIMIT ?5"
             );
-            let records =                 "SELECT * FROM records WHERE run = ?1 AND type IN
+            let records = "SELECT * FROM whole_records WHERE run = ?1 AND type IN
                     ('run_started', 'decision', 'plan_made', 'policy_decision', 'tool_result', 'question_answered') ORDER BY seq";
             let values = values![run_id, owner.tenant, owner.user, owner.thread, limit];
             let found = db.all(&earlier, values, |row| Ok((owned![row.get::<i64>(0)?], row.get::<String>(1)?)))?;

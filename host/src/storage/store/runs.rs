@@ -1,6 +1,5 @@
 //! Reading runs.
 
-use crate::storage::record::Cost;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -8,13 +7,13 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::value::RawValue;
 
-use super::{Location, Store};
+use super::{Location, Store, setups};
 use crate::base::error::{Error, Result, bad_input, conflict};
 use crate::base::run_error::RunError;
 use crate::base::secret::Payload;
 use crate::base::types::StopReason;
-use crate::storage::record::Row;
-use crate::storage::sql::{Db, Done, Row as SqlRow, values};
+use crate::storage::record::{Cost, Row};
+use crate::storage::sql::{Db, Done, Row as SqlRow, owned, values};
 
 /// Of a run that has not ended for good.
 pub(super) const IS_OPEN: &str = "coalesce(stop_reason, 'blocked') IN ('blocked', 'interrupted')";
@@ -134,12 +133,40 @@ impl Store {
         let (name, location) = (name.to_owned(), self.0.location.clone());
         self.read(move |db| {
             let id: String = find(db, &name, &location, |row| row.get("id"))?;
-            let sql = format!("SELECT * FROM records WHERE run = {THE_RUN} AND seq = 0");
+            let sql = format!("SELECT * FROM whole_records WHERE run = {THE_RUN} AND seq = 0");
             let first =
                 db.first(&sql, values![id], record)?.ok_or_else(|| missing(&name, &location))?;
             Ok((id, first))
         })
         .await
+    }
+
+    /// The run, and then at most `limit` of its records, from the number `from` on.
+    pub async fn run_from(
+        &self,
+        id: &str,
+        from: u32,
+        limit: u32,
+    ) -> Result<(RunSummary, Vec<Row<Payload>>)> {
+        let summary = self.summary(id).await?;
+        if summary.records <= from {
+            return Ok((summary, Vec::new()));
+        }
+        let sql = format!(
+            "SELECT * FROM whole_records WHERE run = {THE_RUN} AND seq >= ?2 ORDER BY seq LIMIT ?3"
+        );
+        let values = owned![summary.run_id, from, limit];
+        Ok((summary, self.read(move |db| db.all(&sql, &values, record)).await?))
+    }
+
+    /// The run's first record of each of these kinds, but for those from inside a tool's call.
+    pub async fn firsts_of(&self, id: &str, kinds: Vec<String>) -> Result<Vec<Row<Payload>>> {
+        let sql = format!(
+            "SELECT * FROM whole_records WHERE run = {THE_RUN} AND seq IN (SELECT min(seq) FROM records
+                WHERE run = {THE_RUN} AND call = 0 AND type IN (SELECT value FROM json_each(?2)) GROUP BY type)"
+        );
+        let values = owned![id, kinds];
+        self.read(move |db| db.all(&sql, &values, record)).await
     }
 
     /// `name` is a run's id, the start of just one, or `last`.
@@ -149,7 +176,7 @@ impl Store {
             let dead = dead_processes(db)?;
             db.snapshot()?;
             let run = find(db, &name, &location, |row| without_records(row, &dead))?;
-            let sql = format!("SELECT * FROM records WHERE run = {THE_RUN} ORDER BY seq");
+            let sql = format!("SELECT * FROM whole_records WHERE run = {THE_RUN} ORDER BY seq");
             Ok(StoredRun { records: db.all(&sql, values![run.summary.run_id], record)?, ..run })
         })
         .await
@@ -160,6 +187,17 @@ impl Store {
 /// in between would seem to have died in it.
 pub(super) fn dead_processes(db: &dyn Db) -> Done<Vec<String>> {
     db.dead_among(db.column("SELECT DISTINCT holder FROM runs WHERE holder IS NOT NULL", &[])?)
+}
+
+/// A page before a run that is gone would be empty, and so say that there are no more.
+pub(super) fn check_cursor(db: &dyn Db, before: Option<&str>) -> Done {
+    match before {
+        Some(id) if !db.has("runs WHERE id = ?1", values![id])? => Err(bad_input!(
+            "`before` names no run, or one that was deleted since. Start from the first page"
+        )
+        .into()),
+        _ => Ok(()),
+    }
 }
 
 fn missing(name: &str, store: &Location) -> Error {
@@ -247,21 +285,20 @@ pub(super) fn summary(row: SqlRow, dead_processes: &[String]) -> Done<RunSummary
     })
 }
 
+/// `row` is of the view `whole_records`.
 pub(super) fn record(row: SqlRow) -> Done<Row<Payload>> {
+    let (seq, own) = (row.get("seq")?, payload(row)?);
     Ok(Row {
-        seq: row.get("seq")?,
+        seq,
         step: row.get("step")?,
         call: row.get("call")?,
         kind: row.named("type")?,
         at: row.get("at_us")?,
         duration: row.get("duration_us")?,
-        data: payload(row)?,
+        data: if seq == 0 { setups::joined(own, row)? } else { own },
     })
 }
 
 pub(super) fn payload(row: SqlRow) -> Done<Payload> {
-    Ok(Payload {
-        shown: row.json::<Box<RawValue>>("data")?.into(),
-        sealed: row.get::<Option<Vec<u8>>>("sealed")?.map(Into::into),
-    })
+    Ok(Payload::new(row.json::<Box<RawValue>>("data")?.into(), row.get("sealed")?))
 }

@@ -49,7 +49,7 @@ struct Table {
     place: fn(Row) -> Done<String>,
 }
 
-fn tables() -> [Table; 5] {
+fn tables() -> [Table; 6] {
     [
         Table {
             page: "SELECT run, seq, sealed, (SELECT id FROM runs WHERE key = run) FROM records
@@ -59,6 +59,12 @@ fn tables() -> [Table; 5] {
             place: |row| {
                 Ok(Sealed::Record { run_id: &row.get::<String>(3)?, seq: row.get(1)? }.place())
             },
+        },
+        Table {
+            page: "SELECT digest, sealed FROM setups WHERE digest > ?1 AND sealed IS NOT NULL ORDER BY digest",
+            update: "UPDATE setups SET sealed = ?2 WHERE digest = ?1",
+            start: vec![Value::Text("".into())],
+            place: |row| row.get(0),
         },
         Table {
             page: "SELECT digest, sealed FROM tokens WHERE digest > ?1 AND sealed IS NOT NULL ORDER BY digest",
@@ -121,13 +127,16 @@ impl Store {
     /// The latest run's sealed value, with its place.
     pub async fn last_sealed(&self) -> Result<Option<(String, Vec<u8>)>> {
         let sql = "SELECT (SELECT id FROM runs WHERE key = run), seq, sealed FROM records WHERE sealed IS NOT NULL ORDER BY run DESC LIMIT 1";
+        let of_a_setup = "SELECT digest, sealed FROM runs JOIN setups ON digest = setup WHERE sealed IS NOT NULL ORDER BY key DESC LIMIT 1";
         self.read(|db| {
-            db.first(sql, &[], |row| {
-                Ok((
-                    Sealed::Record { run_id: &row.get::<String>(0)?, seq: row.get(1)? }.place(),
-                    row.get(2)?,
-                ))
-            })
+            let own = db.first(sql, &[], |row| {
+                let place = Sealed::Record { run_id: &row.get::<String>(0)?, seq: row.get(1)? };
+                Ok((place.place(), row.get(2)?))
+            })?;
+            match own {
+                None => db.first(of_a_setup, &[], |row| Ok((row.get(0)?, row.get(1)?))),
+                found => Ok(found),
+            }
         })
         .await
     }

@@ -40,7 +40,7 @@ pub struct Selection {
 }
 
 /// True of a partition, and of each entry in it. An owner is matched by the scope, so a task that is
-/// named like a user sees nothing of theirs.
+/// named like a user sees none of their `user` entries.
 const VISIBLE: &str = "tenant = ?1 AND instr(?2, scope) > 0 AND instr(?3, tier) > 0 AND instr(?4, state) > 0
     AND (?5 IS NULL OR owner IS NULL OR (scope != 'user' AND owner = ?5) OR (scope != 'task' AND owner = ?6)
         OR (tenant = '' AND instr(?6, owner) > 0))";

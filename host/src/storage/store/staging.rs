@@ -50,8 +50,7 @@ impl Store {
                 && let Some(old) = entries::find(tx, "key = ?1", values![key])?.pop()
             {
                 if !has_state {
-                    (new.state, new.superseded_by) =
-                        (old.entry.state, old.entry.superseded_by.clone());
+                    new.keep_state_of(&old.entry);
                 }
                 entries::replace(tx, &old, &new)?;
             }

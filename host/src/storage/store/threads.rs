@@ -11,12 +11,20 @@ use crate::base::types::StopReason;
 use crate::storage::record::Row;
 use crate::storage::sql::{Db, Done, Lock, Secret, StoreError, Value, Weight, hex, owned, values};
 
+macro_rules! is_alike {
+    () => {
+        "(eval_case IS NULL OR EXISTS (SELECT 1 FROM runs AS own WHERE own.id = ?4 AND own.eval_case IS NOT NULL))"
+    };
+}
+
+/// An eval's turns are in a store or a tenant of their own while they go on, and no other run may see them afterwards.
+const IS_ALIKE: &str = is_alike!();
 /// The turns of the thread whose keys are the first parameters, as the run `?4` sees them. Neither a gateway's call nor a child is a turn.
 /// Where these are ordered, a `+ 0` keeps Postgres from going through all runs by their keys.
-const TURNS: &str = "runs WHERE thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND component IS NOT NULL AND parent IS NULL
-    AND (eval_case IS NULL OR EXISTS (SELECT 1 FROM runs AS own WHERE own.id = ?4 AND own.eval_case IS NOT NULL))";
-/// An eval's turns are in a store or a tenant of their own while they go on, and no other run may see them afterwards.
-const IS_ALIKE: &str = "(eval_case IS NULL OR EXISTS (SELECT 1 FROM runs AS own WHERE own.id = ?4 AND own.eval_case IS NOT NULL))";
+const TURNS: &str = concat!(
+    "runs WHERE thread_key = ?1 AND user_key IS ?2 AND tenant_key = ?3 AND component IS NOT NULL AND parent IS NULL AND ",
+    is_alike!()
+);
 
 /// A thread, as one of its turns sees it.
 #[derive(Clone)]
@@ -123,7 +131,7 @@ impl Store {
                 Ok((summary, owned![row.get::<i64>("key")?, may_lack_results]))
             })?;
             let (summaries, each): (Vec<_>, Vec<_>) = turns.into_iter().unzip();
-            let records = "SELECT * FROM records WHERE run = ?1
+            let records = "SELECT * FROM whole_records WHERE run = ?1
                 AND (type IN ('run_started', 'decision', 'tool_result', 'question_answered', 'approval_decided', 'delegated')
                     OR (?2 AND type IN ('policy_decision', 'tool_started', 'stop')) OR (type = 'context_built' AND step = 1)
                     OR (type = 'model_call' AND call = 0 AND instr(data, 'reasoning_content') > 0)) ORDER BY seq";

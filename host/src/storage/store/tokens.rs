@@ -23,7 +23,7 @@ impl Store {
         self.transact(move |tx| {
             sealing::check_once(tx, &sealing, &tx.holder()?)?;
             prune(tx)?;
-            let Payload { shown, sealed } = scope.get();
+            let Payload { shown, sealed, .. } = scope.get();
             let sql = "INSERT INTO tokens VALUES (?1, keyed(?2), keyed(?3), ?4, ?5, ?6, ?7)";
             let credentials = credentials.as_ref().map(|it| &it.get()[..]);
             tx.run(
