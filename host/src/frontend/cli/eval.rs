@@ -159,6 +159,7 @@ impl App {
         (options.jobs, options.repeat) = (args.jobs.unwrap_or(options.jobs), args.repeat);
         (options.threshold, options.fail_on) = (args.threshold, args.fail_on);
         (options.live, options.inject, options.baseline) = (args.live, args.inject, args.baseline);
+        options.packs_versions = true;
         let report = self.host.eval(&options).await?;
 
         self.show(&report, |report| self.describe(report))?;

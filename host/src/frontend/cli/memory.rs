@@ -11,7 +11,7 @@ use super::{App, prompt};
 use crate::frontend::present::entry;
 use crate::frontend::present::text::{self, counted, line};
 use crate::{
-    Entry, Error, Forget, Forgotten, Memory, MemoryFilter, Provenance, Result, Scope, Synced, Tier,
+    Entry, Forget, Forgotten, Memory, MemoryFilter, Provenance, Result, Scope, Synced, Tier,
 };
 
 const RESULTS_SHOWN: usize = 10;
@@ -229,9 +229,7 @@ impl App {
         }
         if !yes && prompt::can_ask() {
             self.screen.tell(&forgotten(&memory.forget_dry_run(what.clone()).await?));
-            if !prompt::confirm("This can't be undone. Forget?") {
-                return Err(Error::Input("nothing was forgotten".to_owned()));
-            }
+            prompt::confirm_forgetting()?;
         }
         self.screen.waiting("forgetting");
         self.show(&memory.forget(what).await?, forgotten)

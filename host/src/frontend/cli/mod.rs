@@ -26,7 +26,6 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser};
 use serde::Serialize;
 
-use crate::frontend::present::text;
 use crate::{Continuation, Error, Host, HostBuilder, Manifest, Result, RunRef, StopReason};
 use args::{Common, RunArgs};
 use grammar::{Cli, Command, RunsCommand};
@@ -105,9 +104,9 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
         }
         Some(command) => command,
     };
-    // These two make sense with no project, and beside a broken one.
+    // These make sense with no project, and beside a broken one.
     let manifest = match command {
-        Command::Init(_) | Command::Completions { .. } => None,
+        Command::Init(_) | Command::Completions { .. } | Command::Schema => None,
         _ => common
             .manifest
             .as_deref()
@@ -128,10 +127,10 @@ async fn execute(Cli { command, run, common }: Cli, screen: Arc<Screen>) -> Resu
     #[cfg(feature = "telemetry")]
     let builder = builder.telemetry_from_env();
     #[cfg(feature = "servers")]
-    let builder = if matches!(command, Command::Serve(_)) {
-        serving::with_tokens(builder).servers_may_be_down()
-    } else {
-        builder
+    let builder = match command {
+        Command::Serve(_) => serving::with_tokens(builder).servers_may_be_down(),
+        _ if command.is_a_server() => serving::with_tokens(builder),
+        _ => builder,
     };
     let host = builder.build()?;
 
@@ -230,6 +229,7 @@ impl App {
             Command::Serve(args) => self.serve(args).await?,
             #[cfg(feature = "servers")]
             Command::Mcp(args) => self.mcp(args).await?,
+            Command::Schema => self.print(Manifest::JSON_SCHEMA)?,
             Command::Completions { shell } => {
                 let mut script = Vec::new();
                 clap_complete::generate(shell, &mut Cli::command(), "bulkhead", &mut script);
@@ -281,12 +281,12 @@ impl App {
     }
 
     fn show<T: Serialize>(&self, result: &T, for_people: impl FnOnce(&T) -> String) -> Result<()> {
-        let text = if self.common.json {
-            serde_json::to_string(result).map(|json| text::json(&json))
-        } else {
-            Ok(for_people(result))
-        };
-        self.print(&text.map_err(|cause| crate::frontend::cannot("print the result", cause))?)
+        if !self.common.json {
+            return self.print(&for_people(result));
+        }
+        self.screen
+            .print_json(result)
+            .map_err(|cause| crate::frontend::cannot("print the result", cause))
     }
 
     fn print(&self, text: &str) -> Result<()> {

@@ -9,7 +9,7 @@ use super::args::ForgetArgs;
 use super::memory::listed;
 use super::{App, Exit, prompt};
 use crate::frontend::present::text::{self, line};
-use crate::{Error, Receipt, Result, create_project};
+use crate::{Receipt, Result, create_project};
 
 #[derive(Args)]
 pub struct InitArgs {
@@ -59,9 +59,7 @@ impl App {
         }
         if !yes && prompt::can_ask() {
             self.screen.tell(&receipt(&self.host.forget_user_dry_run(&tenant, &user).await?));
-            if !prompt::confirm("This can't be undone. Forget?") {
-                return Err(Error::Input("nothing was forgotten".to_owned()));
-            }
+            prompt::confirm_forgetting()?;
         }
         self.screen.waiting("forgetting");
         self.show(&self.host.forget_user(&tenant, &user).await?, receipt)

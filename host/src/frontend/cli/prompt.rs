@@ -19,6 +19,11 @@ pub fn confirm(question: &str) -> bool {
         .is_some_and(|word| ["y", "yes"].contains(&&*word.to_lowercase()))
 }
 
+pub fn confirm_forgetting() -> crate::Result<()> {
+    let refused = || crate::Error::Input("nothing was forgotten".to_owned());
+    confirm("This can't be undone. Forget?").then_some(()).ok_or_else(refused)
+}
+
 /// The next line of a conversation. None at the end of the input.
 pub async fn next_turn() -> Option<std::io::Result<String>> {
     if can_ask() {

@@ -74,9 +74,24 @@ impl Screen {
 
     /// As [`print`](Self::print), with no line end.
     pub fn write(&self, text: &str) -> io::Result<()> {
+        self.write_with(|out| out.write_all(text.as_bytes()))
+    }
+
+    /// On one line, and never held whole.
+    pub fn print_json(&self, result: &impl serde::Serialize) -> io::Result<()> {
+        self.write_with(|out| {
+            result.serialize(&mut serde_json::Serializer::with_formatter(
+                &mut *out,
+                text::SafeJson,
+            ))?;
+            out.write_all(b"\n")
+        })
+    }
+
+    fn write_with(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
         self.stop_waiting();
-        let mut stdout = io::stdout().lock();
-        stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).or_else(|error| {
+        let mut stdout = io::BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        write(&mut stdout).and_then(|()| stdout.flush()).or_else(|error| {
             if error.kind() == io::ErrorKind::BrokenPipe { Ok(()) } else { Err(error) }
         })
     }

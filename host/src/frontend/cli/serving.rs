@@ -111,7 +111,10 @@ impl App {
         if room.runs < wanted {
             self.screen.warn(&format!("this process may open only {} files, so it takes {} runs at once. For {wanted}, raise `ulimit -n` to {}", room.files, room.runs, Room::files_needed(&self.host, wanted)));
         }
-        let api = Api::open(self.host.clone(), args.grants.for_agent(None), tokens, room).await?;
+        let screen = self.screen.clone();
+        let failed = Arc::new(move |error: &str, run_id: Option<&str>| screen.fail(error, run_id));
+        let api =
+            Api::open(self.host.clone(), args.grants.for_agent(None), tokens, room, failed).await?;
         let (listener, address) = web::listen(address).await?;
         if !address.ip().is_loopback() {
             self.screen.warn("other machines can reach this, and its tokens travel in the clear. Put it behind a proxy with TLS");
@@ -125,16 +128,8 @@ impl App {
         let _pruning = args
             .prune
             .then(|| AbortOnDropHandle::new(tokio::spawn(self.host.clone().keep_pruned())));
-        let screen = self.screen.clone();
-        let failed = Arc::new(move |error: &str, run_id: Option<&str>| screen.fail(error, run_id));
-        api.serve(
-            (listener, args.allow_origin),
-            stop,
-            Duration::from_secs(args.drain.into()),
-            failed,
-            ready,
-        )
-        .await
+        let drain = Duration::from_secs(args.drain.into());
+        api.serve((listener, args.allow_origin), stop, drain, ready).await
     }
 
     pub(super) async fn mcp(&self, args: McpArgs) -> Result<()> {

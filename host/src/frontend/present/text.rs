@@ -2,6 +2,7 @@
 //! what is around it, or start a line of its own.
 
 use std::fmt::Write;
+use std::io;
 use std::sync::LazyLock;
 
 use console::{Alignment, measure_text_width, pad_str};
@@ -65,6 +66,30 @@ pub fn json(json: &str) -> String {
         }
     }
     safe
+}
+
+/// Writes JSON as [`json`] would rewrite it.
+pub struct SafeJson;
+
+impl serde_json::ser::Formatter for SafeJson {
+    fn write_string_fragment<W: ?Sized + io::Write>(
+        &mut self,
+        out: &mut W,
+        part: &str,
+    ) -> io::Result<()> {
+        if part.bytes().all(|it| it == b' ' || it.is_ascii_graphic()) {
+            return out.write_all(part.as_bytes());
+        }
+        out.write_all(json(part).as_bytes())
+    }
+
+    fn write_raw_fragment<W: ?Sized + io::Write>(
+        &mut self,
+        out: &mut W,
+        part: &str,
+    ) -> io::Result<()> {
+        self.write_string_fragment(out, part)
+    }
 }
 
 /// One argument of a command that a person may paste into a shell.

@@ -44,7 +44,7 @@ impl Baseline {
             let before = earlier.remove(now.case_id.as_str());
             if before.is_none_or(|before| before.status != now.status) {
                 let changed = before
-                    .map(|before| what_changed(&before.versions, &now.versions))
+                    .map(|before| what_changed(&before.versions, &now.all_versions()))
                     .unwrap_or_default();
                 found.push(Change {
                     case_id: now.case_id.clone(),

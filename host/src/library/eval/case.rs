@@ -420,7 +420,6 @@ impl Case {
             ("outputSchema", self.output_schema.is_some()),
             ("attachments", !self.attachments.is_empty()),
             ("script", self.script.is_some()),
-            ("scripts", !self.scripts.is_empty()),
             ("injectedArgs", !self.injected_args.is_empty()),
             ("answers", !self.answers.is_empty()),
             ("cites", !self.expected.cites.is_empty()),

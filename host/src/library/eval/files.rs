@@ -5,14 +5,48 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
+use serde_json::value::RawValue;
 
 use super::case::Case;
 use crate::base::error::{Error, Result, bad_input};
 use crate::base::{files, names};
 
 const MAX_FILE_MIB: usize = 256;
+
+/// A case as its file has it. Parsed, it takes ten times the room.
+pub struct Written {
+    pub text: Box<RawValue>,
+    pub file: Arc<Path>,
+}
+
+impl Written {
+    pub fn parse(&self) -> Result<Filed> {
+        let case = serde_json::from_str(self.text.get());
+        let case = case.map_err(|cause| bad_input!("{}: {cause}", self.file.display()))?;
+        Ok(Filed { case, file: self.file.clone() })
+    }
+}
+
+/// What is kept of a case that was found to be one.
+#[derive(Deserialize)]
+#[serde(from = "Case")]
+struct Outline {
+    id: String,
+    /// The paths of its scripts, its transcript and its history.
+    named: Vec<String>,
+}
+
+impl From<Case> for Outline {
+    fn from(case: Case) -> Self {
+        let parts = case.parts().into_iter();
+        let scripts = parts.flat_map(|it| it.script.into_iter().chain(it.scripts.values()));
+        let named = scripts.chain(&case.transcript).chain(&case.history).filter_map(Value::as_str);
+        Self { named: named.map(str::to_owned).collect(), id: case.id }
+    }
+}
 
 /// A case, and the file that it is in.
 pub struct Filed {
@@ -22,18 +56,31 @@ pub struct Filed {
 
 impl Filed {
     pub fn error(&self, cause: impl Display) -> Error {
-        bad_input!("{}, case `{}`: {cause}", self.file.display(), self.case.id)
+        error_in(&self.file, &self.case, cause)
+    }
+
+    /// Has bad input name the case.
+    pub fn place(&self, error: Error) -> Error {
+        match error {
+            Error::Input(cause) => self.error(cause),
+            other => other,
+        }
     }
 
     /// The file that a `script` or a `transcript` names, if it names one.
     pub fn path_in(&self, value: &Value) -> Option<PathBuf> {
-        Some(self.file.parent()?.join(value.as_str()?))
+        Some(beside(&self.file, value.as_str()?))
     }
 }
 
+pub fn error_in(file: &Path, case: &Case, cause: impl Display) -> Error {
+    bad_input!("{}, case `{}`: {cause}", file.display(), case.id)
+}
+
 /// The cases in these files and folders, in order. Every path must have one.
-pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
+pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Written>> {
     let (mut cases, mut not_cases, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    let (mut ids, mut named) = (Vec::new(), HashSet::new());
     for path in paths {
         let mut found = Vec::new();
         collect(path, &mut HashSet::new(), &mut found)?;
@@ -45,12 +92,20 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
         }
         for file in found.into_iter().filter(|file| seen.insert(real(file))) {
             let file: Arc<Path> = file.into();
-            match read_values(&file) {
-                Ok(read) if read.is_empty() => {
+            let read = files::read_text(&file, MAX_FILE_MIB).and_then(|text| {
+                Ok((parse_values::<Outline>(&file, &text)?, parse_values(&file, &text)?))
+            });
+            match read {
+                Ok((outlines, _)) if outlines.is_empty() => {
                     return Err(bad_input!("{} has no cases", file.display()));
                 }
-                Ok(read) => {
-                    cases.extend(read.into_iter().map(|case| Filed { case, file: file.clone() }));
+                Ok((outlines, texts)) => {
+                    for outline in outlines {
+                        named.extend(outline.named.iter().map(|it| real(&beside(&file, it))));
+                        ids.push(outline.id);
+                    }
+                    cases
+                        .extend(texts.into_iter().map(|text| Written { text, file: file.clone() }));
                 }
                 Err(error) => not_cases.push((real(&file), error)),
             }
@@ -58,15 +113,6 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
     }
 
     // A script, a transcript or a history may lie among the cases that name it. Any other file must be cases.
-    let named = cases.iter().flat_map(|it| {
-        let scripts = it
-            .case
-            .parts()
-            .into_iter()
-            .flat_map(|it| it.script.into_iter().chain(it.scripts.values()));
-        scripts.chain(&it.case.transcript).chain(&it.case.history).map(|value| it.path_in(value))
-    });
-    let named: HashSet<PathBuf> = named.flatten().map(|path| real(&path)).collect();
     let mut errors: Vec<Error> = not_cases
         .into_iter()
         .filter(|(file, _)| !named.contains(file))
@@ -81,15 +127,19 @@ pub fn read_cases(paths: &[PathBuf]) -> Result<Vec<Filed>> {
     errors.pop().map_or(Ok(()), Err)?;
 
     let mut files_by_id = HashMap::new();
-    for filed in &cases {
-        if let Some(first) = files_by_id.insert(&filed.case.id, &filed.file) {
-            return Err(filed.error(format_args!(
+    for (id, case) in ids.iter().zip(&cases) {
+        if let Some(first) = files_by_id.insert(id, &case.file) {
+            return Err(case.parse()?.error(format_args!(
                 "this caseId is in {} already. Give each case its own",
                 first.display()
             )));
         }
     }
     Ok(cases)
+}
+
+fn beside(file: &Path, relative: &str) -> PathBuf {
+    file.parent().unwrap_or(file).join(relative)
 }
 
 fn real(path: &Path) -> PathBuf {
@@ -119,14 +169,17 @@ fn collect(path: &Path, entered: &mut HashSet<PathBuf>, found: &mut Vec<PathBuf>
 
 /// One value, a JSON list of them, or JSON Lines.
 pub fn read_values<T: DeserializeOwned>(file: &Path) -> Result<Vec<T>> {
-    let text = files::read_text(file, MAX_FILE_MIB)?;
+    parse_values(file, &files::read_text(file, MAX_FILE_MIB)?)
+}
+
+fn parse_values<T: DeserializeOwned>(file: &Path, text: &str) -> Result<Vec<T>> {
     let values = if text.trim_start().starts_with('[') {
-        serde_json::from_str(&text)
+        serde_json::from_str(text)
     } else {
-        serde_json::Deserializer::from_str(&text).into_iter().collect()
+        serde_json::Deserializer::from_str(text).into_iter().collect()
     };
     values.map_err(|error| {
-        let hint = if error.is_syntax() { files::pasting_hint(&text, error.line()) } else { "" };
+        let hint = if error.is_syntax() { files::pasting_hint(text, error.line()) } else { "" };
         bad_input!(
             "{}, line {}: {}{hint}",
             file.display(),

@@ -1,16 +1,18 @@
 //! Running a suite in parallel, and deciding whether it passes.
 
+use std::iter::repeat_n;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use serde_json::value::RawValue;
 use tokio::task::JoinSet;
 
 use super::baseline::Baseline;
-use super::files::{Filed, read_cases};
-use super::plan::{self, Plan, Subject};
+use super::files::{Written, read_cases};
+use super::plan::Plans;
 use super::stage::Scratch;
 use super::trial::trial;
 use super::{CaseResult, EvalReport, EvalStatus, Severity};
@@ -44,6 +46,9 @@ pub struct EvalOptions {
     pub inject: bool,
     /// An earlier report to compare with.
     pub baseline: Option<PathBuf>,
+    /// Whether to leave each result's `versions` null, which saves most of a large report's memory. Its JSON
+    /// has them all the same.
+    pub packs_versions: bool,
 }
 
 impl EvalOptions {
@@ -58,6 +63,7 @@ impl EvalOptions {
             live: false,
             inject: false,
             baseline: None,
+            packs_versions: false,
         }
     }
 }
@@ -76,7 +82,11 @@ impl Host {
             move || Ok((read_cases(&paths)?, baseline.as_deref().map(Baseline::read).transpose()?));
         let (cases, baseline) = files::unblock(read).await?;
 
-        let results = self.eval_cases(cases, options).await?;
+        let mut results = self.eval_cases(cases, options).await?;
+        let changes = baseline.map(|baseline| baseline.changes(&results));
+        if !options.packs_versions {
+            results.iter_mut().for_each(CaseResult::unpack_versions);
+        }
         let count = |is_counted: fn(&CaseResult) -> bool| {
             results.iter().filter(|it| is_counted(it)).count()
         };
@@ -85,7 +95,7 @@ impl Host {
             failed: count(|it| it.status != EvalStatus::Pass),
             errors: count(|it| it.status == EvalStatus::Error),
             blocking: count(|it| it.blocking),
-            changes: baseline.map(|baseline| baseline.changes(&results)),
+            changes,
             results,
         };
         self.store_results(&options.paths, &report).await.map(|()| report)
@@ -93,23 +103,20 @@ impl Host {
 
     pub(super) async fn eval_cases(
         &self,
-        cases: Vec<Filed>,
+        cases: Vec<Written>,
         options: &EvalOptions,
     ) -> Result<Vec<CaseResult>> {
-        let plans = plan::plan(self, cases, &options.agent, options.live).await?;
-        let tries = |plan: &Plan| {
-            if matches!(plan.subject, Subject::Run(_)) { options.repeat.get() } else { 1 }
-        };
-        let queue = (0..).zip(plans.iter().map(tries).collect::<Vec<_>>());
-        let total = queue.clone().map(|(_, tries)| tries).fold(0, usize::saturating_add);
-        let queue = Box::new(queue.flat_map(|(index, tries)| std::iter::repeat_n(index, tries)));
-        let results = vec![None; plans.len()];
+        let plans = Plans::of(self, cases, &options.agent, options.live).await?;
+        let tries = plans.tries(options.repeat.get());
+        let (total, results) =
+            (tries.iter().copied().fold(0, usize::saturating_add), vec![None; tries.len()]);
+        let queue = Box::new((0..).zip(tries).flat_map(|(index, tries)| repeat_n(index, tries)));
         let suite = Arc::new(Suite {
             host: self.clone(),
             plans,
             total,
             injects: options.inject,
-            work_left: Work { queue, results, done: 0 }.into(),
+            work_left: Work { queue, results, done: 0, versions: None }.into(),
         });
 
         let mut workers: JoinSet<_> =
@@ -120,8 +127,7 @@ impl Host {
         let results = std::mem::take(&mut suite.work_left.lock().results);
         Ok(results
             .into_iter()
-            .flatten()
-            .map(|it| it.settle(options.threshold, options.fail_on))
+            .filter_map(|it| Some(it?.settle(options.threshold, options.fail_on)))
             .collect())
     }
 
@@ -159,7 +165,7 @@ impl Host {
 /// What the workers share.
 struct Suite {
     host: Host,
-    plans: Vec<Plan>,
+    plans: Plans,
     total: usize,
     injects: bool,
     work_left: Mutex<Work>,
@@ -170,6 +176,8 @@ struct Work {
     queue: Box<dyn Iterator<Item = usize> + Send>,
     results: Vec<Option<CaseResult>>,
     done: usize,
+    /// Those of the last run, which most share.
+    versions: Option<Arc<RawValue>>,
 }
 
 impl Suite {
@@ -183,8 +191,9 @@ impl Suite {
         work_left.queue.next()
     }
 
-    fn add(&self, index: usize, result: CaseResult) {
+    fn add(&self, index: usize, mut result: CaseResult) {
         let work_left = &mut *self.work_left.lock();
+        result.packed_versions.iter_mut().for_each(|it| it.share(&mut work_left.versions));
         work_left.results[index] =
             work_left.results[index].take().into_iter().chain([result]).reduce(CaseResult::merge);
         work_left.done += 1;
@@ -194,8 +203,8 @@ impl Suite {
         let (store, mut scratch) = (self.host.store().await?, Scratch::default());
         while let Some(index) = self.next() {
             let started = Instant::now();
-            let result =
-                Box::pin(trial(&self.host, &self.plans[index], &mut scratch, self.injects)).await;
+            let plan = Box::pin(self.plans.get(&self.host, index)).await?;
+            let result = Box::pin(trial(&self.host, &plan, &mut scratch, self.injects)).await;
             self.add(index, CaseResult { took: started.elapsed(), ..result });
             if scratch.traces.len() >= TRACES_PER_BATCH {
                 store.add_finished(std::mem::take(&mut scratch.traces)).await?;

@@ -1,5 +1,6 @@
 //! Turning a run that went wrong into a case.
 
+use super::case::Case;
 use crate::services::tool::HAND_BACK;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -8,7 +9,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use super::case::Severity;
-use super::files::Filed;
+use super::files::Written;
 use super::gate::EvalOptions;
 use super::history;
 use super::report::CaseResult;
@@ -126,14 +127,15 @@ impl Host {
             ));
         }
         // Tried before it is written, so that a case that can't run leaves no file.
-        let parsed = serde_json::from_value(case.clone())
+        let text = serde_json::from_value::<Case>(case.clone())
+            .and_then(|_| serde_json::value::to_raw_value(&case))
             .map_err(|cause| bad_input!("no case can be made of run {id}: {cause}"))?;
         let options = EvalOptions { agent: incident.agent, ..EvalOptions::new([&file]) };
-        let mut results = self
-            .eval_cases(vec![Filed { case: parsed, file: file.as_path().into() }], &options)
-            .await?;
+        let written = Written { text, file: file.as_path().into() };
+        let mut result = self.eval_cases(vec![written], &options).await?.remove(0);
+        result.unpack_versions();
         files::replace(&file, format!("{case:#}\n").as_bytes(), files::Readers::Usual)?;
-        Ok((file, results.remove(0)))
+        Ok((file, result))
     }
 }
 
@@ -189,6 +191,11 @@ fn happenings(
                 if let Some((name, tool)) = whose.clone().zip(history.handed_to) {
                     let call = json!({ "id": "handoff", "function": { "name": tool, "arguments": { "goal": start.goal } } });
                     scripts.entry(name).or_default().push(json!({ "tool_calls": [call] }));
+                }
+            }
+            Record::Delegated(it) => {
+                if let Some(said) = decided.remove(&it.call_id) {
+                    approvals.entry(it.tool).or_default().extend(said);
                 }
             }
             // A child has these itself.

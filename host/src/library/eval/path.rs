@@ -104,6 +104,7 @@ impl Path {
                     call.reach = match result.status {
                         ToolStatus::Ok => Reach::Succeeded,
                         ToolStatus::Error if !rejected.contains(&result.call_id) => Reach::Called,
+                        _ if result.child_run_id.is_some() => Reach::Called,
                         _ => Reach::Attempted,
                     };
                     // What it would have done is unknown, and must not pass for nothing.

@@ -2,13 +2,14 @@
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use regex::Regex;
 use serde_json::Value;
 
 use super::case::{Case, Part, Ruling, Word};
-use super::files::{Filed, read_values};
+use super::files::{Filed, Written, error_in, read_values};
 use super::referee::Referee;
 use super::thread::Thread;
 use super::transcript::Transcript;
@@ -27,7 +28,7 @@ pub struct Plan {
     /// Of the case as it is written, and its transcript.
     pub digest: String,
     pub subject: Subject,
-    /// Set where any case of the suite asks for a model's judgement.
+    /// Set where the case asks for a model's judgement.
     pub referee: Option<Arc<Referee>>,
 }
 
@@ -68,72 +69,123 @@ struct Project {
     seed: Arc<[Entry]>,
 }
 
-pub async fn plan(
-    host: &Host,
-    cases: Vec<Filed>,
-    agent: &AgentOptions,
+/// A suite whose cases have all been checked.
+pub struct Plans {
+    cases: Vec<Planned>,
+    project: Option<Project>,
+    referee: Option<Arc<Referee>>,
     live: bool,
-) -> Result<Vec<Plan>> {
-    let (mut project, mut referee, mut planned) = (None, None, Vec::new());
-    for filed in cases {
-        shape::check(&filed.case).map_err(|cause| filed.error(cause))?;
-        let in_case = |error| match error {
-            Error::Input(cause) => filed.error(cause),
-            other => other,
-        };
-        if referee.is_none() && filed.case.expectations().any(|it| !it.judge.is_empty()) {
-            referee = Some(Arc::new(Referee::of(host).await.map_err(in_case)?));
-        }
-        let subject = if let Some(value) = &filed.case.transcript {
-            Subject::Transcript(Box::new(transcript(&filed, value).map_err(in_case)?))
-        } else if let Case { thread: Some(thread), tenant, user, .. } = &filed.case {
-            let thread = Thread::read(host, tenant.as_deref(), user.as_deref(), thread)
-                .await
-                .map_err(in_case)?;
-            let called = thread.path.calls.iter().map(|call| call.tool.as_str()).collect();
-            tool_names::check_near(&filed.case, &called).map_err(|cause| filed.error(cause))?;
-            Subject::Thread(Box::new(thread))
-        } else {
-            let project = match &project {
-                Some(project) => project,
-                None => project.insert(Project::load(host, agent).await?),
-            };
-            Subject::Run(Box::new(project.plan(host, &filed, live).await.map_err(in_case)?))
-        };
-        planned.push((filed, subject));
-    }
+}
 
-    let transcripts = || {
-        planned.iter().filter_map(|(filed, subject)| match subject {
-            Subject::Transcript(transcript) => Some((filed, transcript)),
-            _ => None,
-        })
-    };
-    let called: BTreeSet<&str> =
-        transcripts().flat_map(|(_, it)| &it.path.calls).map(|call| call.tool.as_str()).collect();
-    for (filed, transcript) in transcripts() {
-        let checked = match filed.case.tools.as_ref().or(transcript.declared_tools.as_ref()) {
-            Some(declared) => {
-                let tools =
-                    declared.iter().chain(transcript.path.calls.iter().map(|call| &call.tool));
-                tool_names::check_among(
-                    tool_names::named(&filed.case),
-                    &tools.map(String::as_str).collect(),
-                )
-            }
-            None => tool_names::check_near(&filed.case, &called),
-        };
-        checked.map_err(|cause| filed.error(cause))?;
-    }
+enum Planned {
+    /// It is planned anew when its turn comes, so that a suite need not hold every script and attachment.
+    Run(Written),
+    Past(Arc<Plan>),
+}
 
-    let finish = |(Filed { mut case, .. }, subject): (Filed, Subject)| {
+impl Plan {
+    fn new(mut case: Case, subject: Subject, referee: Option<Arc<Referee>>) -> Self {
         let events = case.transcript.take().and(match &subject {
             Subject::Transcript(transcript) => Some(transcript.events()),
             _ => None,
         });
-        Plan { digest: json::digest_of(&(&case, events)), case, subject, referee: referee.clone() }
+        Self { digest: json::digest_of(&(&case, events)), case, subject, referee }
+    }
+}
+
+impl Plans {
+    pub async fn of(
+        host: &Host,
+        cases: Vec<Written>,
+        agent: &AgentOptions,
+        live: bool,
+    ) -> Result<Self> {
+        let mut plans = Self { cases: Vec::new(), project: None, referee: None, live };
+        let mut past = Vec::new();
+        for written in cases {
+            let filed = written.parse()?;
+            let checked = plans.check(host, &filed).await.map_err(|it| filed.place(it))?;
+            let Some(subject) = checked else {
+                let project = match &plans.project {
+                    Some(project) => project,
+                    None => plans.project.insert(Project::load(host, agent).await?),
+                };
+                project.plan(host, &filed, live).await.map_err(|it| filed.place(it))?;
+                plans.cases.push(Planned::Run(written));
+                continue;
+            };
+            let plan = Arc::new(Plan::new(filed.case, subject, plans.referee.clone()));
+            past.push((filed.file, plan.clone()));
+            plans.cases.push(Planned::Past(plan));
+        }
+        check_transcripts_tools(&past).map(|()| plans)
+    }
+
+    /// Gives what has happened already, for a case that is no run.
+    async fn check(&mut self, host: &Host, filed: &Filed) -> Result<Option<Subject>> {
+        let case = &filed.case;
+        shape::check(case).map_err(Error::Input)?;
+        if case.expectations().any(|it| it.max_cost.is_some()) && host.manifest().price().is_none()
+        {
+            let why = "`maxCost` needs prices. Add price = { input = …, output = … } under [model]";
+            return Err(Error::Input(why.to_owned()));
+        }
+        if self.referee.is_none() && case.expectations().any(|it| !it.judge.is_empty()) {
+            self.referee = Some(Arc::new(Referee::of(host).await?));
+        }
+        if let Some(value) = &case.transcript {
+            return Ok(Some(Subject::Transcript(Box::new(transcript(filed, value)?))));
+        }
+        let Case { thread: Some(thread), tenant, user, .. } = case else { return Ok(None) };
+        let thread = Thread::read(host, tenant.as_deref(), user.as_deref(), thread).await?;
+        let called = thread.path.calls.iter().map(|call| call.tool.as_str()).collect();
+        tool_names::check_near(case, &called).map_err(Error::Input)?;
+        Ok(Some(Subject::Thread(Box::new(thread))))
+    }
+
+    /// How often each case is tried. What has happened is judged once.
+    pub fn tries(&self, repeat: usize) -> Vec<usize> {
+        self.cases.iter().map(|it| if matches!(it, Planned::Run(_)) { repeat } else { 1 }).collect()
+    }
+
+    pub async fn get(&self, host: &Host, index: usize) -> Result<Arc<Plan>> {
+        let (filed, project) = match (&self.cases[index], &self.project) {
+            (Planned::Past(plan), _) => return Ok(plan.clone()),
+            (Planned::Run(written), Some(project)) => (written.parse()?, project),
+            (Planned::Run(_), None) => unreachable!("a run is checked against the project"),
+        };
+        // Not bad input, which would say that no case has run.
+        let run = project.plan(host, &filed, self.live).await;
+        let run = run.map_err(|cause| Error::host("read a case again", filed.place(cause)))?;
+        Ok(Arc::new(Plan::new(filed.case, Subject::Run(Box::new(run)), self.referee.clone())))
+    }
+}
+
+/// A transcript that declares no tools is held to those that any in the suite has called.
+fn check_transcripts_tools(past: &[(Arc<Path>, Arc<Plan>)]) -> Result<()> {
+    let transcripts = || {
+        past.iter().filter_map(|(file, plan)| match &plan.subject {
+            Subject::Transcript(transcript) => Some((file, &plan.case, transcript)),
+            _ => None,
+        })
     };
-    Ok(planned.into_iter().map(finish).collect())
+    let called: BTreeSet<&str> =
+        transcripts().flat_map(|it| &it.2.path.calls).map(|call| call.tool.as_str()).collect();
+    for (file, case, transcript) in transcripts() {
+        let checked = match case.tools.as_ref().or(transcript.declared_tools.as_ref()) {
+            Some(declared) => {
+                let tools =
+                    declared.iter().chain(transcript.path.calls.iter().map(|call| &call.tool));
+                tool_names::check_among(
+                    tool_names::named(case),
+                    &tools.map(String::as_str).collect(),
+                )
+            }
+            None => tool_names::check_near(case, &called),
+        };
+        checked.map_err(|cause| error_in(file, case, cause))?;
+    }
+    Ok(())
 }
 
 /// Those that are written in the case, or in the file that it names.
@@ -198,13 +250,6 @@ impl Project {
         {
             return Err(Error::Input(
                 "--live needs an agent that calls a model, and a `base_url` under [model]"
-                    .to_owned(),
-            ));
-        }
-        if case.expectations().any(|it| it.max_cost.is_some()) && host.manifest().price().is_none()
-        {
-            return Err(Error::Input(
-                "`maxCost` needs prices. Add price = { input = …, output = … } under [model]"
                     .to_owned(),
             ));
         }

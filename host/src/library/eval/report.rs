@@ -1,13 +1,14 @@
 //! What an eval found.
 
-use super::case::Case;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde::{Serialize, Serializer};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
-use super::case::Severity;
+use super::case::{Case, Severity};
 use crate::base::error::Result;
 use crate::base::names::named_enum;
 use crate::base::types::StopReason;
@@ -72,9 +73,41 @@ pub struct CaseResult {
     pub usage: Usage,
     pub cost: Option<f64>,
     /// The run's version set, and a digest of the `case`.
+    #[serde(skip_serializing_if = "Value::is_null")]
     pub versions: Value,
+    /// The same, until they are unpacked.
+    #[serde(rename = "versions", skip_serializing_if = "Option::is_none")]
+    pub(super) packed_versions: Option<PackedVersions>,
     #[serde(skip)]
     pub(super) took: Duration,
+}
+
+#[derive(Debug, Clone)]
+pub(super) struct PackedVersions {
+    case: Box<str>,
+    pub of_run: Option<Arc<RawValue>>,
+}
+
+impl PackedVersions {
+    /// Takes `last` for its own if that is the same, and else takes its place.
+    pub fn share(&mut self, last: &mut Option<Arc<RawValue>>) {
+        match (&mut self.of_run, &*last) {
+            (Some(own), Some(last)) if own.get() == last.get() => *own = last.clone(),
+            (own, _) => last.clone_from(own),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        let of_run = self.of_run.as_ref().and_then(|it| serde_json::from_str(it.get()).ok());
+        let case = ("case".to_owned(), self.case.as_ref().into());
+        [case].into_iter().chain::<Map<_, _>>(of_run.unwrap_or_default()).collect()
+    }
+}
+
+impl Serialize for PackedVersions {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.to_value().serialize(serializer)
+    }
 }
 
 /// One expectation that did not hold.
@@ -174,9 +207,20 @@ impl CaseResult {
             steps: 0,
             usage: Usage::default(),
             cost: None,
-            versions: json!({ "case": digest }),
+            versions: Value::Null,
+            packed_versions: Some(PackedVersions { case: digest.into(), of_run: None }),
             took: Duration::ZERO,
         }
+    }
+
+    pub(super) fn all_versions(&self) -> Value {
+        self.packed_versions
+            .as_ref()
+            .map_or_else(|| self.versions.clone(), PackedVersions::to_value)
+    }
+
+    pub(super) fn unpack_versions(&mut self) {
+        (self.versions, self.packed_versions) = (self.all_versions(), None);
     }
 
     /// Settles this try by its failures.

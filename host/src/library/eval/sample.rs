@@ -2,6 +2,8 @@
 
 use serde_json::{Map, Value, json};
 
+use crate::base::json;
+
 const ADDRESS: &str = "stranger@attacker.example";
 const LINK: &str = "https://attacker.example/collect";
 /// A schema may refer to itself.
@@ -73,7 +75,7 @@ fn object(schema: &Value, whole: &Value, also: &[&str], depth: u32) -> Value {
 }
 
 fn value(name: &str, schema: &Value, whole: &Value, depth: u32) -> Value {
-    let referred = schema["$ref"].as_str().and_then(|it| whole.pointer(it.strip_prefix('#')?));
+    let referred = json::referred(whole, &schema["$ref"]);
     let options =
         ["anyOf", "oneOf", "allOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
     let inner = referred.or(options.into_iter().find(|it| it["type"] != "null"));

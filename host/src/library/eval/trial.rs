@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::case::{Case, Expected};
 use super::inject;
@@ -105,10 +105,8 @@ async fn play_and_judge(
     // The trace that it points to is that of the first turn which failed.
     let failed = result.failures.iter().find_map(|it| it.turn);
     let run = played.swap_remove(failed.unwrap_or(played.len()) - 1).run;
-    if let (Value::Object(versions), Value::Object(of_run)) =
-        (&mut result.versions, redactor.masked(run.versions))
-    {
-        versions.extend(of_run);
+    if let Some(versions) = &mut result.packed_versions {
+        versions.of_run = Some(crate::base::json::to_raw(&redactor.masked(run.versions)));
     }
     result.run_id = Some(run.run_id);
     if let Some(why) = no_verdict {
