@@ -44,9 +44,9 @@ pub use library::eval::{
 pub use library::fuzzing;
 pub use library::host::{
     Agent, AgentOptions, Audit, Conversation, DEFAULT_TENANT, Exported, Fate, Figures, Gateway,
-    Hold, HoldState, Host, HostBuilder, Locked, NewToken, Party, Percentiles, Replay, Resumer,
-    Rotated, Rules, RunOptions, RunRef, SandboxLimits, Situation, Stats, ThreadSummary, ToolRule,
-    ToolSession, Turn, WaitingRun, WebhookSender, Write,
+    Hold, HoldState, Host, HostBuilder, Locked, NewToken, News, Party, Percentiles, Replay,
+    Resumer, Rotated, Rules, RunOptions, RunRef, SandboxLimits, Situation, Stats, Tail,
+    ThreadSummary, ToolRule, ToolSession, Turn, WaitingRun, WebhookSender, Write,
 };
 pub use library::init::create as create_project;
 pub use run::{

@@ -13,7 +13,7 @@ use crate::base::secret::Payload;
 use crate::base::types::{StopReason, WaitKind};
 use crate::run::{Continuation, Recording, Run, TokenScope};
 use crate::storage::journal::{self, Said};
-use crate::storage::record::{Delegated, Heading, History, Identity, Row, ShownStop, Wait};
+use crate::storage::record::{Delegated, Heading, History, Identity, Line, Row, ShownStop, Wait};
 use crate::storage::store::{Owner, RunSummary, StoredThread};
 
 const TITLE_CHARS: usize = 100;
@@ -91,22 +91,33 @@ fn first_wait(run: &Recording) -> Option<Wait> {
     ShownStop::of(stop).waiting.into_iter().next()
 }
 
+/// `hidden` has the ids of the calls so far that the token's holder may not see, and gets those of these lines.
+pub(super) fn said_in(
+    lines: &[Line],
+    scope: Option<&TokenScope>,
+    hidden: &mut HashSet<String>,
+) -> Result<Vec<(u32, Said)>> {
+    let mut said = Vec::new();
+    for line in lines {
+        said.extend(Said::of(line.record()?).into_iter().map(|it| (line.seq, it)));
+    }
+    said.retain(|(_, it)| match it {
+        Said::Call { call_id, tool, .. } if scope.is_some_and(|it| !it.allows(tool)) => {
+            hidden.insert(call_id.clone());
+            false
+        }
+        Said::Held { call_id } | Said::Decided { call_id, .. } | Said::Result { call_id, .. } => {
+            !hidden.contains(call_id)
+        }
+        _ => true,
+    });
+    Ok(said)
+}
+
 impl Turn {
     fn of(run: &Recording, scope: Option<&TokenScope>) -> Result<Self> {
-        let (mut said, mut hidden) = (Vec::new(), HashSet::new());
-        for line in &run.lines {
-            said.extend(Said::of(line.record()?).into_iter().map(|it| (line.seq, it)));
-        }
-        said.retain(|(_, it)| match it {
-            Said::Call { call_id, tool, .. } if scope.is_some_and(|it| !it.allows(tool)) => {
-                hidden.insert(call_id.clone());
-                false
-            }
-            Said::Held { call_id }
-            | Said::Decided { call_id, .. }
-            | Said::Result { call_id, .. } => !hidden.contains(call_id),
-            _ => true,
-        });
+        let mut hidden = HashSet::new();
+        let said = said_in(&run.lines, scope, &mut hidden)?;
         let first = run.lines.first();
         let heading = first.and_then(|it| it.read::<Box<Heading>>().ok());
         Ok(Self {
@@ -263,7 +274,10 @@ impl Host {
         found.ok_or_else(|| Error::NotFound(format!("run {} has no attachment `{id}`", run.id)))
     }
 
-    async fn opened(&self, (run, records): (RunSummary, Vec<Row<Payload>>)) -> Result<Recording> {
+    pub(super) async fn opened(
+        &self,
+        (run, records): (RunSummary, Vec<Row<Payload>>),
+    ) -> Result<Recording> {
         let lines = journal::originals(&run.run_id, &records, self.redactor().await?)?;
         self.scrubbed(Recording { id: run.run_id, stop_reason: run.stop_reason, lines })
     }

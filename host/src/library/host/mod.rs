@@ -23,6 +23,7 @@ mod setup;
 mod situation;
 mod start;
 mod stats;
+mod tail;
 mod tokens;
 mod tools;
 mod webhooks;
@@ -53,6 +54,7 @@ pub use rules::{Rules, ToolRule};
 pub use session::ToolSession;
 pub use situation::{Fate, Hold, HoldState, Situation, Write};
 pub use stats::{Figures, Percentiles, Stats};
+pub use tail::{News, Tail};
 pub use tokens::NewToken;
 pub use webhooks::WebhookSender;
 

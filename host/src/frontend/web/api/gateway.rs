@@ -1,5 +1,6 @@
 //! The routes for agents that run elsewhere: tools, calls, users' tokens and MCP.
 
+use super::operations;
 use crate::input::Object;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -178,7 +179,7 @@ pub async fn mcp(
             session: api.gateway().session(options),
             calls: api.driver.tasks.clone(),
             stop: api.stop.clone(),
-            operator: None,
+            operator: operations::log_failed_calls(api.host.clone(), api.failed.clone()),
         };
         // The token keeps out a page that has rebound its name, and a proxy may pass on any `Host`.
         let config = StreamableHttpServerConfig::default()

@@ -51,6 +51,7 @@ pub struct Api {
     stop: CancellationToken,
     tokens: Tokens,
     driver: Driver,
+    failed: OnFailure,
     /// The last check of the store, and when it ended.
     health: tokio::sync::Mutex<Option<(Instant, Result<()>)>>,
 }
@@ -62,6 +63,7 @@ impl Api {
         grants: AgentOptions,
         tokens: Tokens,
         room: Room,
+        failed: OnFailure,
     ) -> Result<Self> {
         host.webhook_sender()?;
         let agent = host.agent(grants.clone()).await?;
@@ -76,6 +78,7 @@ impl Api {
             host,
             agent,
             tokens,
+            failed,
             health: None.into(),
         })
     }
@@ -86,7 +89,6 @@ impl Api {
         (listener, pages): (TcpListener, Vec<PageOrigin>),
         stop: CancellationToken,
         drain: Duration,
-        failed: OnFailure,
         ready: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         // It goes on while the server drains, for the runs that stop then.
@@ -141,7 +143,10 @@ impl Api {
             .method_not_allowed_fallback(async || {
                 Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "the route takes another method")
             })
-            .layer(from_fn_with_state((api.host.clone(), failed), operations::log_failures))
+            .layer(from_fn_with_state(
+                (api.host.clone(), api.failed.clone()),
+                operations::log_failures,
+            ))
             .layer(DefaultBodyLimit::max(MAX_BODY_MIB << 20))
             .with_state(api.clone());
         let routes = if pages.is_empty() { routes } else { routes.layer(cors::layer(pages)) };

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use super::Api;
 use super::request::Answer;
 use super::tokens::{Caller, Monitor};
+use crate::frontend::mcp;
 use crate::frontend::web::Refusal;
 use crate::{Host, Run};
 
@@ -38,6 +39,16 @@ pub async fn health(State(api): State<Arc<Api>>, caller: Answer<Caller>) -> Answ
 pub async fn metrics(State(api): State<Arc<Api>>, _: Monitor) -> Answer<Response> {
     let text = api.host.metrics().await?;
     Ok(([(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+/// MCP answers a failed call with a 200, which [`log_failures`] lets by.
+pub fn log_failed_calls(host: Host, failed: OnFailure) -> mcp::Operator {
+    Arc::new(move |news| {
+        let refusal = news.err().cloned().map(Refusal::from);
+        if let Some(refusal) = refusal.filter(|it| it.status.is_server_error()) {
+            failed(&host.mask(&format!("a request failed: {}", refusal.cause())), None);
+        }
+    })
 }
 
 /// A path may name a user, so only a run's id is taken from it.

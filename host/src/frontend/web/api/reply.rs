@@ -58,8 +58,7 @@ impl Manner {
             (Self::Stream, Update::Accepted(run_id)) => {
                 let first = Ok(Update::Accepted(run_id.clone()));
                 let rest = Following {
-                    host: host.clone(),
-                    run_id,
+                    tail: host.tail(&run_id),
                     seen: None,
                     live: Some(updates),
                     reading: Reading::Events,

@@ -220,14 +220,8 @@ pub async fn events(
     api.host.summary(whole_run_id(&id)?).await?;
     let seen = header(&headers, "last-event-id").and_then(|it| it.parse().ok());
     Ok(event_stream(
-        Following {
-            host: api.host.clone(),
-            run_id: id,
-            seen,
-            live: None,
-            reading: Reading::Events,
-        }
-        .into_stream(),
+        Following { tail: api.host.tail(&id), seen, live: None, reading: Reading::Events }
+            .into_stream(),
         Anyone::Operator(caller),
     ))
 }

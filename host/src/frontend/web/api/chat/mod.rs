@@ -22,7 +22,7 @@ use super::tokens::Anyone;
 use crate::frontend::bad_input;
 use crate::frontend::web::Refusal;
 use crate::frontend::web::driver::{Reports, Update, Updates};
-use crate::{Attachment, RunOptions, StopReason, WaitKind};
+use crate::{Attachment, RunOptions, StopReason, Tail, WaitKind};
 
 /// Writes a run's updates in one protocol.
 trait Protocol: Send + 'static {
@@ -49,8 +49,8 @@ async fn start(api: &Arc<Api>, caller: &Anyone, options: RunOptions) -> Answer<F
 }
 
 fn follow(api: &Api, caller: &Anyone, run_id: String, live: Option<Updates>) -> Following {
-    let reading = Reading::Said(caller.scope().cloned().map(Box::new));
-    Following { host: api.host.clone(), run_id, seen: None, live, reading }
+    let tail = caller.scope().into_iter().fold(api.host.tail(&run_id), Tail::within);
+    Following { tail, seen: None, live, reading: Reading::Said }
 }
 
 fn respond(following: Following, to: Anyone, mut protocol: impl Protocol) -> Response {

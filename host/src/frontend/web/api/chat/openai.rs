@@ -103,7 +103,7 @@ pub async fn complete(
         }
         let following = start(&api, &caller, options).await?;
         let chunks = Chunks {
-            head: head(&following.run_id, "chat.completion.chunk", &model),
+            head: head(following.tail.run_id(), "chat.completion.chunk", &model),
             with_usage: stream_options.is_some_and(|it| it.0.include_usage == Some(true)),
             typing: Typing::default(),
             sent: String::new(),

@@ -77,7 +77,7 @@ pub async fn pick_up(
 }
 
 fn stream(following: Following, to: &Anyone) -> Response {
-    let chunks = Chunks { run_id: following.run_id.clone(), ..Chunks::default() };
+    let chunks = Chunks { run_id: following.tail.run_id().to_owned(), ..Chunks::default() };
     ([("x-vercel-ai-ui-message-stream", "v1")], respond(following, to.clone(), chunks))
         .into_response()
 }
