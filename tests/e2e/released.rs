@@ -14,27 +14,34 @@ fn copy(from: &Path, project: &Project, to: &str) {
     }
 }
 
-/// Where the tests are given Postgres, each store is first copied there.
+/// Where the tests are given Postgres, each store is first copied there. A format that has a dump comes from that too.
 fn each_format() -> Vec<Project> {
     let moved = |project: Project| {
         let Some(url) = project.postgres.as_ref().map(|it| it.url.clone()) else { return project };
         project.cli(&["store", "copy", ".bulkhead", &url]).exits(0);
         project
     };
-    as_they_were().into_iter().map(moved).collect()
+    let restored = |project: Project| {
+        let dump = std::fs::read_to_string(project.path("postgres.sql")).ok()?;
+        project.postgres.as_ref()?.column(&dump);
+        let key = project.read(".bulkhead/sealing.key");
+        Some(project.with_variable("BULKHEAD_SEALING_KEY", &key))
+    };
+    let from_dumps = as_they_were().into_iter().filter_map(restored);
+    as_they_were().into_iter().map(moved).chain(from_dumps).collect()
 }
 
+/// The oldest first.
 fn as_they_were() -> Vec<Project> {
-    let folders =
-        repository().join("tests/fixtures").read_dir().unwrap().map(|it| it.unwrap().path());
+    let folders = (1..).map(|format| repository().join(format!("tests/fixtures/{format}")));
     let open = |folder: std::path::PathBuf| {
         let project = Project::bare();
         copy(&folder, &project, "");
         std::fs::rename(project.path("store"), project.path(".bulkhead")).unwrap();
         project
     };
-    let projects: Vec<_> = folders.filter(|path| path.is_dir()).map(open).collect();
-    assert!(!projects.is_empty());
+    let projects: Vec<_> = folders.take_while(|path| path.is_dir()).map(open).collect();
+    assert!(projects.len() >= 2);
     projects
 }
 
@@ -88,7 +95,11 @@ fn a_store_is_not_migrated_under_a_process_of_the_earlier_release() {
 #[test]
 fn a_bundle_replays_with_no_store() {
     for project in each_format() {
-        project.cli(&["replay", "run.bundle", "--store", "empty"]).exits(0);
+        for bundle in
+            ["run.bundle", "tree.bundle"].into_iter().filter(|it| project.path(it).exists())
+        {
+            project.cli(&["replay", bundle, "--store", "empty"]).exits(0);
+        }
     }
 }
 
@@ -119,7 +130,7 @@ fn the_built_guests_take_a_new_turn_in_a_stored_thread() {
 fn a_thread_keeps_its_task_and_a_user_is_forgotten_whole() {
     for project in each_format() {
         project.json(&["--user", "ana", "--thread", "order-7"]).stops("success");
-        let runs = project.runs();
+        let runs = project.json(&["runs", "--user", "ana"]).list();
         assert!(runs.iter().all(|run| run["task"] == runs[0]["task"]));
         assert_eq!(
             project.json(&["forget", "--user", "ana"]).value()["runs"].as_array().unwrap().len(),
@@ -146,4 +157,18 @@ fn what_format_1_indexed_or_counted_otherwise_is_put_right() {
     assert_eq!(project.json(&["runs", "--tool", "look"]).list().len(), 1);
     project.cli(&["memory", "forget", "street"]).exits(0);
     assert_eq!(project.json(&["forget", "--user", "ana"]).value()["entries"], json!(["fixed"]));
+}
+
+#[test]
+fn a_tree_that_waited_then_goes_on_under_the_total_that_it_had() {
+    for project in each_format().into_iter().filter(|it| it.path("desk.toml").exists()) {
+        let held = project.json(&["runs", "--user", "bob", "--waiting"]).list().remove(0);
+        let run =
+            project.json(&["approve", held["runId"].as_str().unwrap(), "--manifest", "desk.toml"]);
+        assert_eq!(run.stops("success").text("answer"), "I have written to you.");
+        assert_eq!(project.sent()[0]["to"], "bob@example.com");
+        let turn =
+            project.json(&["--manifest", "desk.toml", "--user", "bob", "--thread", "order-9"]);
+        assert_contains(&turn.stops("blocked").value()["waiting"][0]["why"], "from 2");
+    }
 }
