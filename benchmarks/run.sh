@@ -10,7 +10,7 @@
 #   benchmarks/run.sh all [--quick]                          each of the above in turn
 #   benchmarks/run.sh agentdojo DATA | --quick               prompt injection, under each verdict
 #
-# It builds with the profile `release`, as `cargo install` does. PROFILE=dist chooses the packages'.
+# It builds with the profile `release`, as `cargo install` does. PROFILE=lto chooses the packages'.
 # Set BULKHEAD and BULKHEAD_BASELINE to use those executables, and build nothing.
 set -euo pipefail
 

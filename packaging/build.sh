@@ -2,13 +2,13 @@
 # Makes a wheel with the command and the Python client, and an archive with the command alone.
 # Needs Linux, python3 and binutils. It publishes nothing.
 #
-#   packaging/build.sh                  builds the release binary, and writes to target/dist
+#   packaging/build.sh                  builds the optimised binary, and writes to target/dist
 #   packaging/build.sh BINARY [FOLDER]  packs that binary
 set -euo pipefail
 checkout="$(cd "$(dirname "$0")/.." && pwd)"
-binary="${1:-${CARGO_TARGET_DIR:-$checkout/target}/release/bulkhead}"
+binary="${1:-${CARGO_TARGET_DIR:-$checkout/target}/lto/bulkhead}"
 dist="${2:-$checkout/target/dist}"
-[[ $# -gt 0 ]] || (cd "$checkout" && cargo build --locked --release --package host)
+[[ $# -gt 0 ]] || (cd "$checkout" && cargo build --locked --profile lto --package host)
 [[ -f "$binary" && -x "$binary" ]] || {
   echo "$binary is not a program. Give the path of a bulkhead binary, or none to build one." >&2
   exit 2
