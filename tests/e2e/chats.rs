@@ -186,6 +186,8 @@ async fn a_token_reads_only_its_own_threads_and_tools() {
     }
     ask(api.bare(Method::DELETE, "/v1/users/ana").bearer_auth(TOKEN), 200).await;
     assert_eq!(ask(api.get("/v1/threads?user=ana"), 200).await["threads"], json!([]));
+    ask(api.get(&format!("/v1/threads?user=bob&before={}", page["next"].as_str().unwrap())), 400)
+        .await;
 }
 
 #[tokio::test]

@@ -324,3 +324,15 @@ fn snoop_finds_the_variables_and_arguments_that_a_careless_host_passes() {
         "found a credential in: variable API_KEY, argument 1"
     );
 }
+
+#[tokio::test]
+async fn a_credential_that_replaces_a_blank_or_short_one_is_the_only_secret() {
+    let project = Project::puppet("");
+    let host = project.builder().build().unwrap();
+    let agent = host.agent(bulkhead::AgentOptions::default()).await.unwrap();
+    for first in ["", "a", "short"] {
+        let options = bulkhead::RunOptions::default().goal(r#"[["answer", "a short one"]]"#);
+        let options = options.credential("own", first).credential("own", "the-users-own-token");
+        assert_eq!(host.run(&agent, options).await.unwrap().answer.unwrap(), "a short one");
+    }
+}

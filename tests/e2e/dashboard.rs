@@ -99,7 +99,11 @@ async fn behind_a_proxy_a_request_needs_its_secret_one_name_and_its_origin() {
     let run = project.order(&json!([send("hi")])).stops("blocked").text("runId");
     let ui = Served::start(&project, ":", &flags);
     let approval = |headers: &[(&str, &str)]| {
-        let request = form(&ui, &format!("runs/{run}"), "call=call_1&action=approve&stay=yes");
+        let request = form(
+            &ui,
+            &format!("runs/{run}"),
+            &format!("call=call_1&action=approve&stay=yes&text={SECRET}"),
+        );
         headers.iter().fold(request, |it, (name, value)| it.header(*name, *value))
     };
     let (secret, name, from) =
@@ -122,6 +126,7 @@ async fn behind_a_proxy_a_request_needs_its_secret_one_name_and_its_origin() {
     let reply = approval(&[secret, name, from]).send().await.unwrap().text().await.unwrap();
     assert_contains(&reply, "Approved by kim@example.com");
     wait_until(|| project.runs()[0]["stopReason"] == "success");
+    assert!(!project.stored_bytes().contains(SECRET));
     assert_eq!(
         project.json(&["trace", &run, "--unmask"]).data("approval_decided")[0]["by"],
         name.1

@@ -253,6 +253,8 @@ async fn a_threads_calls_are_judged_as_they_were_or_made_into_a_case_that_tests_
         backend.content("refund", refund(id), "ok").await;
     }
     backend.content("refund", json!({ "user": "bob", "thread": "t" }), "ok").await;
+    let metrics = api.get("/metrics").send().await.unwrap().text().await.unwrap();
+    assert_contains(&metrics, r#"bulkhead_runs_total{stop_reason="success"} 3"#);
     let made = |ids: &[&str]| {
         let calls: Vec<_> = ids
             .iter()
@@ -271,6 +273,10 @@ async fn a_threads_calls_are_judged_as_they_were_or_made_into_a_case_that_tests_
         shop.project.write_cases(&[case]);
         assert_contains(&shop.project.cli(&["eval", "cases.json"]).error(2), why);
     }
+
+    shop.project
+        .write_cases(&[json!({ "thread": "t", "user": "ana", "expected": { "maxCost": 1 } })]);
+    assert_contains(&shop.project.cli(&["eval", "cases.json"]).error(2), "needs prices");
 
     let added = shop.project.json(&[
         "eval",

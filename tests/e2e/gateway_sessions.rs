@@ -119,3 +119,19 @@ async fn a_call_whose_process_died_comes_to_a_person_with_no_server_up() {
     assert_eq!((outcome.status, outcome.waits_for), (CallStatus::Pending, Some(WaitKind::InDoubt)));
     assert_eq!(mute.requests(), 1);
 }
+
+#[tokio::test]
+async fn a_session_under_a_token_ends_its_own_working_memory() {
+    let project = Project::new("");
+    let (host, grants) =
+        (project.builder().build().unwrap(), AgentOptions::default().grant("write-memory"));
+    let options = RunOptions::default().within(&bulkhead::TokenScope::new("acme", "ana"));
+    let session = host.tool_session(&grants, options).await.unwrap();
+    session
+        .try_call("memory_write", r#"{"text": "x", "scope": "task", "tier": "working"}"#)
+        .await
+        .unwrap();
+    assert_eq!(project.count("entries"), 1);
+    session.end().await.unwrap();
+    assert_eq!(project.count("entries"), 0);
+}

@@ -87,6 +87,8 @@ fn a_lock_that_can_not_be_read_unlocks_nothing() {
     assert_contains(&project.order(&json!([])).error(2), "bulkhead.lock, line 2");
     project.cli(&["lock"]).exits(0);
     project.order(&json!([])).stops("success");
+    project.write("bulkhead.lock", r#"{ "version": 2, "aNewKey": 1 }"#);
+    assert_contains(&project.order(&json!([])).error(2), "Upgrade Bulkhead");
 }
 
 #[test]

@@ -265,14 +265,47 @@ async fn a_fallback_that_refuses_does_not_keep_out_a_model_that_is_back() {
 }
 
 #[tokio::test]
-async fn a_silent_model_leaves_its_fallback_time() {
+async fn a_silent_model_leaves_its_fallback_time_and_a_short_run_does_not_mark_it_as_down() {
     let (first, second) = (server::Mute::holding_on(), responding(says("chat", "Here.")).await);
     let tables = format!(
-        "[limits]\ntimeout_s = 8\n{}[[model.fallback]]\n{}",
+        "[limits]\ntimeout_s = 6\n{}[[model.fallback]]\n{}",
         server::model_table(&first.url()),
         keys("chat", &second)
     );
-    Project::new(&tables).json(&["run", "--goal", "Hi."]).stops("success");
+    let project = Project::new(&tables);
+    let api = Served::api(&project, &[]);
+    for asked in 1..=2 {
+        let run = api::ask(api.post("/v1/runs", &json!({ "goal": "Hi." })), 200).await;
+        assert_eq!((&run["answer"], first.requests()), (&json!("Here."), asked));
+    }
+}
+
+#[tokio::test]
+async fn a_request_that_is_written_anew_can_be_mended_again() {
+    let server = responding(|request: &wiremock::Request| {
+        let body: Value = request.body_json().unwrap();
+        let flaws = [
+            ("include", "Encrypted content is not supported"),
+            ("prompt_cache_key", "Unknown: prompt_cache_key"),
+            ("text", "No schemas here"),
+        ];
+        match flaws.iter().find(|it| body.get(it.0).is_some()) {
+            Some((_, why)) => {
+                ResponseTemplate::new(400).set_body_json(json!({ "error": { "message": why } }))
+            }
+            None => says("responses", "{}"),
+        }
+    })
+    .await;
+    let project = Project::new(&format!(
+        "[agent]\noutput_schema = 'answer.json'\n[model]\n{}",
+        keys("responses", &server)
+    ));
+    project.write(
+        "answer.json",
+        r#"{ "type": "object", "properties": { "note": { "type": "string" } } }"#,
+    );
+    project.json(&["run", "--goal", "Hi."]).stops("success");
 }
 
 #[tokio::test]

@@ -117,3 +117,13 @@ fn a_command_that_expects_a_store_says_when_it_makes_one() {
     assert_contains(&list(), "there is no store in mistyped");
     assert_eq!(list(), "");
 }
+
+#[tokio::test]
+async fn a_call_over_mcp_that_the_store_fails_is_in_the_log() {
+    let project = Project::new(SUPPORT).on_sqlite();
+    let api = Served::api_after(&project, "exec 2>log.txt", &[]);
+    std::fs::remove_file(project.path(".bulkhead/bulkhead.db")).unwrap();
+    let call = json!({ "name": "lookup_policy", "arguments": { "topic": "refunds" } });
+    assert_eq!(client::Client::with(&api, TOKEN).mcp("/mcp?user=ana", call).await["isError"], true);
+    wait_until(|| project.read("log.txt").contains("a request failed"));
+}

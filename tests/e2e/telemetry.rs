@@ -172,3 +172,15 @@ async fn a_childs_spans_are_under_the_call_that_started_it() {
     assert!(under_it.len() == 1 && under_it[0].name.starts_with("invoke_agent"), "{spans:?}");
     assert!(spans.iter().all(|it| it.trace_id == call.trace_id));
 }
+
+#[tokio::test]
+async fn a_span_names_the_api_that_was_spoken() {
+    let collector = server::responding(ResponseTemplate::new(200)).await;
+    let model = server::responding(providers::says("anthropic", "Hi.")).await;
+    let manifest = format!("goal = 'x'\n[model]\n{}", providers::keys("anthropic", &model));
+    Project::new(&manifest).with_variable(ENDPOINT, &collector.uri()).json(&[]).stops("success");
+    let spans = spans(&collector).await;
+    let providers =
+        spans.iter().flat_map(|it| &it.attributes).filter(|it| it.key == "gen_ai.provider.name");
+    assert_eq!(providers.filter(|it| format!("{it:?}").contains("anthropic")).count(), 2);
+}

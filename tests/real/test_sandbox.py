@@ -155,6 +155,18 @@ class TestAServersOwnFiles:
         self.assert_hidden(project, "#!/usr/bin/env python3", key, link / "id")
 
 
+def test_a_link_from_another_agents_folder_shows_nothing(project: Project) -> None:
+    key, link = project.write("../keys/id", "A planted key"), project.path / "out/notes.txt"
+    link.parent.mkdir()
+    link.symlink_to(key)
+    project.write("helper.toml", child(dirs='{ host = "out", write = true }'))
+    helper = '[[tools]]\nagent = "helper.toml"\nname = "helper"\ndescription = "Helps."\n'
+    read = call("read", path=str(key))
+    project.script(helper + child("--notes=out/notes.txt") + ALLOW_WRITES, read, DONE)
+    shared(project)
+    assert "FileNotFoundError" in results(project.json())[0][1]
+
+
 @pytest.mark.parametrize("word", ["settings.env", "--env-file=settings.env"])
 def test_a_named_file_that_holds_a_key_is_warned_of(project: Project, word: str) -> None:
     key = "the-key-of-the-shop"

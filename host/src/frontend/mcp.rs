@@ -36,7 +36,7 @@ pub struct Server {
     pub calls: TaskTracker,
     /// Ends each wait for a decision.
     pub stop: CancellationToken,
-    pub operator: Option<Operator>,
+    pub operator: Operator,
 }
 
 /// Serves one client, until it closes the input or `stop` comes.
@@ -45,7 +45,7 @@ pub async fn serve(
     operator: Operator,
     stop: CancellationToken,
 ) -> Result<()> {
-    let server = Server { session, calls: TaskTracker::new(), stop, operator: Some(operator) };
+    let server = Server { session, calls: TaskTracker::new(), stop, operator };
     let (input, output) = rmcp::transport::stdio();
     let transport =
         AsyncRwTransport::new_server(input, output).with_max_line_length(MAX_MESSAGE_BYTES);
@@ -113,10 +113,9 @@ impl Server {
         let calling = self.calls.spawn(async move { session.try_call(&name, &arguments).await });
         let outcome =
             calling.await.map_err(|cause| crate::frontend::cannot("finish the call", cause))??;
-        self.operator
-            .iter()
-            .filter(|_| outcome.waits_for.is_some())
-            .for_each(|tell| tell(Ok(&outcome)));
+        if outcome.waits_for.is_some() {
+            (self.operator)(Ok(&outcome));
+        }
         Ok(outcome)
     }
 
@@ -222,7 +221,7 @@ impl ServerHandler for Server {
         Ok(match outcome {
             Ok(outcome) => self.result(&outcome, asks_for_status).into(),
             Err(error) => {
-                self.operator.iter().for_each(|tell| tell(Err(&error)));
+                (self.operator)(Err(&error));
                 CallToolResult::error(vec![ContentBlock::text(present::for_outsider(&error))])
                     .into()
             }

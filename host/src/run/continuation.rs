@@ -16,8 +16,8 @@ use crate::base::time;
 use crate::base::types::{StopReason, WaitKind};
 use crate::storage::journal::{Follower, Progress};
 use crate::storage::record::{
-    Amendment, Record, Response, Resumed, ShownStop, Stop, ToolResult, ToolStarted, WaitEnded,
-    Withheld, split_call_id, with_reason,
+    Amendment, Record, Response, Resumed, ShownStop, Stop, ToolResult, WaitEnded, Withheld,
+    split_call_id, with_reason,
 };
 use crate::storage::store::{Occasion, Request, Store};
 
@@ -263,21 +263,25 @@ impl Continuation {
         Self { reason: Some(text.into()), ..self }
     }
 
+    /// Whatever the run.
+    pub(crate) fn check(&self) -> Result<(), RunError> {
+        if !self.approves()
+            && (self.accepts_changes || self.hold.is_some() || !self.edits.is_empty())
+        {
+            let why =
+                bad_input!("only an approval can edit a call, accept a change or name a hold");
+            return Err(why.into());
+        }
+        Ok(())
+    }
+
     /// The record that this adds to the run. None where there is nothing to resume or cancel.
     pub(crate) fn to_record(&self, run: &Recording) -> Result<Option<Record>, RunError> {
         let (run_id, by) = (run.id.clone(), self.by.clone());
         let Some(stop_reason) = run.stop_reason else { return Err(RunError::GoingOn { run_id }) };
         self.check_scope(run)?;
         let retry_from = run.outage().map(|outage| outage.from);
-        let has_ended = stop_reason.is_final() && retry_from.is_none();
-        if !self.approves()
-            && (self.accepts_changes || self.hold.is_some() || !self.edits.is_empty())
-        {
-            return Err(bad_input!(
-                "only an approval can edit a call, accept a change or name a hold"
-            )
-            .into());
-        }
+        let has_ended = run.has_ended();
         let mut response = match &self.word {
             Word::Cancel if has_ended && stop_reason != StopReason::Cancelled => {
                 return Err(RunError::TooLateToCancel { run_id, stop_reason });
@@ -335,7 +339,7 @@ impl Continuation {
         let was_settled = run
             .each::<ToolResult>()
             .any(|it| it.call_id == call_id && !matches!(it.withheld, Some(Withheld::Expired)))
-            || run.each::<ToolStarted>().any(|it| it.call_id == call_id)
+            || run.has_begun(&call_id)
             // The child knows, and is asked in its turn.
             || (split_call_id(&call_id).is_some() && run.each::<WaitEnded>().any(|it| it.call_id == call_id));
         if at <= time::now() && !was_settled {

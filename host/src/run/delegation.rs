@@ -35,7 +35,7 @@ impl Delegator for Environment {
             .is_ok_and(|it| it.stop_reason.is_none())
         {
             // This process may have just dropped its lease.
-            self.store.catch_up().await;
+            self.store.pay_what_is_owed().await;
         }
         let driven = match self.store.run(&child.delegated.child_run_id).await {
             Err(Error::NotFound(_)) => Box::pin(self.begin_child(call, &child)).await,
@@ -204,7 +204,7 @@ impl Environment {
     }
 
     /// Turns down what could not be acted on, here or in the child that it is for. Returns what to store with it.
-    pub(super) async fn check_said(
+    pub(crate) async fn check_said(
         &self,
         run: &Recording,
         said: &mut Record,

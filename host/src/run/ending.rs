@@ -61,7 +61,7 @@ impl Ending<'_> {
     ) -> Result<Stopped> {
         let stopped = Stopped::record(journal, &stop)?;
         let outage = stopped.original.outage().is_some();
-        let has_ended = stop.reason.is_final() && !outage;
+        let has_ended = stopped.original.has_ended();
         let notice = self.notice(&journal.redactor, &stop, Some(&stopped.original));
         let describe = |last: &mut Batch| {
             (last.stop, last.notice) = (Some(stop.reason), notice);

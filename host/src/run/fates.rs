@@ -31,6 +31,7 @@ impl Fates {
         match record {
             Record::Ruling(it) => drop(self.of(it.call_id.clone()).ruling.replace(it)),
             Record::ToolStarted(it) => self.of(it.call_id).has_begun = true,
+            Record::Delegated(it) => self.of(it.call_id).has_begun = true,
             // What it was told then, that the other call waits, may no longer be so.
             Record::ToolResult(it) if matches!(it.withheld, Some(Withheld::Repeat { .. })) => {
                 let text = "This call was not made, since the same call had been made before and was not settled yet.";

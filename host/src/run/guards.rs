@@ -208,16 +208,13 @@ impl Argument {
     }
 }
 
-/// A schema that declares no arguments may take any.
 fn check_declared(key: &str, name: &str, schema: &Value) -> Result<(), String> {
-    let declared = || Schema::properties(schema);
-    if declared().next().is_none() || declared().any(|it| it == name) || Schema::hides(schema, name)
-    {
+    if Schema::may_take(schema, name) {
         return Ok(());
     }
     Err(format!(
         "`{key}` names `{name}`, which is not an argument of the tool. {}",
-        names::suggest(name, declared())
+        names::suggest(name, Schema::properties(schema))
     ))
 }
 

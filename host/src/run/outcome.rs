@@ -8,7 +8,7 @@ use crate::base::names::named_enum;
 use crate::base::time;
 use crate::base::types::{StopReason, ToolStatus, WaitKind};
 use crate::storage::record::{
-    Stop, ToolResult, ToolStarted, Withheld, call_id, reason_in, with_note, with_reason,
+    Stop, ToolResult, Withheld, call_id, reason_in, with_note, with_reason,
 };
 
 named_enum! {
@@ -62,13 +62,12 @@ impl Recording {
         };
         let ended =
             |status, content| CallOutcome { status, content: Some(content), ..blank.clone() };
-        let has_begun = || self.each::<ToolStarted>().next().is_some();
 
         let Some(stop) = stop.as_ref().filter(|it| it.reason.is_final()) else {
             // No server may be up to record that it has expired.
             let expired = self
                 .ruling(&id)
-                .filter(|_| !has_begun())
+                .filter(|_| !self.has_begun(&id))
                 .and_then(|it| Some((it.expired(time::now())?, it)));
             if let Some((at, ruling)) = expired {
                 return ended(CallStatus::Refused, claim::refusal(&claim::expired(ruling, at)));
@@ -89,7 +88,7 @@ impl Recording {
                 let (status, content) = result.for_caller();
                 ended(status, content)
             }
-            None if has_begun() => ended(CallStatus::Error, cancelled("This call was ended after it began. It may or may not have taken effect.")),
+            None if self.has_begun(&id) => ended(CallStatus::Error, cancelled("This call was ended after it began. It may or may not have taken effect.")),
             None if stop.reason == StopReason::Cancelled => ended(CallStatus::Refused, cancelled("This call was cancelled, so it did not run.")),
             None => ended(CallStatus::Refused, "This call did not run, since a limit was reached.".to_owned()),
         }

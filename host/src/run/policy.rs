@@ -178,10 +178,13 @@ impl Policy {
 
     /// A read whose destination the model picks can carry data out, so with `targets` it is ruled like a write.
     pub fn class_of(&self, tool: &Tool) -> SideEffect {
-        let has_targets =
-            self.flows.get(&tool.spec.name).is_some_and(|it| !it.targets().is_empty());
-        let class = if has_targets { SideEffect::Write } else { tool.spec.side_effect };
-        self.classes.get(&tool.spec.name).map_or(class, |own| class.max(*own))
+        self.class_by_name(&tool.spec.name, tool.spec.side_effect)
+    }
+
+    fn class_by_name(&self, tool: &str, declared: SideEffect) -> SideEffect {
+        let has_targets = self.flows.get(tool).is_some_and(|it| !it.targets().is_empty());
+        let class = if has_targets { SideEffect::Write } else { declared };
+        self.classes.get(tool).map_or(class, |own| class.max(*own))
     }
 
     pub fn guards(&self, tool: &str) -> &Arc<Guards> {
@@ -259,7 +262,8 @@ impl Policy {
     pub fn of_unseen(&self, tool: &str, class: Option<SideEffect>) -> Option<Verdict> {
         let own = |policy: &Self| match policy.verdict_rule(tool) {
             Some(VerdictRule::Always(verdict)) => Some(*verdict),
-            _ => class.map(|it| policy.of_class(it)),
+            _ => class
+                .map(|it| policy.of_class(it).max(policy.of_class(policy.class_by_name(tool, it)))),
         };
         self.above.iter().try_fold(own(self)?, |so_far, it| Some(so_far.max(own(it)?)))
     }

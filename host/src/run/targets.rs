@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use crate::base::json;
 use crate::base::manifest::FlowSection;
 use crate::base::names;
 use crate::services::tool::Schema;
@@ -56,7 +57,7 @@ fn check_path(path: &str, root: &Value) -> Result<(), String> {
 fn branches<'a>(mut schemas: Vec<&'a Value>, root: &'a Value) -> Vec<&'a Value> {
     let mut next = 0;
     while let Some(&schema) = schemas.get(next).filter(|_| next < MAX_BRANCHES) {
-        let referred = schema["$ref"].as_str().and_then(|it| root.pointer(it.get(1..)?));
+        let referred = json::referred(root, &schema["$ref"]);
         let combined =
             ["allOf", "anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array()).flatten();
         schemas.extend(combined.chain(referred).chain(schema.get("items")));

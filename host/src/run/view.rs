@@ -16,7 +16,7 @@ use crate::base::types::{EventType, StopReason, WaitKind};
 use crate::storage::journal::{self, Event};
 use crate::storage::record::{
     Amendment, ChildsWait, Citation, Data, Decision, Delegated, ENCODING, Heading, Line, Ruling,
-    ShownStop, Start, ToolCall, TotalSoFar, Usage, Wait, WaitEnded,
+    ShownStop, Start, ToolCall, ToolStarted, TotalSoFar, Usage, Wait, WaitEnded,
 };
 
 /// Ten random bytes: short enough to type, and too long to be masked as a card number.
@@ -173,6 +173,17 @@ impl Recording {
         self.lines.last().filter(|line| line.kind == EventType::Stop)
     }
 
+    /// Whether nothing can make it go on.
+    pub fn has_ended(&self) -> bool {
+        self.stop_reason.is_some_and(StopReason::is_final) && self.outage().is_none()
+    }
+
+    /// Whether the call may have had an effect: it is a write that was started, or it went to a delegate.
+    pub fn has_begun(&self, call_id: &str) -> bool {
+        self.each::<ToolStarted>().any(|it| it.call_id == call_id)
+            || self.each::<Delegated>().any(|it| it.call_id == call_id)
+    }
+
     pub fn last_decision(&self) -> Option<Decision> {
         self.of_kind(EventType::Decision).next_back()?.read().ok()
     }
@@ -246,9 +257,8 @@ impl Recording {
             started_at: self.first()?.at,
             usage,
             versions: start.versions,
-            events: journal::with_inferred(
-                shown.iter().filter_map(|line| Event::of(&self.id, line)).collect(),
-            ),
+            events: journal::Inference::default()
+                .add_to(shown.iter().filter_map(|line| Event::of(&self.id, line)).collect()),
         })
     }
 

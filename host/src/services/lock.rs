@@ -85,6 +85,12 @@ impl Lock {
             return Ok(None);
         }
         let (text, name) = (files::read_text(file, MAX_MIB)?, file.display());
+        // First, since a newer one may have keys that this version does not know.
+        let version =
+            serde_json::from_str::<Value>(&text).ok().and_then(|it| it["version"].as_u64());
+        if version > Some(VERSION.into()) {
+            return Err(bad_input!("{name} is from a newer version of Bulkhead. Upgrade Bulkhead"));
+        }
         let lock: Self = serde_json::from_str(&text).map_err(|cause| {
             bad_input!(
                 "{name}, line {}: {}. Mend it, or write it anew with `bulkhead lock`",
@@ -92,9 +98,6 @@ impl Lock {
                 names::explain_json(&cause)
             )
         })?;
-        if lock.version > VERSION {
-            return Err(bad_input!("{name} is from a newer version of Bulkhead. Upgrade Bulkhead"));
-        }
         Ok(Some(Self { file: file.to_owned(), ..lock }))
     }
 

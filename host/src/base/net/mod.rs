@@ -23,7 +23,7 @@ use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 pub use authorizer::{Authorizer, Keys, Signed};
 pub use body::as_text;
 pub use origin::Origin;
-pub use retry::{Complaint, Retries, leaves_in_doubt, status_in};
+pub use retry::{Complaint, Retries, leaves_in_doubt, may_have_acted, status_in};
 
 use crate::base::manifest::EnvName;
 use crate::base::secret::{Credentials, Scrubber};
@@ -227,7 +227,7 @@ pub fn up_to(mut room: usize) -> impl FnMut(usize) -> bool {
     move |bytes| room.checked_sub(bytes).inspect(|left| room = *left).is_some()
 }
 
-/// One route of an OpenAI-compatible API, from a manifest's `base_url`.
+/// One route of a model server's API, from a manifest's `base_url`.
 pub fn api_url(base_url: &str, route: &str) -> Result<(Origin, Url), &'static str> {
     let url = Url::parse(base_url).ok();
     let (Some(origin), Some(mut url)) = (url.as_ref().and_then(Origin::of), url) else {
@@ -236,8 +236,8 @@ pub fn api_url(base_url: &str, route: &str) -> Result<(Origin, Url), &'static st
     if !url.username().is_empty() || url.password().is_some() {
         return Err("`base_url` must not hold a credential. Name a variable in `api_key_env`");
     }
-    let base =
-        url.path().trim_end_matches('/').trim_end_matches(route).trim_end_matches('/').to_owned();
+    let whole = url.path().trim_end_matches('/');
+    let base = whole.strip_suffix(&format!("/{route}")).unwrap_or(whole).to_owned();
     url.set_path(&format!("{base}/{route}"));
     Ok((origin, url))
 }
@@ -259,4 +259,20 @@ pub fn api_headers(
 pub fn settable_header(name: &str) -> Option<HeaderName> {
     let header = HeaderName::try_from(name).ok();
     header.filter(|it| !DEFAULT_FORBIDDEN_HEADERS.contains(it) && it != CONTENT_LENGTH)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_base_url_may_end_in_its_route_and_loses_no_part_of_another_name() {
+        for (base, path) in [
+            ("v1/", "/v1/rerank"),
+            ("v1/rerank", "/v1/rerank"),
+            ("bge-rerank", "/bge-rerank/rerank"),
+        ] {
+            let (_, url) =
+                super::api_url(&format!("https://example.com/{base}"), "rerank").unwrap();
+            assert_eq!(url.path(), path);
+        }
+    }
 }

@@ -19,6 +19,11 @@ pub fn leaves_in_doubt(status: StatusCode) -> bool {
         || status == StatusCode::FOUND
 }
 
+/// As [`leaves_in_doubt`], for a caller that may take a 303, which says that it is done, for a failure.
+pub fn may_have_acted(status: StatusCode) -> bool {
+    leaves_in_doubt(status) || status == StatusCode::SEE_OTHER
+}
+
 /// What a server says of a request that it did not carry out.
 pub struct Complaint {
     /// A gateway that has already sent 200 puts the real one in the body.

@@ -78,7 +78,7 @@ pub struct SandboxLimits {
 }
 
 impl Party {
-    fn is_granted(&mut self, table: &ToolSection, has_http: bool) {
+    fn add_grants_of(&mut self, table: &ToolSection, has_http: bool) {
         let access = |write| if write { "read and write" } else { "read" };
         let folders = table.dirs.iter().map(toml::Spanned::get_ref);
         self.folders =
@@ -152,6 +152,10 @@ impl Audit {
         for party in &mut audit.parties {
             party.keys.sort();
             party.keys.dedup();
+            for methods in party.origins.values_mut() {
+                let mut seen = std::collections::HashSet::new();
+                methods.retain(|it| seen.insert(it.clone()));
+            }
             let name = || party.name.clone();
             party
                 .writes
@@ -266,7 +270,7 @@ impl Host {
                     let (max_memory_mib, max_threads) = sandbox_limits(table);
                     party.sandbox = Some(SandboxLimits { max_memory_mib, max_threads });
                     (party.holds, party.tcp) = (party.keys.clone(), table.tcp.clone());
-                    party.is_granted(table, true);
+                    party.add_grants_of(table, true);
                 }
             }
             ToolKind::McpHttp(endpoint) => {
@@ -312,7 +316,7 @@ impl Host {
             ungranted,
             ..Party::default()
         };
-        party.is_granted(table, held.iter().any(|name| name == HTTP));
+        party.add_grants_of(table, held.iter().any(|name| name == HTTP));
         if let Some(model) = self.manifest().model().filter(|_| by_name.contains("model")) {
             party.asks(model);
         }

@@ -178,9 +178,7 @@ impl Gateway {
     ) -> Result<CallOutcome, RunError> {
         let outcome = match called {
             Called::Now(stopped) => {
-                if self.host.exports_spans() {
-                    self.host.report(&stopped, &self.environment)?;
-                }
+                self.host.report(&stopped, &self.environment)?;
                 CallOutcome { is_tainted: stopped.is_tainted, ..stopped.original.call_outcome() }
             }
             Called::Earlier(run) => self.stored(&run.run_id, viewer).await?.0,

@@ -121,6 +121,7 @@ impl Host {
         run: &str,
         continuation: Continuation,
     ) -> Result<Run, RunError> {
+        continuation.check()?;
         if let Some(scope) = &continuation.scope {
             self.check_within(run, scope).await?;
         }
@@ -151,7 +152,7 @@ impl Host {
             self.until_stopped(&id).await?;
         } else if summary.stop_reason.is_none() {
             // This process may have just dropped its lease.
-            store.catch_up().await;
+            store.pay_what_is_owed().await;
         }
         let stored = store.run(&id).await?;
         if let Some(case) = stored.summary.eval_case {
@@ -180,14 +181,9 @@ impl Host {
             && let Some(edited) = self.manifest().as_edited()?
         {
             let policy = Arc::new(Policy::of_any_tools(&edited, &environment.tools.toolbox)?);
-            Tools { policy, ..Tools::clone(&environment.tools) }
-                .check_approval(
-                    &store,
-                    &recording,
-                    &mut record.clone(),
-                    continuation.accepts_changes,
-                )
-                .await?;
+            let tools = Arc::new(Tools { policy, ..Tools::clone(&environment.tools) });
+            let as_edited = Environment { tools, ..environment.clone() };
+            Box::pin(as_edited.check_said(&recording, &mut record.clone(), &continuation)).await?;
         }
         let (follower, served) = (continuation.follower.clone(), continuation.served);
         let environment = Environment { follower, served, ..environment };
@@ -342,14 +338,6 @@ impl Host {
             });
         }
         self.export_spans(run, redactor);
-    }
-
-    #[cfg_attr(not(feature = "telemetry"), allow(clippy::unused_self))]
-    pub(super) fn exports_spans(&self) -> bool {
-        cfg_select! {
-            feature = "telemetry" => self.0.telemetry.is_some(),
-            _ => false,
-        }
     }
 
     #[cfg_attr(not(feature = "telemetry"), allow(unused_variables, clippy::unused_self))]

@@ -12,6 +12,7 @@ use crate::base::types::ToolSpec;
 use crate::run::{self, CallOutcome, Run};
 use crate::services::capability::Grants;
 use crate::storage::record::Identity;
+use crate::storage::store::Owner;
 
 /// One client's calls. What one of them has read counts as read for the rest. Clones are the same session.
 #[derive(Clone)]
@@ -147,7 +148,11 @@ impl ToolSession {
     /// Deletes the working memory of the task that was made for it.
     pub async fn end(&self) -> Result<()> {
         let Some(task) = &self.own_task else { return Ok(()) };
-        let tenant = self.options.tenant.as_deref().unwrap_or(DEFAULT_TENANT);
-        self.gateway.host.memory(tenant).await?.end_task(task).await.map(drop)
+        let RunOptions { tenant, user, scope, .. } = self.options.clone().in_scope();
+        let tenant = tenant.as_deref().unwrap_or(DEFAULT_TENANT);
+        let memory = self.gateway.host.memory(tenant).await?;
+        let owner = Owner::new(tenant, user.as_deref(), None);
+        let of_a_token = scope.map(|_| memory.store.own_task(owner, task));
+        memory.end_task(of_a_token.as_ref().unwrap_or(task)).await.map(drop)
     }
 }

@@ -130,7 +130,7 @@ impl Host {
         }
         Ok(Situation {
             stop_reason: root.stop_reason,
-            has_ended: has_ended(root),
+            has_ended: root.has_ended(),
             holds: holds.0,
             writes,
         })
@@ -146,10 +146,6 @@ impl Host {
             None => Ok(()),
         }
     }
-}
-
-fn has_ended(run: &Recording) -> bool {
-    run.stop_reason.is_some_and(StopReason::is_final) && run.outage().is_none()
 }
 
 fn why_it_ended(run: &Recording) -> String {
@@ -174,38 +170,28 @@ impl Tree {
             it.call_id == call_id
                 && matches!(it.response, Response::Resolution { happened: false, .. })
         };
-        let result = run
-            .lines
-            .iter()
-            .filter(|it| it.kind == EventType::ToolResult && record::call_id(it.call) == call_id);
-        match result
-            .flat_map(Line::read::<ToolResult>)
-            .find(|it| it.call_id == call_id)
-            .map(|it| it.status)
-        {
+        let is_its_result =
+            |it: &&Line| it.kind == EventType::ToolResult && record::call_id(it.call) == call_id;
+        let result =
+            run.lines.iter().filter(is_its_result).flat_map(Line::read::<ToolResult>).next();
+        match result.map(|it| it.status) {
             Some(ToolStatus::Ok) => Fate::Made,
             Some(ToolStatus::Error) if !run.each().any(denies_it) => Fate::Failed,
             Some(_) => Fate::NotMade,
             None if root.stop_reason.is_none() => Fate::Pending,
             None if run.each::<ToolStarted>().any(|it| it.call_id == call_id) => Fate::Unknown,
-            None if has_ended(root) => Fate::NotMade,
+            None if root.has_ended() && run.has_begun(call_id) => Fate::Unknown,
+            None if root.has_ended() => Fate::NotMade,
             None => Fate::Pending,
         }
     }
 
     fn writes(&self) -> Vec<Write> {
-        let mut writes = Vec::<Write>::new();
+        let mut writes = Vec::new();
         for run in &self.0 {
             for ToolStarted { call_id, tool } in run.each() {
-                // An idempotent call is begun again after a crash.
-                if writes.last().is_none_or(|it| (&it.run_id, &it.call_id) != (&run.id, &call_id)) {
-                    writes.push(Write {
-                        run_id: run.id.clone(),
-                        fate: self.fate(run, &call_id),
-                        call_id,
-                        tool,
-                    });
-                }
+                let fate = self.fate(run, &call_id);
+                writes.push(Write { run_id: run.id.clone(), fate, call_id, tool });
             }
         }
         writes
@@ -253,7 +239,7 @@ impl Holds {
                 _ => {}
             }
         }
-        if has_ended(run) {
+        if run.has_ended() {
             holds.lapse(|_| true, &why_it_ended(run));
         }
         holds

@@ -82,10 +82,9 @@ impl Host {
         let history = options.history.as_ref().filter(|_| options.thread.is_none());
         let history =
             history.map(|turns| History::fitting(turns, manifest.agent.context_tokens).turns);
-        options.goal.as_deref().map(check_goal).transpose()?;
         let brief = options.brief(&environment.tools.toolbox)?;
         let goal =
-            options.goal.or_else(|| manifest.goal.clone()).filter(|goal| !goal.trim().is_empty());
+            options.goal.or_else(|| manifest.goal.clone().filter(|it| !it.trim().is_empty()));
         let goal = goal.ok_or(RunError::NoGoal)?;
         check_goal(&goal)?;
         let (tenant, user, thread) = (

@@ -114,16 +114,19 @@ impl Host {
     /// are. A [`Gateway`](crate::Gateway) has the tools that there were when it was made.
     pub async fn retry_servers(&self) -> usize {
         let mut down = 0;
-        for host in self.others().iter().chain([self]).flat_map(Self::tree).collect::<Vec<_>>() {
+        let hosts: Vec<_> = self.others().iter().chain([self]).flat_map(Self::tree).collect();
+        // Each delegate before its parent, which has its tools too.
+        for host in hosts.into_iter().rev() {
             let _alone = host.0.retrying.lock().await;
             let Some(current) = host.0.tools.get() else { continue };
             let numbers = current.read().toolbox.down.clone();
+            let mut outcomes = vec![host.follow_delegates(current).await];
             for number in numbers {
-                if let Err(error) = Box::pin(host.retry_server(current, number)).await {
-                    host.observer()(Progress::Warning(
-                        &host.scrub(&format!("a server's tools are still left out: {error}")),
-                    ));
-                }
+                outcomes.push(Box::pin(host.retry_server(current, number)).await);
+            }
+            for error in outcomes.into_iter().filter_map(Result::err) {
+                let warning = format!("a server's tools are still left out: {error}");
+                host.observer()(Progress::Warning(&host.scrub(&warning)));
             }
             down += current.read().toolbox.down.len();
         }
@@ -132,12 +135,27 @@ impl Host {
 
     async fn retry_server(&self, current: &RwLock<Arc<Tools>>, number: usize) -> Result<()> {
         let so_far = current.read().toolbox.clone();
-        if let Some(toolbox) = so_far.retry(&self.loader().await?, number).await? {
-            let policy = Arc::new(Policy::new(self.manifest(), &toolbox)?);
-            let mut with_memory = self.0.tools_with_memory.lock().await;
-            *current.write() = Arc::new(Tools::new(Arc::new(toolbox), policy));
-            with_memory.clear();
+        match so_far.retry(&self.loader().await?, number).await? {
+            Some(toolbox) => self.replace_tools(current, toolbox).await,
+            None => Ok(()),
         }
+    }
+
+    async fn follow_delegates(&self, current: &RwLock<Arc<Tools>>) -> Result<()> {
+        let toolbox_of = |it: &Self| Some(it.0.tools.get()?.read().toolbox.clone());
+        let below: Vec<_> = self.0.delegates.values().filter_map(toolbox_of).collect();
+        let so_far = current.read().toolbox.clone();
+        if so_far.is_above(&below) {
+            return Ok(());
+        }
+        self.replace_tools(current, Toolbox::clone(&so_far).above(below)).await
+    }
+
+    async fn replace_tools(&self, current: &RwLock<Arc<Tools>>, toolbox: Toolbox) -> Result<()> {
+        let policy = Arc::new(Policy::new(self.manifest(), &toolbox)?);
+        let mut with_memory = self.0.tools_with_memory.lock().await;
+        *current.write() = Arc::new(Tools::new(Arc::new(toolbox), policy));
+        with_memory.clear();
         Ok(())
     }
 }

@@ -11,6 +11,7 @@ use opentelemetry::{Array, Context, InstrumentationScope, KeyValue, SpanId, Trac
 use opentelemetry_sdk::trace::{Config, SamplingDecision, SpanData, SpanEvents, SpanLinks};
 use serde_json::{Value, json};
 
+use crate::base::manifest::ModelApi;
 use crate::base::secret::Redactor;
 use crate::base::types::{EventType, Source, StopReason, ToolStatus};
 use crate::run::Run;
@@ -35,8 +36,6 @@ const PLAIN_FIELDS: &[&str] = &[
     "scope",
     "quarantined",
 ];
-/// The conventions name the API that is spoken, whoever serves it.
-const PROVIDER: &str = "openai";
 /// Collectors refuse large requests, and with them the whole batch.
 const MAX_CONTENT_BYTES: usize = 8 << 10;
 const MAX_CALLS_SHOWN: usize = 16;
@@ -111,7 +110,9 @@ impl<'a> Stretch<'a> {
         let mut span = self.span("invoke_agent", &masked(&run.agent), events);
         span.attributes.extend([
             KeyValue::new("gen_ai.agent.name", masked(&run.agent)),
-            KeyValue::new("gen_ai.provider.name", PROVIDER),
+            provider(
+                run.events.iter().find_map(Event::read::<ModelCall>).map(|it| it.completion.api),
+            ),
             KeyValue::new("bulkhead.tenant", masked(&run.tenant)),
         ]);
         span.attributes.extend(
@@ -152,7 +153,7 @@ impl<'a> Stretch<'a> {
             ..self.span("chat", model, &[event])
         };
         span.attributes.push(KeyValue::new("gen_ai.request.model", model.to_owned()));
-        span.attributes.push(KeyValue::new("gen_ai.provider.name", PROVIDER));
+        span.attributes.push(provider(completion.as_ref().map(|it| it.api)));
         let Some(completion) = completion else { return span };
         if let Some(Ok(server)) = completion.server.as_deref().map(url::Url::parse) {
             let address = server.host_str().map(|it| it.trim_matches(['[', ']']).to_owned());
@@ -331,6 +332,16 @@ fn text_part(text: &str) -> Value {
 
 fn system_time(time: Timestamp) -> SystemTime {
     time.try_into().unwrap_or(SystemTime::UNIX_EPOCH)
+}
+
+/// The conventions name the API that is spoken, whoever serves it.
+fn provider(api: Option<ModelApi>) -> KeyValue {
+    let name = match api.unwrap_or_default() {
+        ModelApi::Chat | ModelApi::Responses => "openai",
+        ModelApi::Anthropic => "anthropic",
+        ModelApi::Gemini => "gcp.gemini",
+    };
+    KeyValue::new("gen_ai.provider.name", name)
 }
 
 fn fail(span: &mut SpanData, kind: &str) {

@@ -84,16 +84,10 @@ fn check_names<'a>(
             names::suggest(tool, toolbox.names())
         ));
     };
-    let declared = || Schema::properties(schema);
-    let is_unknown = |name: &&String| {
-        declared().next().is_some()
-            && declared().all(|it| it != *name)
-            && !Schema::hides(schema, name)
-    };
-    match named.find(is_unknown) {
+    match named.find(|name| !Schema::may_take(schema, name)) {
         Some(name) => Err(format!(
             "names `{name}`, which is not an argument of {tool}. {}",
-            names::suggest(name, declared())
+            names::suggest(name, Schema::properties(schema))
         )),
         None => Ok(()),
     }

@@ -310,11 +310,7 @@ impl Traffic {
         requests.has_acted |=
             !method.is_safe() && outcome.as_ref().is_ok_and(|it| it.status.is_success());
         match outcome {
-            // A tool may take a 303, which says that it is done, for a failure.
-            Ok(Response { status, .. })
-                if !method.is_safe()
-                    && (net::leaves_in_doubt(*status) || *status == StatusCode::SEE_OTHER) =>
-            {
+            Ok(Response { status, .. }) if !method.is_safe() && net::may_have_acted(*status) => {
                 requests.doubtful = Some(*status);
             }
             Ok(_) | Err(NetError::Connect(_)) => {}

@@ -108,7 +108,7 @@ pub struct Caller {
 
 impl Caller {
     /// The `component` of the host's own tools for memory.
-    pub const MEMORY_TOOLS: &str = "memory_write";
+    pub const HOSTS_OWN: &str = "memory_write";
 
     /// What bounds a child's tool components, whose grants are not narrowed as its agent's are.
     pub(super) fn ceiling(&self) -> Option<&Parent> {
@@ -117,7 +117,7 @@ impl Caller {
             .as_ref()?
             .parent
             .as_deref()
-            .filter(|_| self.call != 0 && *self.component != *Self::MEMORY_TOOLS)
+            .filter(|_| self.call != 0 && *self.component != *Self::HOSTS_OWN)
     }
 }
 

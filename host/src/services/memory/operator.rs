@@ -40,6 +40,7 @@ pub struct MemoryFilter {
     pub user: Option<String>,
     /// Also entries that have expired or are not live. An export always has those.
     pub all: bool,
+    /// An export ignores it.
     pub limit: Option<usize>,
 }
 
@@ -131,13 +132,27 @@ impl Memory {
 
     /// Embeds every live entry that has no vector yet, and returns how many that was.
     pub async fn embed(&self) -> Result<usize> {
-        let embedder = self.retrieval.embedder.as_ref().ok_or_else(|| {
+        let (live, mut embedded) = (self.selection(&MemoryFilter::default()), None);
+        if let Some(embedder) = &self.retrieval.embedder {
+            let all = self.retrieval.with_passages(&live);
+            embedded = Some(embedder.embed_all(&self.store, &all, true).await?);
+        }
+        for delegate in &self.of_delegates {
+            if let (Some(embedder), Some(passages)) = (&delegate.embedder, delegate.passages(&live))
+            {
+                *embedded.get_or_insert(0) +=
+                    embedder.embed_all(&self.store, &[passages], true).await?;
+            }
+        }
+        embedded.ok_or_else(|| {
             bad_input!(
                 "the manifest has no [memory.embeddings]. Add it, with `base_url` and `name`"
             )
-        })?;
-        let live = self.retrieval.with_passages(&self.selection(&MemoryFilter::default()));
-        embedder.embed_all(&self.store, &live, true).await
+        })
+    }
+
+    fn of_the_tree(&self) -> impl Iterator<Item = &Arc<Retrieval>> {
+        [&self.retrieval].into_iter().chain(&self.of_delegates)
     }
 
     fn open(&self, file: &Path, origin: EntryOrigin) -> Result<EntryFile> {
@@ -306,7 +321,7 @@ impl Memory {
                 origin: EntryOrigin::Knowledge { file, folder, .. },
                 state: EntryState::Live,
                 ..
-            }) if changes && self.retrieval.names(&folder) => Err(bad_input!(
+            }) if changes && self.of_the_tree().any(|it| it.names(&folder)) => Err(bad_input!(
                 "`{id}` is a passage of {file}, in `{folder}`. Edit or delete that file, and run `bulkhead memory sync`"
             )),
             Some(_) => Ok(EVERY_TENANT),

@@ -63,7 +63,8 @@ impl<'a> Draft<'a> {
         // And a model that reads only text can still use the rest of a tool's result.
         let Some((output, with_files)) = self.plainer.pop() else { return false };
         let without = self.ask.chat.without_tools_files().filter(|_| !with_files);
-        self.ask.output = output;
+        // Writing it anew undoes the mends.
+        (self.ask.output, self.mends) = (output, 0);
         self.write(without.as_ref().unwrap_or(self.ask.chat)).is_ok()
     }
 }

@@ -31,6 +31,16 @@ const MAX_QUOTED_BYTES: usize = 400;
 const MAX_BROKEN_REPLIES: u32 = 3;
 /// A retry ends this long before the run's time does, so that the run stops for the outage and can be resumed.
 const DEADLINE_MARGIN: Duration = Duration::from_millis(100);
+/// A server that is silent for less than this may only be thinking.
+const FAIR_WAIT: Duration = Duration::from_secs(10);
+
+/// What a call shows of its server.
+pub struct Seen {
+    /// The last wait that it asked for.
+    pub last_asked: Option<Duration>,
+    /// Whether the run had too little time left for it, which says nothing to other runs.
+    pub was_rushed: bool,
+}
 
 pub struct Endpoint {
     pub provider: Provider,
@@ -136,7 +146,7 @@ impl Endpoint {
         Draft::new(self.protocol, journal.redactor.scrubber(), ask, output)
     }
 
-    /// Also gives the last wait that the server asked for. Unless it `is_last`, another model can be asked in its place.
+    /// Also says what that shows of the server. Unless it `is_last`, another model can be asked in its place.
     /// An error is the host's own, and nothing of the call is to be recorded.
     pub async fn complete(
         &self,
@@ -144,7 +154,7 @@ impl Endpoint {
         journal: &Journal,
         call: u32,
         is_last: bool,
-    ) -> Result<(Completion, Option<Duration>)> {
+    ) -> Result<(Completion, Seen)> {
         let (mut attempts, mut usage, mut outlasts_the_run) = (0, Usage::default(), false);
         journal.reporter.waiting_for(&format!("waiting for the model {}", self.provider.model));
         let patience =
@@ -221,6 +231,8 @@ impl Endpoint {
         let Provider { api, server, account, model } = self.provider.clone();
         let usage = self.price.map_or(usage, |price| usage.priced(price));
         let passed_over = Vec::new();
+        let was_rushed =
+            !is_last && left / 2 < self.timeout.min(FAIR_WAIT) && Instant::now() >= last_moment;
         Ok((
             Completion {
                 model,
@@ -233,7 +245,7 @@ impl Endpoint {
                 attempts,
                 outlasts_the_run,
             },
-            last_asked,
+            Seen { last_asked, was_rushed },
         ))
     }
 

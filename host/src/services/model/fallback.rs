@@ -70,7 +70,7 @@ impl Chain {
             let ((place, Link { endpoint, skipped_until }), is_last) =
                 (order.remove(0), order.is_empty());
             let prepared = conversation.lock().prepare(chat, &endpoint.provider);
-            let (mut completion, asked) =
+            let (mut completion, seen) =
                 endpoint.complete(&prepared, journal, call, is_last).await?;
             usage.add(completion.usage);
             attempts += completion.attempts;
@@ -78,8 +78,10 @@ impl Chain {
                 ModelOutcome::Error(ModelError::Unavailable(why)) => Some(why.clone()),
                 _ => None,
             };
-            let rest = asked.unwrap_or_default().clamp(REST, LONGEST_REST);
-            *skipped_until.lock() = outage.is_some().then(|| Instant::now() + rest);
+            let rest = seen.last_asked.unwrap_or_default().clamp(REST, LONGEST_REST);
+            if !seen.was_rushed {
+                *skipped_until.lock() = outage.is_some().then(|| Instant::now() + rest);
+            }
             if let Some(why) = outage.filter(|_| !is_last) {
                 failures.push(PassedOver { model: completion.model, why });
                 continue;

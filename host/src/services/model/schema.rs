@@ -4,6 +4,8 @@ use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
+use crate::base::json;
+
 const COMBINATIONS: [&str; 3] = ["allOf", "anyOf", "oneOf"];
 /// Far past any real schema's. It ends a `$ref` that goes round in a circle.
 const MAX_PARTS: usize = 64;
@@ -29,12 +31,7 @@ pub fn as_servers_want(mut schema: Value) -> Value {
 fn flatten(root: &Value, top: &mut Map<String, Value>) {
     let (mut parts, mut next) = (vec![(root, true)], 0);
     while let Some(&(part, always_holds)) = parts.get(next).filter(|_| next < MAX_PARTS) {
-        parts.extend(
-            part["$ref"]
-                .as_str()
-                .and_then(|it| root.pointer(it.get(1..)?))
-                .map(|it| (it, always_holds)),
-        );
+        parts.extend(json::referred(root, &part["$ref"]).map(|it| (it, always_holds)));
         for key in COMBINATIONS {
             let branches = part[key].as_array().into_iter().flatten();
             parts.extend(branches.map(|it| (it, always_holds && key == "allOf")));

@@ -112,8 +112,8 @@ impl LinkedTool {
             check_traffic()?;
             Ok(journal.budget.charge(Duration::ZERO)?.min(own_budget(cpu)?))
         };
-        // Owns the store, so that the instance and its open requests end when this does.
         let mut began = false;
+        // Owns the store, so that the instance and its open requests end when this does.
         let calling = async {
             in_either!(pre, pre => {
                 let mut store = new_store(pre.engine(), state, &journal.budget.limits);

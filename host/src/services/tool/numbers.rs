@@ -8,6 +8,7 @@ use std::borrow::Cow;
 use serde_json::{Number, Value};
 
 use super::Schema;
+use crate::base::json;
 
 /// Far past any real schema's. Work that multiplies was refused when the arguments were checked.
 const MAX_REFERENCES: usize = 32;
@@ -45,7 +46,7 @@ fn has_a_whole_float(value: &Value) -> bool {
 fn make_whole<'a>(root: &'a Value, mut schemas: Vec<&'a Value>, value: &mut Value) {
     let mut next = 0;
     while let Some(&schema) = schemas.get(next).filter(|_| next < MAX_REFERENCES) {
-        let referred = schema["$ref"].as_str().and_then(|it| root.pointer(it.get(1..)?));
+        let referred = json::referred(root, &schema["$ref"]);
         let branches = ["allOf", "anyOf", "oneOf"].iter().filter_map(|key| schema[key].as_array());
         schemas.extend(branches.flatten().chain(referred));
         next += 1;

@@ -4,8 +4,9 @@
 //! exponential time. So the work is counted first, and a check that would take too much is not made.
 
 use jsonschema::{PatternOptions, ValidationOptions, Validator};
-use percent_encoding::percent_decode_str;
 use serde_json::Value;
+
+use crate::base::json;
 
 const MAX_ERRORS_SHOWN: usize = 5;
 /// In steps of about one keyword on one value.
@@ -69,6 +70,12 @@ impl Schema {
         let is_composed =
             ["$ref", "allOf", "anyOf", "oneOf", "if"].iter().any(|key| schema.get(key).is_some());
         is_composed && schema["properties"].get(name).is_none() && declares(schema, name)
+    }
+
+    /// A schema that declares no arguments may take any.
+    pub fn may_take(schema: &Value, name: &str) -> bool {
+        let declared = || Self::properties(schema);
+        declared().next().is_none() || declared().any(|it| it == name) || Self::hides(schema, name)
     }
 
     /// None where the check would take too much work.
@@ -171,11 +178,7 @@ impl<'a> Work<'a> {
         let keys = || value.as_object().into_iter().flat_map(|it| it.keys());
         match keyword {
             "$ref" => {
-                let pointer = percent_decode_str(
-                    inner.as_str().unwrap_or_default().get(1..).unwrap_or_default(),
-                )
-                .decode_utf8_lossy();
-                self.visit(self.root.pointer(&pointer).unwrap_or(&Value::Null), value, depth)
+                self.visit(json::referred(self.root, inner).unwrap_or(&Value::Null), value, depth)
             }
             "not" | "if" | "then" | "else" => self.visit(inner, value, depth),
             "allOf" | "anyOf" | "oneOf" | "dependentSchemas" | "dependencies" => {

@@ -159,6 +159,10 @@ impl Toolbox {
         Self { below, ..self }
     }
 
+    pub fn is_above(&self, below: &[Arc<Self>]) -> bool {
+        self.below.iter().map(Arc::as_ptr).eq(below.iter().map(Arc::as_ptr))
+    }
+
     /// For an agent that a conversation is handed to.
     pub fn with_hand_back(&self) -> Result<Self> {
         let mut toolbox = self.clone();

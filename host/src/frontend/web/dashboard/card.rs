@@ -173,20 +173,31 @@ pub fn in_words(fate: Fate) -> Option<&'static str> {
     })
 }
 
+/// What a person did, as a card says it.
+pub mod did {
+    pub const APPROVED: &str = "approved";
+    pub const DENIED: &str = "denied";
+    pub const ANSWERED: &str = "answered";
+    pub const DONE: &str = "marked as done";
+    pub const NOT_DONE: &str = "marked as not done";
+    pub const RESUMED: &str = "resumed";
+    pub const CANCELLED: &str = "cancelled";
+}
+
 /// What was done about a hold, and who did it. None while it is not settled.
 pub fn what_happened(hold: &Hold) -> Option<(&'static str, Option<&str>)> {
     Some(match &hold.state {
         HoldState::Decided(WaitEnded { by, response, .. }) => {
             let what = match response {
-                Word::Approval { approved: true, .. } => "approved",
-                Word::Approval { .. } => "denied",
-                Word::Answer { .. } => "answered",
-                Word::Resolution { happened: true, .. } => "marked as done",
-                _ => "marked as not done",
+                Word::Approval { approved: true, .. } => did::APPROVED,
+                Word::Approval { .. } => did::DENIED,
+                Word::Answer { .. } => did::ANSWERED,
+                Word::Resolution { happened: true, .. } => did::DONE,
+                _ => did::NOT_DONE,
             };
             (what, by.as_deref())
         }
-        HoldState::Resumed(by) => ("resumed", by.as_deref()),
+        HoldState::Resumed(by) => (did::RESUMED, by.as_deref()),
         HoldState::Lapsed(_) => ("lapsed", None),
         _ => return None,
     })

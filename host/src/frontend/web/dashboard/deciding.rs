@@ -9,6 +9,7 @@ use axum::{Extension, Form};
 use http::StatusCode;
 
 use super::Dashboard;
+use super::card::did;
 use super::card::{self, Outcome};
 use super::guard::Person;
 use super::page::{Shown, filled};
@@ -19,8 +20,6 @@ use crate::{Continuation, Hold, Result, StopReason};
 /// How often the loser of a race looks for the winner's word, which may not be stored yet.
 const TRIES: u32 = 30;
 const POLL: Duration = Duration::from_millis(50);
-const APPROVED: &str = "approved";
-const CANCELLED: &str = "cancelled";
 
 /// A form's fields. An edit of an argument is named `set.` and the argument.
 struct Said(Vec<(String, String)>);
@@ -34,13 +33,13 @@ impl Said {
     fn word(&self, by: &Person) -> Result<(Continuation, &'static str)> {
         let text = self.get("text").unwrap_or_default();
         let (mut word, what) = match self.get("action").unwrap_or_default() {
-            "approve" => (self.approval()?, APPROVED),
-            "deny" => (Continuation::deny(), "denied"),
-            "answer" => (Continuation::answer(text), "answered"),
-            "happened" => (Continuation::resolve(true), "marked as done"),
-            "not_happened" => (Continuation::resolve(false), "marked as not done"),
-            "resume" => (Continuation::resume(), "resumed"),
-            "cancel" => (Continuation::cancel(), CANCELLED),
+            "approve" => (self.approval()?, did::APPROVED),
+            "deny" => (Continuation::deny(), did::DENIED),
+            "answer" => (Continuation::answer(text), did::ANSWERED),
+            "happened" => (Continuation::resolve(true), did::DONE),
+            "not_happened" => (Continuation::resolve(false), did::NOT_DONE),
+            "resume" => (Continuation::resume(), did::RESUMED),
+            "cancel" => (Continuation::cancel(), did::CANCELLED),
             _ => return Err(bad_input!("the form does not say what to do")),
         };
         word = self.get("call").into_iter().fold(word, Continuation::call);
@@ -82,7 +81,9 @@ pub async fn decide(
         let situation = dashboard.host.situation(run).await.ok()?;
         let hold = situation.holds.iter().rfind(|it| said.is_about(run, it))?;
         let is_own = match card::what_happened(hold)? {
-            (_, None) => what == CANCELLED && situation.stop_reason == Some(StopReason::Cancelled),
+            (_, None) => {
+                what == did::CANCELLED && situation.stop_reason == Some(StopReason::Cancelled)
+            }
             happened => happened == (what, Some(&person.0)),
         };
         Outcome::of_hold(run, &situation, hold, is_own)
@@ -119,7 +120,7 @@ async fn pass_on(
     (word, what): (Continuation, &str),
 ) -> Result<(), Refusal> {
     let host = &dashboard.host;
-    if let Some(heard) = said.get("heard").filter(|_| what == APPROVED)
+    if let Some(heard) = said.get("heard").filter(|_| what == did::APPROVED)
         && heard != host.conversation(run, None, card::TURNS_ON_A_CARD).await?.last_word()
     {
         return Err(bad_input!(
@@ -128,7 +129,7 @@ async fn pass_on(
         .into());
     }
     // To cancel needs neither the run's manifest nor its keys.
-    let host = if what == CANCELLED { host.clone() } else { host.for_run(run).await? };
+    let host = if what == did::CANCELLED { host.clone() } else { host.for_run(run).await? };
     let run = run.to_owned();
     let going_on =
         |follower| async move { host.try_proceed(&run, word.followed_by(follower)).await };

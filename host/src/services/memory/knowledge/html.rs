@@ -1,6 +1,6 @@
 //! An HTML page as an outline: the text that a reader sees, without the site around it.
 
-use html5gum::{DefaultEmitter, StartTag, Token, Tokenizer};
+use html5gum::{DefaultEmitter, StartTag, State, Token, Tokenizer};
 
 use super::outline::Outline;
 
@@ -39,7 +39,12 @@ struct Page {
 pub fn read(html: &str) -> Outline {
     let (mut emitter, mut page) = (DefaultEmitter::default(), Page::default());
     emitter.naively_switch_states(true);
-    for Ok(token) in Tokenizer::new_with_emitter(html, emitter) {
+    let mut tokens = Tokenizer::new_with_emitter(html, emitter);
+    while let Some(Ok(token)) = tokens.next() {
+        // After `<title/>` in an SVG, or `<script/>` in XHTML, it would take all the rest for raw text.
+        if matches!(&token, Token::StartTag(tag) if tag.self_closing) {
+            tokens.set_state(State::Data);
+        }
         let text = String::from_utf8_lossy;
         match (token, &mut page.unread) {
             (Token::StartTag(tag), Some((name, open))) => {
@@ -127,5 +132,16 @@ impl Page {
             None => self.outline.add_text(&text),
         }
         self.is_preformatted = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_element_that_closes_itself_swallows_nothing() {
+        for tag in ["<svg><title/><style/></svg>", r#"<script src="a.js"/>"#] {
+            let page = super::read(&format!("<p>Before</p>{tag}<p>After</p><!-- unseen -->"));
+            assert_eq!(page.passages("Title")[0].1, "Before\n\nAfter");
+        }
     }
 }

@@ -1,11 +1,10 @@
 //! Puts a reply's tool calls together from the pieces of a stream, however the server numbers them.
 
 use serde::de::IgnoredAny;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::merge::merge;
-
-type Object = Map<String, Value>;
+use crate::services::model::protocol::Object;
 
 #[derive(Default)]
 pub struct Calls(Vec<PartialCall>);

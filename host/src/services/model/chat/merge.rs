@@ -1,8 +1,8 @@
 //! Adds a piece of a streamed message to what has come so far.
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-type Object = Map<String, Value>;
+use crate::services::model::protocol::Object;
 
 /// Fields that arrive in pieces. Servers repeat the others, such as `role`, `id` and `signature`.
 const JOINED: &[&str] = &[

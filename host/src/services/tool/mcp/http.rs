@@ -210,7 +210,7 @@ fn answer(
     if status.is_success() {
         return reply::unreadable(id, &format!("it is {status}, with no result{said}"));
     }
-    let may_have_acted = net::leaves_in_doubt(*status) || *status == StatusCode::SEE_OTHER;
+    let may_have_acted = net::may_have_acted(*status);
     reply::error(
         id,
         if may_have_acted { OUTCOME_UNKNOWN } else { ErrorCode::INTERNAL_ERROR },

@@ -33,7 +33,7 @@ pub fn describe(tool: &Tool, section: &ToolSection) -> Result<ToolSpec, String> 
     if tool.name.is_empty() {
         return Err("it has no name".to_owned());
     }
-    let name = name_in(section, &tool.name);
+    let name = section.tool_name(&tool.name);
     let parameters = json::parse_untrusted(&json::to_value(&tool.input_schema).to_string())
         .and_then(|parameters| Schema::new(&parameters).map(|_| parameters))
         .map_err(|cause| format!("its schema is not valid: {cause}"))?;
@@ -47,7 +47,7 @@ impl Loader<'_> {
     pub(super) fn withhold(&self, section: &ToolSection, listed: &mut Vec<Tool>) -> Vec<String> {
         let (Some(lock), Some(from)) = (self.lock, section.describer()) else { return Vec::new() };
         let is_the_tables = |table: &ToolSection, name: &str| match &table.only {
-            Some(only) => only.iter().any(|it| name_in(table, it) == name),
+            Some(only) => only.iter().any(|it| table.tool_name(it) == name),
             None => name.starts_with(table.prefix.as_deref().unwrap_or_default()),
         };
         let others = || {
@@ -59,7 +59,7 @@ impl Loader<'_> {
         for (name, locked) in
             lock.tools.iter().filter(|(name, it)| it.from == from && is_the_tables(section, name))
         {
-            let is_it = |tool: &Tool| name_in(section, &tool.name) == *name;
+            let is_it = |tool: &Tool| section.tool_name(&tool.name) == *name;
             let mut differences =
                 listed.iter().filter(|it| is_it(it)).map(|it| locked.difference(&pin(locked, it)));
             let difference = match differences.next() {
@@ -75,14 +75,6 @@ impl Loader<'_> {
     }
 }
 
-/// MCP allows dots and longer names, and models' APIs don't.
-pub fn name_in(section: &ToolSection, on_the_server: &str) -> String {
-    ToolSpec::valid_name(&format!(
-        "{}{on_the_server}",
-        section.prefix.as_deref().unwrap_or_default()
-    ))
-}
-
 fn pin(locked: &Pin, tool: &Tool) -> Pin {
     let description = tool.description.as_deref().unwrap_or_default();
     Pin::new(locked.from.clone(), description, &json::to_value(&tool.input_schema))
@@ -94,11 +86,13 @@ pub struct Watch {
     observer: Observer,
     /// The tools that differed when they were last listed.
     pub differing: Mutex<BTreeSet<String>>,
+    /// Those that it has warned of.
+    told: Mutex<BTreeSet<String>>,
 }
 
 impl Watch {
     pub fn new(lock: Arc<Lock>, observer: Observer) -> Self {
-        Self { lock, observer, differing: Mutex::default() }
+        Self { lock, observer, differing: Mutex::default(), told: Mutex::default() }
     }
 
     /// Lists the tools before each call, since not every server says when they change. `names` has each one's on the server.
@@ -107,6 +101,7 @@ impl Watch {
         connection: &Connection,
         names: &HashMap<String, String>,
         scrubber: &Scrubber,
+        is_one_users: bool,
     ) -> Result<BTreeSet<String>, String> {
         let (listed, mut differing) = (list(connection).await?, BTreeSet::new());
         for (name, locked) in names.keys().filter_map(|name| self.lock.tools.get_key_value(name)) {
@@ -116,14 +111,18 @@ impl Watch {
             };
             if let Some(difference) = difference {
                 differing.insert(name.clone());
-                if !self.differing.lock().contains(name) {
+                if self.told.lock().insert(name.clone()) {
                     (self.observer)(Progress::Warning(
                         &scrubber.text(&self.lock.differs(name, &difference)),
                     ));
                 }
             }
         }
-        self.differing.lock().clone_from(&differing);
+        // A server may list other tools for each user, which must take none away from the rest.
+        if !is_one_users {
+            self.differing.lock().clone_from(&differing);
+            self.told.lock().clone_from(&differing);
+        }
         Ok(differing)
     }
 }

@@ -146,8 +146,7 @@ impl Loader<'_> {
 
         let withheld = self.withhold(section, &mut listed);
         if let Some(only) = &section.only {
-            let mut needed =
-                only.iter().filter(|it| !withheld.contains(&listing::name_in(section, it)));
+            let mut needed = only.iter().filter(|it| !withheld.contains(&section.tool_name(it)));
             let offered = || listed.iter().map(|tool| &*tool.name);
             if let Some(name) = needed.find(|name| offered().all(|known| known != *name)) {
                 return Err(failed(format!(

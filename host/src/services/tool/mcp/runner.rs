@@ -98,9 +98,10 @@ impl McpRunner {
         sent: &Sent,
     ) -> Result<Outcome, String> {
         let mut unanswered = Unanswered(&self.pool, place, Some(connection.clone()));
+        let is_one_users = matches!(&self.address, Address::Http(it) if it.for_user(&caller.run.credentials).is_some());
         if let Some(watch) = &self.watch
             && watch
-                .look(connection, &self.names, caller.run.journal.redactor.scrubber())
+                .look(connection, &self.names, caller.run.journal.redactor.scrubber(), is_one_users)
                 .await?
                 .contains(name)
         {

@@ -59,7 +59,7 @@ impl Runner for MemoryRunner {
         let caller = Caller {
             run: run.clone(),
             call,
-            component: Caller::MEMORY_TOOLS.into(),
+            component: Caller::HOSTS_OWN.into(),
             untrusted: false,
         };
         let tiers = self.readable.clone();

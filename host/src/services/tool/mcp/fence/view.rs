@@ -48,7 +48,7 @@ pub struct View {
     private: Vec<PathBuf>,
     /// Nothing in these is.
     secret: Vec<PathBuf>,
-    /// Those of any tool, which may put a link to anywhere in them.
+    /// Those that any tool of the tree writes to, and so may put a link to anywhere in.
     writable: Vec<PathBuf>,
 }
 
@@ -65,7 +65,6 @@ impl View {
             .filter(|it| !it.ends_with("bin") && !it.ends_with("sbin"));
         let secret =
             [Some(protected.store), protected.cache, manifest.path()].into_iter().flatten();
-        let grants = manifest.tool_tables().flat_map(|it| &it.dirs).map(toml::Spanned::get_ref);
         let mut view = Self {
             mounts: BTreeMap::new(),
             private: Vec::new(),
@@ -82,7 +81,7 @@ impl View {
         view.private = home.into_iter().chain([real(folder)]).collect();
         view.secret = secret.map(real).collect();
         view.writable =
-            grants.filter(|it| it.write).map(|it| real(&manifest.resolve(&it.host))).collect();
+            manifest.strangers_folders().filter(|it| it.1).map(|it| real(&it.0)).collect();
         for path in view.private.iter().chain(&view.secret).cloned().collect::<Vec<_>>() {
             // Only what is there can be covered, and the store may be made later.
             if view.is_inside_what_is_shown(&path) && !path.exists() {

@@ -9,7 +9,6 @@ mod schema;
 use std::collections::HashMap;
 use std::path::Path;
 
-use http::Method;
 use serde_json::Value;
 
 use super::shape::Shape;
@@ -19,7 +18,6 @@ use crate::base::error::{Error, Result, bad_input};
 use crate::base::json::digest_of;
 use crate::base::manifest::{BodyKind, Manifest, RestRequest, ToolSection};
 use crate::base::names;
-use crate::base::types::ToolSpec;
 use crate::services::capability::grantable_method;
 use crate::services::tool::Schema;
 use arguments::Arguments;
@@ -202,15 +200,12 @@ impl Reader<'_> {
             self.request,
             &mut arguments,
         )?;
-        if !matches!(shape.method, Method::GET | Method::HEAD) {
+        if shape.writes() {
             let preferred = self.request.body.unwrap_or(BodyKind::Json);
             shape.body =
                 body::read(self.document, &about["requestBody"], preferred, &mut arguments)?;
         }
-        let name = ToolSpec::valid_name(&format!(
-            "{}{id}",
-            self.section.prefix.as_deref().unwrap_or_default()
-        ));
+        let name = self.section.tool_name(id);
         self.check_rules_cover(&name, &arguments.renamed)?;
         let parameters = arguments.into_schema(self.document)?;
         shape.declared = Schema::properties(&parameters).map(str::to_owned).collect();
