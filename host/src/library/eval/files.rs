@@ -73,8 +73,8 @@ impl Filed {
     }
 }
 
-pub fn error_in(file: &Path, case: &Case, cause: impl Display) -> Error {
-    bad_input!("{}, case `{}`: {cause}", file.display(), case.id)
+pub fn error_in(file: &Path, case: &Case, why: impl Display) -> Error {
+    bad_input!("{}, case `{}`: {why}", file.display(), case.id)
 }
 
 /// The cases in these files and folders, in order. Every path must have one.

@@ -19,8 +19,8 @@ use crate::base::{files, json};
 use crate::library::host::{AgentOptions, DEFAULT_TENANT, Host};
 use crate::run::Recording;
 use crate::storage::record::{
-    Completion, Decision, Identity, MemoryRead, ModelOutcome, Recall, Record, Response, ToolResult,
-    Withheld, split_call_id,
+    Completion, Decision, Identity, MemoryRead, ModelOutcome, Recall, Record, Response, Start,
+    ToolResult, Withheld, split_call_id,
 };
 use crate::storage::store::Store;
 
@@ -246,20 +246,23 @@ fn happenings(
             _ => {}
         }
     }
-    let owner = start.identity.owner();
-    let task = Some(&start.identity.task).filter(|task| {
-        !start.identity.has_passing_task(Some(&recording.id))
-            && !store.is_task_of_thread(owner, task)
-    });
     let tenant = Some(&start.identity.tenant)
         .filter(|it| *it != DEFAULT_TENANT && start.eval_case.is_none());
     let (input, made_calls) =
         if start.call.is_some() { (None, made_calls) } else { (Some(&start.goal), Vec::new()) };
     Ok(without_empty(json!({
-        "input": input, "calls": made_calls, "goal": start.call.as_ref().and(start.users_words()), "plan": plan, "history": earlier, "task": task, "user": start.identity.user, "tenant": tenant,
+        "input": input, "calls": made_calls, "goal": start.call.as_ref().and(start.users_words()), "plan": plan, "history": earlier, "task": named_task(&start, &recording.id, store), "user": start.identity.user, "tenant": tenant,
         "outputSchema": start.output_schema, "context": start.identity.context, "memory": memory,
         "script": scripts.remove(""), "scripts": scripts, "toolResults": results, "approvals": approvals, "answers": answers,
     })))
+}
+
+/// None for one that the host made up.
+fn named_task<'a>(start: &'a Start, run_id: &str, store: &Store) -> Option<&'a str> {
+    let identity = &start.identity;
+    let is_made_up = identity.has_passing_task(Some(run_id))
+        || store.is_task_of_thread(identity.owner(), &identity.task);
+    (!is_made_up).then_some(&identity.task)
 }
 
 /// In a case the first is decided at once, so its repeat would be another call.

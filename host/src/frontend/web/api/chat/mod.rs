@@ -42,14 +42,14 @@ fn converse(api: &Arc<Api>, options: RunOptions, reports: Reports) -> Answer<Upd
 async fn start(api: &Arc<Api>, caller: &Anyone, options: RunOptions) -> Answer<Following> {
     let mut live = converse(api, options, Reports::Said)?;
     Ok(match live.next().await? {
-        Update::Accepted(run_id) => follow(api, caller, run_id, Some(live)),
-        Update::Stopped(run) => follow(api, caller, run.run_id, None),
+        Update::Accepted(run_id) => follow(api, caller, &run_id, Some(live)),
+        Update::Stopped(run) => follow(api, caller, &run.run_id, None),
         _ => return Err(crate::Error::Host("the run began with no id".to_owned()).into()),
     })
 }
 
-fn follow(api: &Api, caller: &Anyone, run_id: String, live: Option<Updates>) -> Following {
-    let tail = caller.scope().into_iter().fold(api.host.tail(&run_id), Tail::within);
+fn follow(api: &Api, caller: &Anyone, run_id: &str, live: Option<Updates>) -> Following {
+    let tail = caller.scope().into_iter().fold(api.host.tail(run_id), Tail::within);
     Following { tail, seen: None, live, reading: Reading::Said }
 }
 

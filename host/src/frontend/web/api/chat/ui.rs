@@ -69,7 +69,7 @@ pub async fn pick_up(
         let whose = Query::read(query.as_deref(), &[])?.whose(&caller, Some(segments(id)?))?;
         let last = api.host.turns(&whose, None, 1).await?.pop();
         Ok(match last.filter(|it| !has_ended(it.stop_reason)) {
-            Some(turn) => stream(follow(&api, &caller, turn.run_id, None), &caller),
+            Some(turn) => stream(follow(&api, &caller, &turn.run_id, None), &caller),
             None => StatusCode::NO_CONTENT.into_response(),
         })
     };
