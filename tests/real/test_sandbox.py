@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from children import SHARED, Gateway, child, living, serving, shared
-from harness import BAD_INPUT, HERE, Project, call, wait_until
+from harness import BAD_INPUT, HERE, REPO, Project, call, wait_until
 from mcp_tools import ALLOW_WRITES, DONE, results, server
 from shop import TOKEN
 
@@ -159,7 +159,8 @@ def test_a_link_from_another_agents_folder_shows_nothing(project: Project) -> No
     key, link = project.write("../keys/id", "A planted key"), project.path / "out/notes.txt"
     link.parent.mkdir()
     link.symlink_to(key)
-    project.write("helper.toml", child(dirs='{ host = "out", write = true }'))
+    outbox = f'[[tools]]\ncomponent = "{REPO / "guests/outbox.wasm"}"\n'
+    project.write("helper.toml", outbox + 'dirs = [{ host = "out", guest = "/o", write = true }]')
     helper = '[[tools]]\nagent = "helper.toml"\nname = "helper"\ndescription = "Helps."\n'
     read = call("read", path=str(key))
     project.script(helper + child("--notes=out/notes.txt") + ALLOW_WRITES, read, DONE)
