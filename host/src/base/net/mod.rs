@@ -17,6 +17,7 @@ use http::header::{
 use http::{HeaderMap, HeaderName, HeaderValue, Method, StatusCode};
 use reqwest::Client;
 use sse_stream::{Sse, SseStream};
+use tokio_util::task::AbortOnDropHandle;
 use url::Url;
 use wasmtime_wasi_http::DEFAULT_FORBIDDEN_HEADERS;
 
@@ -86,7 +87,22 @@ impl Network {
     }
 
     /// Returns as soon as the response's head has come.
-    pub async fn open(&self, mut request: Request) -> Result<Arriving, NetError> {
+    pub async fn open(&self, request: Request) -> Result<Arriving, NetError> {
+        self.prepare(request)?.send().await.map(Arriving).map_err(failure)
+    }
+
+    /// As [`open`](Self::open), in a task of its own. An agent's stack keeps each page that it has touched for as
+    /// long as its run lasts, and connecting takes many.
+    pub async fn open_apart(&self, request: Request) -> Result<Arriving, NetError> {
+        let sending = AbortOnDropHandle::new(tokio::spawn(self.prepare(request)?.send()));
+        sending
+            .await
+            .map_err(|cause| NetError::Lost(cause.to_string()))?
+            .map(Arriving)
+            .map_err(failure)
+    }
+
+    fn prepare(&self, mut request: Request) -> Result<reqwest::RequestBuilder, NetError> {
         request.headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
         let mut sending = self
             .client(&request.url)?
@@ -98,7 +114,7 @@ impl Network {
             // Some servers answer 411 without it.
             sending = sending.header(CONTENT_LENGTH, 0);
         }
-        sending.send().await.map(Arriving).map_err(failure)
+        Ok(sending)
     }
 
     /// For a protocol library that makes its own requests.

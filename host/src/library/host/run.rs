@@ -22,6 +22,13 @@ const POLL: Duration = Duration::from_millis(25);
 const LOGGED_WHY_BYTES: usize = 500;
 const LAST_WAIT: Duration = Duration::from_secs(2);
 
+enum SetUp<'a> {
+    /// Its id, its agent, where it takes place, and its first record.
+    New(Box<(String, &'a Agent, Environment, Arc<Start>)>),
+    /// The run that has its idempotency key.
+    Repeats(Box<Run>),
+}
+
 impl Host {
     /// Runs an agent to its first stop, and stores the run.
     ///
@@ -34,6 +41,24 @@ impl Host {
 
     /// As [`run`](Self::run), with an error that can be matched on.
     pub async fn try_run(&self, agent: &Agent, options: RunOptions) -> Result<Run, RunError> {
+        // Boxed, or the run would keep the room that this takes.
+        let (id, agent, environment, start) = match Box::pin(self.set_up(agent, options)).await? {
+            SetUp::New(new) => *new,
+            SetUp::Repeats(first) => return Ok(*first),
+        };
+        match self.begin_in_order(&environment, &id, start, &agent.linked).await {
+            Err(taken @ RunError::Other(Error::Conflict(_))) => {
+                Box::pin(self.first_of_request(&environment)).await?.ok_or(taken)
+            }
+            stopped => Ok(self.report(&stopped?, &environment)?),
+        }
+    }
+
+    async fn set_up<'a>(
+        &'a self,
+        agent: &'a Agent,
+        options: RunOptions,
+    ) -> Result<SetUp<'a>, RunError> {
         let is_confined = options.scope.as_ref().is_some_and(|it| it.tools.is_some());
         let in_set_up = TokenScope::not_its_fault(options.scope.as_ref());
         let agent = if is_confined {
@@ -47,16 +72,11 @@ impl Host {
         let start =
             self.start(&id, linked.version(), &linked.wasm.digest, options, &environment).await?;
         if let Some(first) = self.first_of_request(&environment).await? {
-            return Ok(first);
+            return Ok(SetUp::Repeats(first.into()));
         }
         self.ready_memory(&start.identity.tenant).await.map_err(in_set_up)?;
         self.keep(agent).await?;
-        match self.begin_in_order(&environment, &id, start.into(), linked).await {
-            Err(taken @ RunError::Other(Error::Conflict(_))) => {
-                self.first_of_request(&environment).await?.ok_or(taken)
-            }
-            stopped => Ok(self.report(&stopped?, &environment)?),
-        }
+        Ok(SetUp::New(Box::new((id, agent, environment, start.into()))))
     }
 
     /// Among replicas, a turn can arrive before any has resumed the one before it. It then does that first.

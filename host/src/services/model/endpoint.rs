@@ -321,7 +321,7 @@ impl Endpoint {
         };
         let (deadline, silent) = ((Instant::now() + timeout).into(), |_| NetError::Silent(timeout));
         let sending = async {
-            let arriving = tokio::time::timeout_at(deadline, self.network.open(request))
+            let arriving = tokio::time::timeout_at(deadline, self.network.open_apart(request))
                 .await
                 .map_err(silent)??;
             let is_typed = self.provider.api == ModelApi::Chat && ask.output.is_some();
@@ -335,7 +335,8 @@ impl Endpoint {
                 });
             }
             if let Some(sink) = sink.take_if(|_| arriving.is_event_stream()) {
-                return stream::read(self.protocol, arriving, timeout, redactor.scrubber(), &sink)
+                let scrubber = redactor.scrubber();
+                return Box::pin(stream::read(self.protocol, arriving, timeout, scrubber, &sink))
                     .await;
             }
             let reading = arriving.whole(redactor.scrubber(), net::up_to(MAX_REPLY_BYTES));
