@@ -108,7 +108,7 @@ impl Manifest {
     pub const FILE_NAME: &str = "bulkhead.toml";
 
     /// The JSON Schema of a manifest's keys and types, by which an editor completes them.
-    pub const JSON_SCHEMA: &str = include_str!("../../../../docs/reference/manifest.schema.json");
+    pub const JSON_SCHEMA: &str = include_str!("../../../builtin/manifest.schema.json");
 
     /// Reads a manifest. The paths in it are relative to its folder.
     pub fn load(path: impl AsRef<Path>) -> Result<Self> {
